@@ -1,0 +1,79 @@
+//! The buffers of a benchmark.
+
+use std::ops::DerefMut;
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use matchwire::{Buf, Endpoint, Sink, Source};
+use procfs::{Current, Meminfo};
+
+const PAGE: usize = 4096;
+/// Written to every byte, so that no page is the kernel's shared page of zeros.
+const FILLER: u8 = 0x3f;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(super) enum Memory {
+    /// Ordinary memory
+    Heap,
+    /// Buffers that the endpoint allocated
+    Registered,
+}
+
+/// One message's buffer.
+pub(super) trait Piece: DerefMut<Target = [u8]> {
+    fn source(&self) -> impl Source;
+    fn sink(&mut self) -> impl Sink;
+}
+
+impl Piece for &mut [u8] {
+    fn source(&self) -> impl Source {
+        &**self
+    }
+
+    fn sink(&mut self) -> impl Sink {
+        &mut **self
+    }
+}
+
+impl Piece for Buf {
+    fn source(&self) -> impl Source {
+        self
+    }
+
+    fn sink(&mut self) -> impl Sink {
+        self
+    }
+}
+
+/// The bytes that can be had without swapping.
+pub(super) fn available() -> u64 {
+    Meminfo::current().ok().and_then(|memory| memory.mem_available).unwrap_or(u64::MAX)
+}
+
+/// Refuses what would get a process killed for want of memory.
+pub(super) fn check(needed: u128, available: u64) -> Result<()> {
+    let (needed, available) = (needed >> 20, u128::from(available) >> 20);
+    ensure!(
+        needed <= available,
+        "this size needs {needed} MiB of memory, and {available} MiB is available"
+    );
+    Ok(())
+}
+
+/// `count` adjacent pieces of `len` bytes in `store`, the first at a page boundary.
+pub(super) fn on_heap(store: &mut Vec<u8>, count: usize, len: usize) -> Result<Vec<&mut [u8]>> {
+    let total = count * len + PAGE;
+    store.try_reserve_exact(total).with_context(|| format!("cannot allocate {total} bytes"))?;
+    store.resize(total, FILLER);
+    let start = store.as_ptr().align_offset(PAGE);
+    let mut rest = &mut store[start..];
+    Ok((0..count).filter_map(|_| rest.split_off_mut(..len)).collect())
+}
+
+/// The same, in registered memory.
+pub(super) fn registered(ep: &mut Endpoint, count: usize, len: usize) -> Result<Vec<Buf>> {
+    let mut rest = ep.alloc(count * len)?;
+    rest.fill(FILLER);
+    let next = |_| rest.split_off(len).map(|tail| std::mem::replace(&mut rest, tail));
+    Ok((0..count).map(next).collect::<Result<_, _>>()?)
+}

@@ -1,0 +1,146 @@
+//! `matchwire bench`: what to measure, and the job that measures it. It uses only the public API.
+
+mod memory;
+mod pair;
+mod report;
+mod timing;
+mod verify;
+
+use std::ffi::OsString;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::{Args, ValueEnum, value_parser};
+use matchwire::{Builder, Endpoint, Group, Match};
+
+use crate::run;
+use memory::Memory;
+use pair::Pair;
+
+const FINISHED_TAG: u64 = 9;
+
+#[derive(Args)]
+pub struct Options {
+    /// What to measure [default: a summary of all of them]
+    #[arg(ignore_case = true)]
+    test: Option<Test>,
+    /// The message size, such as 8 or 64k, or the queue depth [default: a sweep]
+    #[arg(value_parser = matchwire::parse_size)]
+    arg: Option<usize>,
+    /// How many ranks to start; the first two exchange the messages [default: 2]
+    #[arg(short = 'n', long, value_name = "N", value_parser = value_parser!(u32).range(2..=run::MAX_RANKS))]
+    ranks: Option<u32>,
+    /// The only provider to use
+    #[arg(long, value_name = "NAME")]
+    provider: Option<String>,
+    /// Where the buffers are
+    #[arg(long, ignore_case = true)]
+    memory: Option<Memory>,
+    /// Change every payload, and check every byte that arrives
+    #[arg(long)]
+    verify: bool,
+    /// Print one line of JSON for each result
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Test {
+    /// Half of a round trip
+    Latency,
+    /// Messages a second, 64 in flight
+    Rate,
+    /// Bytes a second, 64 messages in flight
+    Bandwidth,
+    /// Latency behind ARG receives that never match
+    Posted,
+    /// The same, with receives from any source
+    PostedAny,
+    /// Latency behind ARG messages that have not been received
+    Unexpected,
+}
+
+impl Test {
+    fn takes_depth(self) -> bool {
+        matches!(self, Self::Posted | Self::PostedAny | Self::Unexpected)
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Case {
+    test: Test,
+    arg: usize,
+    memory: Memory,
+}
+
+impl Options {
+    fn cases(&self) -> Vec<Case> {
+        use {Memory::*, Test::*};
+        let case = |test, arg| Case { test, arg, memory: self.memory.unwrap_or(Heap) };
+        match (self.test, self.arg) {
+            (Some(test), Some(arg)) => vec![case(test, arg)],
+            (Some(test), None) if test.takes_depth() => {
+                (0..6).map(|n| case(test, 10usize.pow(n))).collect()
+            }
+            (Some(test), None) => (0..=22).map(|n| case(test, 1 << n)).collect(),
+            (None, _) => {
+                let mut cases = Vec::new();
+                for (test, args) in [
+                    (Latency, &[8, 256, 4 << 10, 64 << 10, 1 << 20][..]),
+                    (Rate, &[8]),
+                    (Bandwidth, &[4 << 10, 64 << 10, 1 << 20]),
+                    (Posted, &[10_000]),
+                    (PostedAny, &[10_000]),
+                    (Unexpected, &[10_000]),
+                ] {
+                    cases.extend(args.iter().map(|&arg| case(test, arg)));
+                    if self.memory.is_none() && matches!(test, Latency | Bandwidth) {
+                        cases.push(Case { test, arg: 1 << 20, memory: Registered });
+                    }
+                }
+                cases
+            }
+        }
+    }
+
+    fn builder(&self) -> Builder {
+        self.provider.iter().fold(Builder::new(), |builder, name| builder.set("provider", name))
+    }
+}
+
+pub fn main(options: &Options) -> Result<u8> {
+    if matchwire::is_launched() {
+        let (mut ep, world) = options.builder().init()?;
+        return take_part(options, &mut ep, &world).map(|()| 0);
+    }
+    // A bad setting is reported once here, and not by every rank.
+    options.builder().check()?;
+    let program = std::env::current_exe().context("cannot find this program's own file")?;
+    let command: Vec<OsString> =
+        [program.into()].into_iter().chain(std::env::args_os().skip(1)).collect();
+    let ranks = options.ranks.unwrap_or(2);
+    run::launch(&run::Options { ranks, label: false, keep_going: false, no_bind: false, command })
+}
+
+fn take_part(options: &Options, ep: &mut Endpoint, world: &Group) -> Result<()> {
+    let (rank, size) = (world.rank(), world.size());
+    ensure!(size >= 2, "a benchmark needs 2 ranks, and the launcher started 1");
+    if let Some(ranks) = options.ranks.filter(|&ranks| ranks as usize != size) {
+        bail!("--ranks is {ranks}, but the launcher started {size}");
+    }
+    if rank >= 2 {
+        ep.recv(Match::tag(FINISHED_TAG).from(world.peer(0)), &mut [0u8; 0])?;
+        return Ok(());
+    }
+    let mut report = report::Report::new(options, size);
+    let mut pair = Pair::new(ep, world.peer(1 - rank), rank == 0, options.verify)?;
+    for case in options.cases() {
+        let measured = pair.measure(case)?;
+        if rank == 0 {
+            report.print(case, pair.provider, &measured).context("cannot print the result")?;
+        }
+    }
+    if rank == 0 {
+        (2..size).try_for_each(|other| ep.send(world.peer(other), FINISHED_TAG, &[0u8; 0]))?;
+    }
+    Ok(())
+}

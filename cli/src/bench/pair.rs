@@ -1,0 +1,252 @@
+//! The tests between two ranks.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use matchwire::{Endpoint, ErrorKind, MAX_OPERATIONS, Match, Op, Peer};
+
+use super::{
+    Case, Test,
+    memory::{self, Memory, Piece},
+    timing::{self, Timing},
+    verify,
+};
+
+const DATA_TAG: u64 = 1;
+const ACK_TAG: u64 = 2;
+const SYNC_TAG: u64 = 3;
+const IDLE_TAG: u64 = 100;
+const WINDOW: usize = 64;
+/// Long messages get a smaller window, so that it takes no more memory than this.
+const WINDOW_BYTES: usize = 1 << 30;
+const NOTHING: [u8; 0] = [];
+
+pub(super) struct Measured {
+    pub(super) value: f64,
+    pub(super) unit: &'static str,
+    /// Messages in flight.
+    pub(super) window: usize,
+    pub(super) batches: usize,
+}
+
+pub(super) struct Pair<'a> {
+    ep: &'a mut Endpoint,
+    other: Peer,
+    /// Whether this is the rank that sends first, and keeps the time.
+    leads: bool,
+    verify: bool,
+    /// Payloads so far, when verifying. Both ranks count those of both directions.
+    messages: u64,
+    pub(super) provider: &'static str,
+}
+
+impl<'a> Pair<'a> {
+    pub(super) fn new(
+        ep: &'a mut Endpoint,
+        other: Peer,
+        leads: bool,
+        verify: bool,
+    ) -> Result<Self> {
+        let mut pair = Self { ep, other, leads, verify, messages: 0, provider: "" };
+        pair.exchange(0)?;
+        pair.provider = pair.ep.provider(other).context("the other rank has gone")?;
+        Ok(pair)
+    }
+
+    /// Swaps a number with the other rank, which makes it a barrier too.
+    fn exchange(&mut self, ours: u64) -> Result<u64> {
+        let mut theirs = [0];
+        let recv = Op::recv(Match::tag(SYNC_TAG).from(self.other), &mut theirs);
+        self.ep.send_recv(Op::send(self.other, SYNC_TAG, &[ours]), recv)?;
+        Ok(theirs[0])
+    }
+
+    pub(super) fn measure(&mut self, case: Case) -> Result<Measured> {
+        let len = if case.test.takes_depth() { 8 } else { case.arg };
+        let streams = matches!(case.test, Test::Rate | Test::Bandwidth);
+        let window = if streams { (WINDOW_BYTES / len.max(1)).clamp(1, WINDOW) } else { 1 };
+        // A stream's messages share one source, unless each must be different.
+        let sources = if self.verify { window } else { 1 };
+        let available = memory::available();
+        let available = available.min(self.exchange(available)?);
+        let needed = |copies: usize| (copies * (sources + window)) as u128 * len as u128;
+        memory::check(needed(1), available)?;
+        // With no memory for two buffers each, a ping-pong sends back the one that it received into.
+        let (outgoing, incoming) = match (streams, self.leads) {
+            (true, true) => (sources, 0),
+            (true, false) => (0, window),
+            (false, _) => (usize::from(needed(2) <= u128::from(available / 4 * 3)), 1),
+        };
+        let Timing { seconds_per_step: seconds, batches } = match case.memory {
+            Memory::Heap => {
+                let (mut first, mut second) = (Vec::new(), Vec::new());
+                let outgoing = memory::on_heap(&mut first, outgoing, len)?;
+                self.run(case, window, outgoing, memory::on_heap(&mut second, incoming, len)?)?
+            }
+            Memory::Registered => {
+                let outgoing = memory::registered(self.ep, outgoing, len)?;
+                let incoming = memory::registered(self.ep, incoming, len)?;
+                self.run(case, window, outgoing, incoming)?
+            }
+        };
+        let (value, unit) = match case.test {
+            Test::Rate => (window as f64 / seconds / 1e6, "Mmsg/s"),
+            Test::Bandwidth => ((window * len) as f64 / seconds / 1e9, "GB/s"),
+            _ => (seconds / 2.0 * 1e9, "ns"),
+        };
+        Ok(Measured { value, unit, window, batches })
+    }
+
+    fn run<P: Piece>(
+        &mut self,
+        case: Case,
+        window: usize,
+        mut outgoing: Vec<P>,
+        mut incoming: Vec<P>,
+    ) -> Result<Timing> {
+        if matches!(case.test, Test::Rate | Test::Bandwidth) {
+            return match self.leads {
+                true => self.time(|pair| pair.send_window(&mut outgoing, window)),
+                false => self.time(|pair| pair.receive_window(&mut incoming)),
+            };
+        }
+        let (mut out, into) = (outgoing.first_mut(), &mut incoming[0]);
+        let mut ping_pong =
+            |pair: &mut Self| pair.time(|pair| pair.ping_pong(out.as_deref_mut(), into));
+        let depth = case.arg as u64;
+        ensure!(
+            !case.test.takes_depth() || case.arg < MAX_OPERATIONS,
+            "the depth must be less than {MAX_OPERATIONS}"
+        );
+        match case.test {
+            Test::Posted => self.behind_posted(depth, Some(self.other), ping_pong),
+            Test::PostedAny => self.behind_posted(depth, None, ping_pong),
+            Test::Unexpected => self.behind_unexpected(depth, ping_pong),
+            _ => ping_pong(self),
+        }
+    }
+
+    fn time(&mut self, mut step: impl FnMut(&mut Self) -> Result<()>) -> Result<Timing> {
+        timing::measure(|steps| {
+            self.exchange(0)?;
+            let start = Instant::now();
+            for _ in 0..steps {
+                step(self)?;
+            }
+            let ours = start.elapsed().as_secs_f64();
+            let theirs = f64::from_bits(self.exchange(ours.to_bits())?);
+            Ok(if self.leads { ours } else { theirs })
+        })
+    }
+
+    #[inline]
+    fn stamp(&mut self, piece: &mut impl Piece) {
+        if self.verify {
+            self.messages += 1;
+            verify::fill(piece, self.messages);
+        }
+    }
+
+    #[inline]
+    fn check(&mut self, piece: &impl Piece) -> Result<()> {
+        if self.verify {
+            self.messages += 1;
+            verify::check(piece, self.messages)?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn send(&mut self, piece: &mut impl Piece) -> Result<()> {
+        self.stamp(piece);
+        Ok(self.ep.send(self.other, DATA_TAG, piece.source())?)
+    }
+
+    #[inline(always)]
+    fn ping_pong<P: Piece>(&mut self, mut out: Option<&mut P>, into: &mut P) -> Result<()> {
+        if self.leads {
+            self.send(out.as_deref_mut().unwrap_or(into))?;
+        }
+        self.ep.recv(Match::tag(DATA_TAG).from(self.other), into.sink())?;
+        self.check(into)?;
+        if !self.leads {
+            self.send(out.unwrap_or(into))?;
+        }
+        Ok(())
+    }
+
+    fn send_window(&mut self, pieces: &mut [impl Piece], window: usize) -> Result<()> {
+        pieces.iter_mut().for_each(|piece| self.stamp(piece));
+        let (other, pieces) = (self.other, &*pieces);
+        self.ep.scope(|scope| {
+            for piece in pieces.iter().cycle().take(window) {
+                scope.post(Op::send(other, DATA_TAG, piece.source()))?;
+            }
+            Ok(())
+        })?;
+        self.ep.recv(Match::tag(ACK_TAG).from(other), &mut [0u8; 0])?;
+        Ok(())
+    }
+
+    fn receive_window(&mut self, pieces: &mut [impl Piece]) -> Result<()> {
+        let (selector, sinks) = (Match::tag(DATA_TAG).from(self.other), pieces.iter_mut());
+        self.ep.scope(|scope| {
+            for piece in sinks {
+                scope.post(Op::recv(selector, piece.sink()))?;
+            }
+            Ok(())
+        })?;
+        if self.verify {
+            pieces.iter().try_for_each(|piece| self.check(piece))?;
+        }
+        Ok(self.ep.send(self.other, ACK_TAG, &NOTHING)?)
+    }
+
+    fn behind_posted(
+        &mut self,
+        depth: u64,
+        source: Option<Peer>,
+        measure: impl FnOnce(&mut Self) -> Result<Timing>,
+    ) -> Result<Timing> {
+        let idle = (0..depth).map(|n| {
+            let selector = source.into_iter().fold(Match::tag(IDLE_TAG + n), Match::from);
+            self.ep.post(Op::recv(selector, Vec::<u8>::new()))
+        });
+        let idle = idle.collect::<Result<Vec<_>, _>>()?;
+        let timing = measure(self)?;
+        for id in idle {
+            self.ep.cancel(id);
+            self.ep.wait(id)?;
+        }
+        Ok(timing)
+    }
+
+    /// The idle messages are posted, since those beyond the receiver's budget stay open.
+    fn behind_unexpected(
+        &mut self,
+        depth: u64,
+        measure: impl FnOnce(&mut Self) -> Result<Timing>,
+    ) -> Result<Timing> {
+        let (mut sent, mut completed) = (0, 0);
+        while sent < depth {
+            match self.ep.post(Op::send(self.other, IDLE_TAG + sent, Vec::<u8>::new())) {
+                Ok(_) => sent += 1,
+                Err(refused) if refused.error().kind() == ErrorKind::Limit => {
+                    let room = self.ep.wait_next_timeout(Duration::from_secs(2));
+                    room.context("this depth needs a larger MATCHWIRE_UNEXPECTED_BUDGET")?
+                        .result()?;
+                    completed += 1;
+                }
+                Err(refused) => return Err(refused.into()),
+            }
+        }
+        let timing = measure(self)?;
+        for n in 0..depth {
+            self.ep.recv(Match::tag(IDLE_TAG + n).from(self.other), &mut [0u8; 0])?;
+        }
+        for _ in completed..depth {
+            self.ep.wait_next()?.result()?;
+        }
+        Ok(timing)
+    }
+}

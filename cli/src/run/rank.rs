@@ -1,0 +1,68 @@
+//! Starts one rank.
+
+use std::{
+    io,
+    os::{
+        fd::AsRawFd,
+        unix::{net::UnixStream, process::CommandExt},
+    },
+    process::{Child, Command, Stdio},
+};
+
+use rustix::{
+    io::{FdFlags, fcntl_setfd},
+    process::{Signal, getpid, getppid, set_parent_process_death_signal},
+    thread::{CpuSet, sched_getaffinity, sched_setaffinity},
+};
+
+use super::Options;
+
+/// An equal share of the allowed cores for each rank, or nothing if there are too few.
+pub(super) fn share_cores(ranks: u32) -> Vec<CpuSet> {
+    let allowed = sched_getaffinity(None).unwrap_or_default();
+    let cores: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect();
+    let set_of = |share: &[usize]| {
+        let mut set = CpuSet::new();
+        share.iter().for_each(|&core| set.set(core));
+        set
+    };
+    match cores.len() / ranks as usize {
+        0 => Vec::new(),
+        each => cores.chunks_exact(each).map(set_of).collect(),
+    }
+}
+
+/// Returns the process, and the launcher's end of its PMI socket.
+pub(super) fn start(
+    options: &Options,
+    rank: u32,
+    cores: Option<CpuSet>,
+) -> io::Result<(Child, UnixStream)> {
+    let (ours, theirs) = UnixStream::pair()?;
+    let mut command = Command::new(&options.command[0]);
+    command.args(&options.command[1..]);
+    command.env("PMI_FD", theirs.as_raw_fd().to_string());
+    command.env("PMI_RANK", rank.to_string()).env("PMI_SIZE", options.ranks.to_string());
+    if rank != 0 {
+        command.stdin(Stdio::null());
+    }
+    if options.label {
+        command.stdout(Stdio::piped()).stderr(Stdio::piped());
+    }
+    let supervisor = getpid();
+    let prepare = move || {
+        set_parent_process_death_signal(Some(Signal::KILL))?;
+        if getppid() != Some(supervisor) {
+            return Err(io::ErrorKind::BrokenPipe.into());
+        }
+        nix::sys::signal::SigSet::empty().thread_set_mask()?;
+        if let Some(cores) = &cores {
+            sched_setaffinity(None, cores)?;
+        }
+        Ok(fcntl_setfd(&theirs, FdFlags::empty())?)
+    };
+    // SAFETY: the closure makes only system calls, and allocates nothing.
+    let child = unsafe { command.pre_exec(prepare) }.spawn()?;
+    ours.set_nonblocking(true)?;
+    Ok((child, ours))
+}

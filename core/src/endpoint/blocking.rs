@@ -1,0 +1,149 @@
+//! Operations that have ended when their call returns.
+
+use bytemuck::Pod;
+
+use super::{
+    Endpoint, Op,
+    action::{self, Single},
+    op::Accepted,
+};
+use crate::{
+    Buffer, Deadline, Envelope, Error, ErrorKind, Fresh, Match, Peer, Result, Sink, Source, Tag,
+    engine::{Engine, Owner, wait},
+    memory::Held,
+    protocol::{cancel, local},
+};
+
+impl Endpoint {
+    /// Sends `source`, and returns once it can be used again. A long message waits for its receive.
+    #[inline(always)]
+    pub fn send(&mut self, peer: Peer, tag: impl Into<Tag>, source: impl Source) -> Result<()> {
+        self.run(Op::send(peer, tag, source)).0.map(drop)
+    }
+
+    /// Receives the oldest message that matches into `sink`.
+    #[inline(always)]
+    pub fn recv(&mut self, selector: Match, sink: impl Sink) -> Result<Envelope> {
+        self.run(Op::recv(selector, sink)).0
+    }
+
+    /// Receives the oldest message that matches into a vector of its length.
+    pub fn recv_vec<T: Pod>(&mut self, selector: Match) -> Result<(Vec<T>, Envelope)> {
+        let (result, vec) = self.run(Op::recv(selector, Fresh::new()));
+        Ok((vec, result?))
+    }
+
+    /// Runs a send and a receive together, so that a ring of such calls cannot deadlock.
+    pub fn send_recv(
+        &mut self,
+        send: Op<action::Send, impl Source>,
+        recv: Op<action::Recv, impl Sink>,
+    ) -> Result<Envelope> {
+        self.scope(|scope| {
+            let (recv, send) = (scope.post(recv)?, scope.post(send)?);
+            scope.wait(send).0?;
+            scope.wait(recv).0
+        })
+    }
+
+    /// Runs any operation to its end, and returns its outcome and its buffer.
+    #[inline(always)]
+    pub fn run<A: Single, B: Buffer>(&mut self, op: Op<A, B>) -> (Result<Envelope>, B::Returned) {
+        self.run_timeout(op, Deadline::NEVER)
+    }
+
+    /// Like [`run`](Self::run), but at the deadline the operation is cancelled, and fails with
+    /// [`ErrorKind::TimedOut`].
+    ///
+    /// One that had already matched still ends as it would have. If its peer stays silent for the
+    /// `grace` setting, that peer is disconnected, since nothing else can free the buffer. A
+    /// [posted](Self::post) operation can time out without that.
+    #[inline(always)]
+    pub fn run_timeout<A: Single, B: Buffer>(
+        &mut self,
+        op: Op<A, B>,
+        deadline: impl Into<Deadline>,
+    ) -> (Result<Envelope>, B::Returned) {
+        let e = self.engine();
+        let ((result, held), loan) = match op.accept(e, Owner::Private, true) {
+            Ok((Accepted::Done(envelope, held), loan)) => ((Ok(envelope), held), loan),
+            Ok((Accepted::Started(index), loan)) => (see_through(e, index, deadline.into()), loan),
+            Err(refused) => return (Err(refused.error), refused.op.buffer.give_back()),
+        };
+        // SAFETY: these are the buffer's parts, and its operation has ended.
+        (result, unsafe { B::reclaim(loan, held) })
+    }
+}
+
+#[inline(never)]
+fn see_through(e: &mut Engine, index: u32, deadline: Deadline) -> (Result<Envelope>, Option<Held>) {
+    /// Ends the borrow of the buffer if the wait unwinds.
+    struct Guard<'a>(&'a mut Engine, u32);
+
+    impl Drop for Guard<'_> {
+        fn drop(&mut self) {
+            cancel::sever(self.0, self.1);
+            self.0.ops.discard(self.1);
+        }
+    }
+
+    let guard = Guard(e, index);
+    let in_time = wait_for(guard.0, index, deadline);
+    if !in_time {
+        cancel::force(guard.0, &[index]);
+    }
+    std::mem::forget(guard);
+    match e.ops.collect(index) {
+        (Err(error), held) if !in_time && error.kind() == ErrorKind::Cancelled => {
+            (Err(Error::TIMED_OUT), held)
+        }
+        outcome => outcome,
+    }
+}
+
+/// Makes progress until an operation has ended, or returns false at the deadline.
+#[inline]
+pub(super) fn wait_for(e: &mut Engine, index: u32, deadline: Deadline) -> bool {
+    e.ops.is_finished(index) || wait_longer(e, index, deadline)
+}
+
+#[inline(never)]
+fn wait_longer(e: &mut Engine, index: u32, deadline: Deadline) -> bool {
+    if e.ops[index].envelope.peer == e.peers.me {
+        cancel::adopt_orphans(e);
+        local::avoid_deadlock(e, index, deadline == Deadline::NEVER);
+    }
+    wait::until(e, deadline, |e| e.ops.is_finished(index))
+}
+
+/// Waits until one of some operations has ended, and returns its position among them. `index_of`
+/// gives `None` for one that has ended without a slot.
+pub(super) fn wait_for_any<T>(
+    e: &mut Engine,
+    ids: &[T],
+    deadline: Deadline,
+    index_of: impl Fn(&Engine, &T) -> Result<Option<u32>>,
+) -> Result<usize> {
+    let mut all_local = true;
+    for (position, id) in ids.iter().enumerate() {
+        match index_of(e, id)? {
+            Some(index) if !e.ops.is_finished(index) => {
+                all_local &= e.ops[index].envelope.peer == e.peers.me;
+            }
+            _ => return Ok(position),
+        }
+    }
+    let first = ids.first().ok_or_else(|| Error::invalid("there is no operation to wait for"))?;
+    if all_local && let Some(index) = index_of(e, first)? {
+        return if wait_longer(e, index, deadline) { Ok(0) } else { Err(Error::TIMED_OUT) };
+    }
+    let (mut seen, mut found) = (e.ops.endings, None);
+    wait::until(e, deadline, |e| {
+        if std::mem::replace(&mut seen, e.ops.endings) != seen {
+            let ended = |id| matches!(index_of(e, id), Ok(Some(index)) if e.ops.is_finished(index));
+            found = ids.iter().position(ended);
+        }
+        found.is_some()
+    });
+    found.ok_or(Error::TIMED_OUT)
+}

@@ -1,0 +1,70 @@
+//! Closing an endpoint, by a call or by dropping it.
+
+use std::{fmt, io::Write, mem::ManuallyDrop, time::Duration};
+
+use super::{Completion, Endpoint};
+use crate::{Deadline, Error, protocol::closing};
+
+/// An endpoint closed with sends that had not reached their peer. `?` turns it into its [`Error`].
+#[derive(Debug)]
+pub struct Undelivered {
+    error: Error,
+    completions: Vec<Completion>,
+}
+
+impl Undelivered {
+    /// The completions that had not been collected, with the failed sends among them.
+    pub fn into_completions(self) -> Vec<Completion> {
+        self.completions
+    }
+}
+
+impl From<Undelivered> for Error {
+    fn from(undelivered: Undelivered) -> Self {
+        undelivered.error
+    }
+}
+
+impl fmt::Display for Undelivered {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl std::error::Error for Undelivered {}
+
+impl Endpoint {
+    /// Cancels the receives that have not matched, gives open sends until the deadline to finish,
+    /// and ends every connection. Returns the completions that had not been collected.
+    ///
+    /// It waits for no peer that has nothing to receive from it. Messages whose sends have completed
+    /// can still be received afterwards.
+    pub fn close(mut self, deadline: impl Into<Deadline>) -> Result<Vec<Completion>, Undelivered> {
+        let e = self.engine();
+        let error = closing::close(e, deadline.into());
+        let completions = std::iter::from_fn(|| Completion::next(&mut e.ops)).collect();
+        match error {
+            Some(error) => Err(Undelivered { error, completions }),
+            None => Ok(completions),
+        }
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        if self.process != std::process::id() {
+            return;
+        }
+        let e = self.engine();
+        if !e.closing {
+            let panicking = std::thread::panicking();
+            let linger = if panicking { Duration::ZERO } else { e.config.linger };
+            if let Some(error) = closing::close(e, linger.into()).filter(|_| !panicking) {
+                let name = e.peers.name(e.peers.me);
+                let _ = writeln!(std::io::stderr(), "matchwire: {name} was dropped, and {error}");
+            }
+        }
+        // SAFETY: it is not used again.
+        unsafe { ManuallyDrop::drop(&mut self.engine) };
+    }
+}

@@ -1,0 +1,82 @@
+//! The end of a posted operation.
+
+use std::ops::Range;
+
+use bytemuck::Pod;
+
+use crate::{
+    Buf, Envelope, OpId, Result, SharedBuf,
+    engine::{Ops, Owner},
+    memory::Owned,
+};
+
+/// How a posted operation ended, with its buffer; or one message of a persistent receive.
+#[derive(Debug)]
+pub struct Completion {
+    id: OpId,
+    token: u64,
+    result: Result<Envelope>,
+    buffer: Owned,
+    packed: Option<Range<usize>>,
+}
+
+impl Completion {
+    /// Takes a finished operation out of the completion queue.
+    pub(super) fn collect(ops: &mut Ops, index: u32) -> Self {
+        ops.dequeue(index);
+        let slot = &ops[index];
+        let (id, packed) = match slot.transfer.parent.filter(|_| slot.owner == Owner::Event) {
+            Some((parent, offset)) => (parent, Some(offset..offset + slot.span.len)),
+            None => (slot.id, None),
+        };
+        let token = slot.token;
+        let (result, held) = ops.collect(index);
+        Self { id, token, result, buffer: held.map(|held| held.buffer).unwrap_or_default(), packed }
+    }
+
+    /// Takes the oldest operation out of the completion queue.
+    pub(super) fn next(ops: &mut Ops) -> Option<Self> {
+        ops.next_completion().map(|index| Self::collect(ops, index))
+    }
+
+    /// What [`Endpoint::post`](crate::Endpoint::post) returned for the operation.
+    pub fn id(&self) -> OpId {
+        self.id
+    }
+
+    /// The operation's [token](crate::Op::token).
+    pub fn token(&self) -> u64 {
+        self.token
+    }
+
+    /// The message, or why the operation failed. For a send, the envelope's source is the peer that
+    /// it went to; at the end of a persistent receive, its length is the bytes that were used.
+    pub fn result(&self) -> Result<Envelope> {
+        self.result.clone()
+    }
+
+    /// Whether the operation is over. It is not, for one message of a persistent receive.
+    pub fn is_final(&self) -> bool {
+        self.packed.is_none()
+    }
+
+    /// For one message of a persistent receive, the bytes of that buffer which hold it.
+    pub fn packed_range(&self) -> Option<Range<usize>> {
+        self.packed.clone()
+    }
+
+    /// Takes the buffer, if it is a `Vec<T>`.
+    pub fn take_vec<T: Pod>(&mut self) -> Option<Vec<T>> {
+        self.buffer.take_vec()
+    }
+
+    /// Takes the buffer, if it is a [`Buf`].
+    pub fn take_buf(&mut self) -> Option<Buf> {
+        self.buffer.take_buf()
+    }
+
+    /// Takes the buffer, if it is a [`SharedBuf`].
+    pub fn take_shared(&mut self) -> Option<SharedBuf> {
+        self.buffer.take_shared()
+    }
+}

@@ -1,0 +1,164 @@
+//! Operations that are described once and started again and again.
+
+use std::{fmt, sync::Arc};
+
+use super::{Endpoint, Op, Refused, action::Single, blocking::wait_for, op::Accepted};
+use crate::{
+    Buffer, Deadline, Envelope, Error, Layout, OpId, OwnedBuffer, Result,
+    engine::{Engine, Orphan, Orphans, Owner, progress},
+    memory::{Held, Lent},
+    protocol::cancel,
+};
+
+/// A send or receive with its buffer, from [`Endpoint::prepare`]. Dropping it cancels a run that is
+/// under way; the endpoint keeps the buffer until that has ended.
+pub struct Prepared<A, B> {
+    action: A,
+    layout: Option<Layout>,
+    /// Absent during a run.
+    buffer: Option<B>,
+    run: Option<Run>,
+    orphans: Arc<Orphans>,
+}
+
+enum Run {
+    Done(Envelope, Option<Held>),
+    Started(OpId),
+}
+
+impl<A, B> Prepared<A, B> {
+    /// The buffer, except between [`Endpoint::start`] and [`Endpoint::finish`].
+    pub fn buffer(&mut self) -> Option<&mut B> {
+        self.buffer.as_mut()
+    }
+
+    /// Gives the buffer back, unless a run is under way.
+    pub fn into_buffer(mut self) -> Result<B, Self> {
+        self.buffer.take().ok_or(self)
+    }
+
+    fn check_owner(&self, e: &Engine) -> Result<()> {
+        let is_owner = Arc::ptr_eq(&self.orphans, &e.orphans);
+        is_owner
+            .then_some(())
+            .ok_or_else(|| Error::invalid("another endpoint prepared the operation"))
+    }
+}
+
+impl<A, B> Drop for Prepared<A, B> {
+    fn drop(&mut self) {
+        if let Some(Run::Started(id)) = self.run {
+            self.orphans.push(Orphan::Operation(id));
+        }
+    }
+}
+
+impl<A: fmt::Debug, B> fmt::Debug for Prepared<A, B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Prepared");
+        fields.field("action", &self.action).field("running", &self.run.is_some()).finish()
+    }
+}
+
+fn begin<A: Single, B: OwnedBuffer>(
+    e: &mut Engine,
+    action: A,
+    buffer: B,
+) -> Result<Run, (Error, B)> {
+    match (Op { action, buffer, token: 0 }).accept(e, Owner::Private, false) {
+        Ok((Accepted::Done(envelope, held), ())) => Ok(Run::Done(envelope, held)),
+        Ok((Accepted::Started(index), ())) => Ok(Run::Started(e.ops[index].id)),
+        Err(refused) => Err((refused.error, refused.op.buffer)),
+    }
+}
+
+impl Endpoint {
+    /// Checks a send or a receive, and keeps it for [`start`](Self::start).
+    #[allow(clippy::type_complexity)]
+    pub fn prepare<A: Single + Copy, B: OwnedBuffer>(
+        &mut self,
+        op: Op<A, B>,
+    ) -> Result<Prepared<A, B::Returned>, Refused<Op<A, B>>> {
+        let e = self.engine();
+        let checked = match B::IS_FRESH {
+            true => Err(Error::invalid("a prepared receive needs a buffer of its own")),
+            false => op.buffer.check(A::WRITES).and_then(|()| op.action.check(e, None)),
+        };
+        if let Err(error) = checked {
+            return Err(Refused { op, error });
+        }
+        let Lent { mut held, .. } = op.buffer.lend();
+        let layout = held.as_mut().and_then(|held| held.layout.take());
+        // SAFETY: these are the buffer's parts, and no operation has used them.
+        let buffer = Some(unsafe { B::reclaim((), held) });
+        Ok(Prepared { action: op.action, layout, buffer, run: None, orphans: e.orphans.clone() })
+    }
+
+    /// Starts a run of a prepared operation, whose last run has been [finished](Self::finish).
+    pub fn start<A: Single + Copy, B: OwnedBuffer>(
+        &mut self,
+        prepared: &mut Prepared<A, B>,
+    ) -> Result<()> {
+        let (e, action) = (self.engine(), prepared.action);
+        prepared.check_owner(e)?;
+        let running = || Error::invalid("the prepared operation is already running");
+        let buffer = prepared.buffer.take().ok_or_else(running)?;
+        let begun = match &prepared.layout {
+            Some(layout) => begin(e, action, layout.over(buffer))
+                .map_err(|(error, shaped)| (error, shaped.into_inner())),
+            None => begin(e, action, buffer),
+        };
+        match begun {
+            Ok(run) => prepared.run = Some(run),
+            Err((error, buffer)) => {
+                prepared.buffer = Some(buffer);
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for a run to end, and puts the buffer back in `prepared`.
+    pub fn finish<A, B>(&mut self, prepared: &mut Prepared<A, B>) -> Result<Envelope>
+    where
+        B: OwnedBuffer + Buffer<Returned = B>,
+    {
+        self.finish_timeout(prepared, Deadline::NEVER)
+    }
+
+    /// Like [`finish`](Self::finish), with a deadline that leaves the run under way.
+    pub fn finish_timeout<A, B>(
+        &mut self,
+        prepared: &mut Prepared<A, B>,
+        deadline: impl Into<Deadline>,
+    ) -> Result<Envelope>
+    where
+        B: OwnedBuffer + Buffer<Returned = B>,
+    {
+        let e = self.engine();
+        prepared.check_owner(e)?;
+        if let Some(Run::Started(id)) = prepared.run
+            && !wait_for(e, id.index(), deadline.into())
+        {
+            return Err(Error::TIMED_OUT);
+        }
+        let (result, held) = match prepared.run.take() {
+            Some(Run::Done(envelope, held)) => (Ok(envelope), held),
+            Some(Run::Started(id)) => e.ops.collect(id.index()),
+            None => return Err(Error::invalid("the prepared operation has not been started")),
+        };
+        // SAFETY: these are the buffer's parts, and its operation has ended.
+        prepared.buffer = Some(unsafe { B::reclaim((), held) });
+        result
+    }
+
+    /// Asks for a run to be cancelled, as [`cancel`](Self::cancel) does. [`finish`](Self::finish)
+    /// tells whether it was.
+    pub fn stop<A, B>(&mut self, prepared: &Prepared<A, B>) {
+        let e = self.engine();
+        if let (Ok(()), Some(Run::Started(id))) = (prepared.check_owner(e), &prepared.run) {
+            cancel::request(e, id.index());
+            progress::advance(e);
+        }
+    }
+}

@@ -1,0 +1,219 @@
+//! Operations that overlap and borrow their buffers, in a scope that outlasts them.
+
+use std::{fmt, marker::PhantomData};
+
+use super::{
+    Claim, Endpoint, Op, Refused,
+    action::Single,
+    blocking::{wait_for, wait_for_any},
+    op::Accepted,
+    probe,
+};
+use crate::{
+    Buffer, Deadline, Envelope, Error, ErrorKind, Match, OpId, Result,
+    engine::{Engine, Owner, progress},
+    memory::Held,
+    protocol::cancel,
+};
+
+/// Makes a lifetime invariant, so that it cannot be shortened or exchanged for another.
+type Brand<'a> = PhantomData<fn(&'a ()) -> &'a ()>;
+
+/// The operations of one call of [`Endpoint::scope`]. They may borrow for `'env`.
+pub struct Scope<'scope, 'env> {
+    engine: &'scope mut Engine,
+    brand: Brand<'scope>,
+    borrows: Brand<'env>,
+    /// It stays on its thread, where the program may be using the same [`Cells`](crate::Cells).
+    thread: PhantomData<*mut ()>,
+}
+
+/// An operation in a [`Scope`]. Dropping it does nothing: the scope still waits for the operation.
+pub struct Ticket<'scope, B: Buffer> {
+    id: OpId,
+    /// The outcome of an operation that took no slot.
+    done: (Envelope, Option<Held>),
+    loan: B::Loan,
+    brand: Brand<'scope>,
+}
+
+impl<B: Buffer> Ticket<'_, B> {
+    /// Names the operation for [`Scope::wait_any`].
+    pub fn id(&self) -> OpId {
+        self.id
+    }
+}
+
+impl Endpoint {
+    /// Runs `body`, whose operations may borrow local data, and waits until all of them have ended.
+    ///
+    /// If one fails and `body` has not collected it with [`Scope::wait`], the scope returns its
+    /// error. If `body` fails or panics, the operations that are left are cancelled, and a peer that
+    /// then stays silent for the `grace` setting is disconnected.
+    ///
+    /// ```
+    /// # use matchwire_core::*;
+    /// # fn halo(ep: &mut Endpoint, left: Peer, right: Peer) -> Result<()> {
+    /// let (edge, mut ghost) = ([1.0f64; 64], [0.0f64; 64]);
+    /// ep.scope(|s| {
+    ///     s.post(Op::recv(Match::tag(1).from(left), &mut ghost))?;
+    ///     s.post(Op::send(right, 1, &edge))?;
+    ///     Ok(())
+    /// })?;
+    /// # Ok(()) }
+    /// ```
+    #[inline]
+    pub fn scope<'env, T>(
+        &mut self,
+        body: impl for<'scope> FnOnce(&mut Scope<'scope, 'env>) -> Result<T>,
+    ) -> Result<T> {
+        self.try_scope(body)
+    }
+
+    /// Like [`scope`](Self::scope), for a body with an error type of its own.
+    #[inline]
+    pub fn try_scope<'env, T, E: From<Error>>(
+        &mut self,
+        body: impl for<'scope> FnOnce(&mut Scope<'scope, 'env>) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let guard = Guard(self.engine());
+        let (brand, borrows, thread) = Default::default();
+        let value = body(&mut Scope { engine: guard.0, brand, borrows, thread })?;
+        collect_all(guard.0)?;
+        Ok(value)
+    }
+}
+
+/// Ends every borrow on the way out of a scope, however that is left.
+struct Guard<'a>(&'a mut Engine);
+
+impl Drop for Guard<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if !self.0.ops.scoped.is_empty() {
+            abandon_all(self.0);
+        }
+    }
+}
+
+#[cold]
+fn abandon_all(e: &mut Engine) {
+    let mut indices = std::mem::take(&mut e.ops.scoped);
+    cancel::force(e, &indices);
+    indices.drain(..).for_each(|index| e.ops.discard(index));
+    e.ops.scoped = indices;
+}
+
+fn collect_all(e: &mut Engine) -> Result<()> {
+    let mut at = 0;
+    while let Some(&index) = e.ops.scoped.get(at) {
+        wait_for(e, index, Deadline::NEVER);
+        at += 1;
+    }
+    let mut first = None;
+    // Last first, so that the next scope gets the same slots in the same order.
+    while let Some(index) = e.ops.scoped.pop() {
+        let slot = &mut e.ops[index];
+        if slot.error.is_some() || slot.held.is_some() {
+            slot.held = None;
+            first =
+                slot.error.take().filter(|error| error.kind() != ErrorKind::Cancelled).or(first);
+        }
+        e.ops.release(index);
+    }
+    first.map_or(Ok(()), Err)
+}
+
+impl<'scope, 'env> Scope<'scope, 'env> {
+    /// Starts an operation.
+    #[inline(always)]
+    pub fn post<A: Single, B: Buffer + 'env>(
+        &mut self,
+        op: Op<A, B>,
+    ) -> Result<Ticket<'scope, B>, Refused<Op<A, B>>> {
+        let e = &mut *self.engine;
+        let (accepted, loan) = op.accept(e, Owner::Private, false)?;
+        let (id, done) = match accepted {
+            Accepted::Done(envelope, held) => (OpId::NONE, (envelope, held)),
+            Accepted::Started(index) => (e.ops.enlist(index), (Envelope::NULL, None)),
+        };
+        Ok(Ticket { id, done, loan, brand: PhantomData })
+    }
+
+    /// Waits for an operation, and returns its outcome and its buffer.
+    #[inline]
+    pub fn wait<B: Buffer>(
+        &mut self,
+        ticket: Ticket<'scope, B>,
+    ) -> (Result<Envelope>, B::Returned) {
+        let (e, index) = (&mut *self.engine, ticket.id.index());
+        let (result, held) = if ticket.id == OpId::NONE {
+            (Ok(ticket.done.0), ticket.done.1)
+        } else {
+            wait_for(e, index, Deadline::NEVER);
+            e.ops.delist(index);
+            e.ops.collect(index)
+        };
+        // SAFETY: these are the buffer's parts, and its operation has ended.
+        (result, unsafe { B::reclaim(ticket.loan, held) })
+    }
+
+    /// Makes progress, and tells whether [`wait`](Self::wait) would return at once.
+    pub fn test<B: Buffer>(&mut self, ticket: &Ticket<'scope, B>) -> bool {
+        progress::advance(self.engine);
+        ticket.id == OpId::NONE || self.engine.ops.is_finished(ticket.id.index())
+    }
+
+    /// Waits until one of some [tickets' operations](Ticket::id) has ended, and returns its position
+    /// in `ids`. It stays to be collected with [`wait`](Self::wait).
+    pub fn wait_any(&mut self, ids: &[OpId]) -> Result<usize> {
+        self.wait_any_timeout(ids, Deadline::NEVER)
+    }
+
+    /// Like [`wait_any`](Self::wait_any), with a deadline that leaves the operations running.
+    pub fn wait_any_timeout(
+        &mut self,
+        ids: &[OpId],
+        deadline: impl Into<Deadline>,
+    ) -> Result<usize> {
+        wait_for_any(self.engine, ids, deadline.into(), |e, &id| match e.ops.find(id) {
+            Some(index) if e.ops.is_enlisted(index) => Ok(Some(index)),
+            _ if id == OpId::NONE => Ok(None),
+            _ => Err(Error::invalid("the operation is not of this scope, or has been collected")),
+        })
+    }
+
+    /// Asks for an operation to be cancelled. [`wait`](Self::wait) tells whether it was.
+    pub fn cancel<B: Buffer>(&mut self, ticket: &Ticket<'scope, B>) {
+        if ticket.id != OpId::NONE {
+            cancel::request(self.engine, ticket.id.index());
+        }
+    }
+
+    /// See [`Endpoint::try_probe`].
+    pub fn try_probe(&mut self, selector: Match) -> Result<Option<Envelope>> {
+        probe::try_probe(self.engine, &selector)
+    }
+
+    /// See [`Endpoint::try_claim`].
+    pub fn try_claim(&mut self, selector: Match) -> Result<Option<Claim>> {
+        probe::try_claim(self.engine, &selector)
+    }
+
+    /// See [`Endpoint::progress`].
+    pub fn progress(&mut self) -> bool {
+        progress::advance(self.engine)
+    }
+}
+
+impl fmt::Debug for Scope<'_, '_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Scope({} uncollected)", self.engine.ops.scoped.len())
+    }
+}
+
+impl<B: Buffer> fmt::Debug for Ticket<'_, B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Ticket").field(&self.id).finish()
+    }
+}

@@ -1,0 +1,71 @@
+//! What is kept for each peer that is in use.
+
+use std::collections::VecDeque;
+
+use super::{OpId, payload::Payload};
+use crate::{
+    Envelope, Level,
+    lane::Lane,
+    protocol::{Allowance, Control, Window},
+    provider::{Limits, LinkId},
+};
+
+#[derive(Default)]
+pub(crate) struct Link {
+    /// A message shorter than this may go straight into the lane's ring. It is zero when there is
+    /// no lane, or when something must go first.
+    pub(crate) quick_limit: usize,
+    pub(crate) allowance: Allowance,
+    pub(crate) window: Window,
+    pub(crate) lane: Option<Lane>,
+    /// Absent until the connection is made.
+    pub(crate) route: Option<Route>,
+    pub(crate) outbox: Outbox,
+    /// This endpoint's sends to the peer that have not ended.
+    pub(crate) open_sends: usize,
+    /// The peer's sends that wait on a message in the inbox.
+    pub(crate) held_sends: usize,
+    pub(crate) assembly: Option<Assembly>,
+    /// Receives that wait for a provider's `Mapped` event.
+    pub(crate) unmapped: Vec<OpId>,
+    /// Whether it is in the list of lanes that are polled.
+    pub(crate) hot: bool,
+    /// Whether it is in the list of links that wait for room.
+    pub(crate) backlogged: bool,
+    /// The lane's activity when it was last checked for being idle.
+    pub(crate) activity: u64,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Route {
+    pub(crate) provider: usize,
+    pub(crate) id: LinkId,
+    pub(crate) limits: Limits,
+}
+
+/// What waits to go out, most urgent first.
+#[derive(Default)]
+pub(crate) struct Outbox {
+    pub(crate) control: VecDeque<Control>,
+    /// Sends, in the order posted, up to their last eager fragment or their announcement. One that
+    /// was cancelled is skipped when it reaches the front.
+    pub(crate) heads: VecDeque<OpId>,
+    /// Matched transfers that have data to send or reads to start.
+    pub(crate) streams: VecDeque<OpId>,
+}
+
+impl Outbox {
+    /// Whether a new message would be overtaking nothing that it must follow.
+    pub(crate) fn is_clear(&self) -> bool {
+        self.control.is_empty() && self.heads.is_empty()
+    }
+}
+
+/// An eager message whose fragments are still arriving.
+pub(crate) struct Assembly {
+    pub(crate) envelope: Envelope,
+    pub(crate) send: u64,
+    pub(crate) level: Level,
+    pub(crate) payload: Payload,
+    pub(crate) filled: usize,
+}

@@ -1,0 +1,77 @@
+//! The state of one endpoint, in parts that the protocols act on, and the loop that drives them.
+
+mod deadline;
+mod inbox;
+mod link;
+mod net;
+mod ops;
+mod orphans;
+mod payload;
+mod peers;
+pub(crate) mod progress;
+pub(crate) mod wait;
+
+use std::sync::Arc;
+
+pub use deadline::Deadline;
+pub(crate) use inbox::{Body, Inbox, Message, Offer, Place};
+pub(crate) use link::{Assembly, Link, Route};
+pub(crate) use net::Net;
+pub use ops::{MAX_OPERATIONS, OpId};
+pub(crate) use ops::{Ops, Owner, Slot, State, Transfer};
+pub(crate) use orphans::{Orphan, Orphans};
+pub(crate) use peers::Peers;
+
+use crate::{
+    Result,
+    matching::Posted,
+    memory::Heap,
+    provider::random,
+    setup::{Config, Directory, Host, Setup},
+};
+
+/// Everything that an endpoint knows.
+pub struct Engine {
+    pub(crate) ops: Ops,
+    pub(crate) posted: Posted,
+    pub(crate) inbox: Inbox,
+    pub(crate) peers: Peers,
+    pub(crate) net: Net,
+    pub(crate) heap: Heap,
+    pub(crate) orphans: Arc<Orphans>,
+    pub(crate) pace: wait::Pace,
+    /// Counts calls that look for frames, so that chores can be done once in so many.
+    pub(crate) ticks: u32,
+    /// No receive will be posted any more.
+    pub(crate) closing: bool,
+    pub(crate) config: Config,
+    pub(crate) directory: Option<Box<dyn Directory>>,
+    pub(crate) host: Box<dyn Host>,
+}
+
+// SAFETY: the raw pointers are those of spans. One that outlives a call points into memory that the
+// engine owns; all others belong to a call or a scope, and neither leaves its thread.
+unsafe impl Send for Engine {}
+
+impl Engine {
+    pub(crate) fn new(setup: Setup) -> Result<Self> {
+        let Setup { config, admission, size, directory, providers, host } = setup;
+        // Random, so that a handle from another endpoint is refused instead of being misread.
+        let stamp = u32::from_le_bytes(random()?) >> 1;
+        Ok(Self {
+            ops: Ops::new(stamp.into()),
+            posted: Posted::default(),
+            inbox: Inbox::new(admission.budget),
+            peers: Peers::new(admission.id, size, stamp),
+            net: Net::new(providers),
+            heap: Heap::default(),
+            orphans: Arc::default(),
+            pace: wait::Pace::new(config.wait),
+            ticks: 0,
+            closing: false,
+            config,
+            directory,
+            host,
+        })
+    }
+}

@@ -1,0 +1,91 @@
+//! The providers, and one way to put a frame on a link whether or not it has a lane.
+
+use super::{Link, Route};
+use crate::{
+    Peer,
+    lane::{Hub, Room},
+    memory::Bytes,
+    protocol::Header,
+    provider::{LinkId, Provider},
+};
+
+pub(crate) struct Net {
+    pub(crate) hub: Hub,
+    /// The peers whose lanes are polled. Any other lane rings its bell.
+    pub(crate) hot: Vec<Peer>,
+    /// The peers that have frames waiting for room.
+    pub(crate) backlog: Vec<Peer>,
+    /// Whether some provider must be polled to learn its news.
+    pub(crate) polls: bool,
+    /// The provider whose hub this is.
+    pub(crate) with_lanes: Option<usize>,
+    pub(crate) providers: Vec<Box<dyn Provider>>,
+    /// For each provider, the peer behind each of its links, or the null peer.
+    pub(crate) routes: Vec<Vec<Peer>>,
+}
+
+impl Net {
+    pub(super) fn new(mut providers: Vec<Box<dyn Provider>>) -> Self {
+        let mut hubs = providers.iter_mut().enumerate();
+        let (with_lanes, hub) = hubs.find_map(|(at, provider)| Some((at, provider.hub()?))).unzip();
+        Self {
+            hub: hub.unwrap_or_else(Hub::unused),
+            hot: Vec::new(),
+            backlog: Vec::new(),
+            polls: providers.len() > usize::from(with_lanes.is_some()),
+            with_lanes,
+            routes: vec![Vec::new(); providers.len()],
+            providers,
+        }
+    }
+
+    pub(crate) fn peer_on(&self, provider: usize, link: LinkId) -> Option<Peer> {
+        self.routes[provider].get(link.0 as usize).copied().filter(|&peer| peer != Peer::NULL)
+    }
+
+    pub(crate) fn attach(&mut self, provider: usize, id: LinkId, peer: Peer) -> Route {
+        let routes = &mut self.routes[provider];
+        routes.resize(routes.len().max(id.0 as usize + 1), Peer::NULL);
+        routes[id.0 as usize] = peer;
+        Route { provider, id, limits: self.providers[provider].limits() }
+    }
+
+    /// Ends a connection. The peer can tell from then on that this side's buffers may be reused.
+    pub(crate) fn detach(&mut self, peer: Peer, link: &mut Link) {
+        if let Some(lane) = link.lane.take() {
+            lane.close();
+            self.hub.pool.sweep();
+        }
+        if let Some(Route { provider, id, .. }) = link.route {
+            self.routes[provider][id.0 as usize] = Peer::NULL;
+            self.providers[provider].disconnect(id);
+        }
+        self.hot.retain(|&other| other != peer);
+        self.backlog.retain(|&other| other != peer);
+    }
+
+    /// Room for `want` bytes of payload, or for as many as one frame can carry now, which is enough
+    /// for any frame's fixed fields. The room may be left unused.
+    #[inline]
+    pub(crate) fn reserve(&mut self, link: &mut Link, want: usize) -> Option<Room> {
+        if let Some(lane) = &mut link.lane {
+            return lane.reserve(&mut self.hub.pool, want);
+        }
+        let Route { provider, id, limits } = link.route?;
+        let len = want.min(limits.frame - Header::BYTES);
+        let frame = self.providers[provider].reserve(id, Header::BYTES + len)?;
+        Some(Room::new(Bytes { ptr: frame.as_ptr().wrapping_add(Header::BYTES), len }))
+    }
+
+    /// Sends the room that was last reserved, all of which has been filled.
+    #[inline]
+    pub(crate) fn commit(&mut self, link: &mut Link, room: Room, header: Header) {
+        if let Some(lane) = &mut link.lane {
+            lane.commit(&mut self.hub.pool, room, header.0, room.bytes.len);
+        } else if let Some(Route { provider, id, .. }) = link.route {
+            // SAFETY: `reserve` left space for the header before the room.
+            unsafe { Bytes::put_words(room.bytes.ptr.sub(Header::BYTES), &header.0) };
+            self.providers[provider].commit(id, Header::BYTES + room.bytes.len);
+        }
+    }
+}

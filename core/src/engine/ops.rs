@@ -1,0 +1,354 @@
+//! The table of operations that have been accepted and not yet collected.
+
+use std::ops::{Index, IndexMut};
+
+use crate::{
+    Envelope, Error, ErrorKind, Level, Peer, Result,
+    memory::{Cursor, Held, Span},
+    provider::Region,
+};
+
+const INDEX_BITS: u32 = 24;
+const NONE: u32 = u32::MAX;
+
+/// The most operations that an endpoint holds at once, uncollected completions included.
+// Half of what an id can name, since each persistent entry may add one event to a full table.
+pub const MAX_OPERATIONS: usize = 1 << (INDEX_BITS - 1);
+
+/// Names an operation until its completion has been collected.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct OpId(pub(crate) u64);
+
+impl OpId {
+    /// Names no operation in the table.
+    pub(crate) const NONE: Self = Self(u64::MAX);
+
+    #[inline(always)]
+    pub(crate) fn index(self) -> u32 {
+        self.0 as u32 & ((1 << INDEX_BITS) - 1)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum State {
+    Free,
+    Finished,
+    /// A send that the peer has not heard of.
+    Queued,
+    /// An eager send whose fragments are going out.
+    Opening,
+    /// A send that has been announced, and awaits a receive.
+    Offered,
+    /// An announced send whose data is going out.
+    Streaming,
+    /// A send that has all gone out, and awaits the peer's word.
+    Sent,
+    /// A send to this endpoint that waits among the unexpected messages.
+    Local,
+    /// A receive that has not matched.
+    Posted,
+    /// A persistent receive that can still match.
+    Packing,
+    /// A persistent receive that waits for its last messages to land.
+    Packed,
+    /// A receive that has asked for its data.
+    Pulling,
+    /// A receive that waits for the sender's memory to be mapped.
+    Mapping,
+    /// A receive whose data the provider is reading.
+    Reading,
+    /// A receive whose buffer the sender is writing to.
+    Helped,
+}
+
+impl State {
+    pub(crate) fn is_send(self) -> bool {
+        use State::*;
+        matches!(self, Queued | Opening | Offered | Streaming | Sent | Local)
+    }
+}
+
+/// Who collects an operation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Owner {
+    /// A blocking call, a scope or a prepared operation.
+    Private,
+    /// The completion queue.
+    Queue,
+    /// The completion queue, as one message of the persistent receive in `Transfer::parent`.
+    Event,
+    /// Nobody, so it is dropped when it ends.
+    Abandoned,
+}
+
+pub(crate) struct Slot {
+    pub(crate) id: OpId,
+    pub(crate) state: State,
+    pub(crate) owner: Owner,
+    /// The neighbours in the completion queue or the free list. In a scope, `before` is the
+    /// operation's position in the scope's list.
+    before: u32,
+    after: u32,
+    pub(crate) span: Span,
+    /// Until a receive matches, only `peer` is set: the source that it names, or the null peer.
+    pub(crate) envelope: Envelope,
+    pub(crate) token: u64,
+    pub(crate) error: Option<Error>,
+    pub(crate) held: Option<Held>,
+    pub(crate) transfer: Transfer,
+}
+
+/// The progress of an operation that takes more than one step. It is stale until that one sets it.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Transfer {
+    pub(crate) cursor: Cursor,
+    /// The bytes to move. For a persistent receive, the least room at which it stays posted.
+    pub(crate) total: usize,
+    /// The id of the operation at the other end.
+    pub(crate) other: u64,
+    pub(crate) region: Region,
+    /// Reads under way, or messages that are still landing in a persistent receive.
+    pub(crate) pending: usize,
+    pub(crate) level: Level,
+    /// Whether the sender waits to hear that the data has landed.
+    pub(crate) acknowledge: bool,
+    pub(crate) cancelling: bool,
+    /// For an event: its persistent receive, and where in that buffer it starts.
+    pub(crate) parent: Option<(OpId, usize)>,
+}
+
+impl Slot {
+    /// The outcome of a finished operation.
+    #[inline(always)]
+    pub(crate) fn take_result(&mut self) -> Result<Envelope> {
+        self.error.take().map_or(Ok(self.envelope), Err)
+    }
+}
+
+pub(crate) struct Ops {
+    slots: Vec<Slot>,
+    free: u32,
+    live: usize,
+    serial: u64,
+    /// The completion queue, which is linked through the slots and so cannot overflow.
+    oldest: u32,
+    newest: u32,
+    /// Operations that have reached the completion queue or will.
+    queue_bound: usize,
+    /// Changes whenever an operation ends.
+    pub(crate) endings: u64,
+    /// The uncollected operations of the scope that is open.
+    pub(crate) scoped: Vec<u32>,
+}
+
+impl Ops {
+    pub(super) fn new(serial: u64) -> Self {
+        Self {
+            slots: Vec::new(),
+            free: NONE,
+            live: 0,
+            serial: serial << INDEX_BITS,
+            oldest: NONE,
+            newest: NONE,
+            queue_bound: 0,
+            endings: 0,
+            scoped: Vec::new(),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn check_room(&self) -> Result<()> {
+        if self.live < MAX_OPERATIONS { Ok(()) } else { Err(full()) }
+    }
+
+    /// Takes a slot. The caller gives it a state, which is `Free` until then.
+    #[inline(always)]
+    pub(crate) fn open(&mut self, owner: Owner, span: Span, held: Option<Held>) -> u32 {
+        if self.free == NONE {
+            self.grow();
+        }
+        let index = self.free;
+        let slot = &mut self.slots[index as usize];
+        self.free = slot.after;
+        self.live += 1;
+        self.serial = self.serial.wrapping_add(1 << INDEX_BITS);
+        (slot.id, slot.owner, slot.span) = (OpId(self.serial | u64::from(index)), owner, span);
+        if held.is_some() {
+            slot.held = held;
+        }
+        self.queue_bound += usize::from(matches!(owner, Owner::Queue | Owner::Event));
+        index
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        self.free = self.slots.len() as u32;
+        self.slots.push(Slot {
+            id: OpId::NONE,
+            state: State::Free,
+            owner: Owner::Private,
+            before: NONE,
+            after: NONE,
+            span: Span::EMPTY,
+            envelope: Envelope::NULL,
+            token: 0,
+            error: None,
+            held: None,
+            transfer: Transfer::default(),
+        });
+    }
+
+    /// Ends an operation, with the error that its slot holds, if any.
+    #[inline(always)]
+    pub(crate) fn finish(&mut self, index: u32) {
+        let slot = &mut self.slots[index as usize];
+        slot.state = State::Finished;
+        self.endings += 1;
+        if slot.owner != Owner::Private {
+            self.hand_over(index);
+        }
+    }
+
+    pub(crate) fn fail(&mut self, index: u32, error: Error) {
+        self[index].error = Some(error);
+        self.finish(index);
+    }
+
+    fn hand_over(&mut self, index: u32) {
+        if self[index].owner == Owner::Abandoned {
+            return self.discard(index);
+        }
+        let before = std::mem::replace(&mut self.newest, index);
+        (self[index].before, self[index].after) = (before, NONE);
+        match before {
+            NONE => self.oldest = index,
+            _ => self[before].after = index,
+        }
+    }
+
+    /// Takes a finished operation out of the completion queue.
+    pub(crate) fn dequeue(&mut self, index: u32) {
+        let Slot { before, after, .. } = self[index];
+        match before {
+            NONE => self.oldest = after,
+            _ => self[before].after = after,
+        }
+        match after {
+            NONE => self.newest = before,
+            _ => self[after].before = before,
+        }
+        self.queue_bound -= 1;
+    }
+
+    /// The oldest operation in the completion queue.
+    #[inline]
+    pub(crate) fn next_completion(&self) -> Option<u32> {
+        (self.oldest != NONE).then_some(self.oldest)
+    }
+
+    /// Whether a completion is queued, or can be without another operation being posted.
+    pub(crate) fn expects_completion(&self) -> bool {
+        self.queue_bound != 0
+    }
+
+    /// Frees the slot of a finished operation, whose error and buffer have been taken.
+    #[inline(always)]
+    pub(crate) fn release(&mut self, index: u32) {
+        let slot = &mut self.slots[index as usize];
+        debug_assert!(slot.state == State::Finished && slot.error.is_none() && slot.held.is_none());
+        (slot.state, slot.after) = (State::Free, self.free);
+        self.free = index;
+        self.live -= 1;
+    }
+
+    /// Frees the slot of a finished operation, and returns its outcome and buffer.
+    #[inline(always)]
+    pub(crate) fn collect(&mut self, index: u32) -> (Result<Envelope>, Option<Held>) {
+        let slot = &mut self[index];
+        let outcome = (slot.take_result(), slot.held.take());
+        self.release(index);
+        outcome
+    }
+
+    pub(crate) fn discard(&mut self, index: u32) {
+        drop(self.collect(index));
+    }
+
+    /// Adds a private operation to the open scope.
+    #[inline(always)]
+    pub(crate) fn enlist(&mut self, index: u32) -> OpId {
+        let slot = &mut self.slots[index as usize];
+        slot.before = self.scoped.len() as u32;
+        self.scoped.push(index);
+        slot.id
+    }
+
+    pub(crate) fn is_enlisted(&self, index: u32) -> bool {
+        self.scoped.get(self[index].before as usize) == Some(&index)
+    }
+
+    pub(crate) fn delist(&mut self, index: u32) {
+        let position = self[index].before;
+        self.scoped.swap_remove(position as usize);
+        if let Some(&moved) = self.scoped.get(position as usize) {
+            self[moved].before = position;
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_finished(&self, index: u32) -> bool {
+        self[index].state == State::Finished
+    }
+
+    /// The operation with this id, unless it has been collected.
+    #[inline]
+    pub(crate) fn find(&self, id: OpId) -> Option<u32> {
+        let slot = self.slots.get(id.index() as usize)?;
+        (slot.id == id && slot.state != State::Free).then_some(id.index())
+    }
+
+    /// The operation that a frame from `peer` names, if it is with that peer and in such a state.
+    #[inline]
+    pub(crate) fn named(&self, id: u64, peer: Peer, states: &[State]) -> Option<u32> {
+        let index = self.find(OpId(id))?;
+        (self[index].envelope.peer == peer && states.contains(&self[index].state)).then_some(index)
+    }
+
+    /// The operations that have not ended and that `wanted` accepts, oldest first.
+    pub(crate) fn unfinished(&self, wanted: impl Fn(&Slot) -> bool) -> Vec<OpId> {
+        let slots = if self.live == 0 { &[] } else { &self.slots[..] };
+        let open = slots.iter().filter(|slot| !matches!(slot.state, State::Free | State::Finished));
+        let mut ids: Vec<_> = open.filter(|slot| wanted(slot)).map(|slot| slot.id).collect();
+        ids.sort_unstable_by_key(|id| id.0);
+        ids
+    }
+
+    /// The operation with this id, unless it has ended.
+    pub(crate) fn find_unfinished(&self, id: OpId) -> Option<u32> {
+        self.find(id).filter(|&index| !self.is_finished(index))
+    }
+}
+
+#[cold]
+fn full() -> Error {
+    let text = format_args!(
+        "the endpoint holds {MAX_OPERATIONS} operations, which is the limit; collect some completions"
+    );
+    Error::new(ErrorKind::Limit, text)
+}
+
+impl Index<u32> for Ops {
+    type Output = Slot;
+
+    #[inline(always)]
+    fn index(&self, index: u32) -> &Slot {
+        &self.slots[index as usize]
+    }
+}
+
+impl IndexMut<u32> for Ops {
+    #[inline(always)]
+    fn index_mut(&mut self, index: u32) -> &mut Slot {
+        &mut self.slots[index as usize]
+    }
+}

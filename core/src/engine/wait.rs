@@ -1,0 +1,120 @@
+//! How the time passes until something happens: spin, then yield, then sleep.
+
+use std::time::{Duration, Instant};
+
+use super::{Deadline, Engine, progress};
+use crate::setup::WaitMode;
+
+/// Idle passes before the first yield: a few microseconds.
+const SPINS: u32 = 1024;
+/// Passes between looks at the clock, while spinning or busy.
+const CLOCK_PASSES: u32 = 256;
+/// How long to go on yielding before a sleep, which takes about this long to enter and leave.
+const YIELDING: Duration = Duration::from_micros(200);
+/// A yield that takes longer than this let another thread run.
+const SWITCHED: Duration = Duration::from_nanos(1500);
+/// A yield that takes longer than this lost a whole time slice.
+const STARVED: Duration = Duration::from_micros(700);
+/// Yields in a row that must find the core free before spinning resumes.
+const CALM_YIELDS: u32 = 8;
+/// Waits that skip yielding after one was starved. A sleeper that is woken gets the core at once.
+const WARY_WAITS: u32 = 64;
+/// The longest sleep when a wake-up might be missed.
+const NAP: Duration = Duration::from_millis(1);
+
+/// What recent waits have shown about the competition for this core.
+pub(crate) struct Pace {
+    /// How many idle passes to spin for.
+    pub(crate) spins: u32,
+    calm_yields: u32,
+    wary_waits: u32,
+    starved_lately: u32,
+}
+
+impl Pace {
+    pub(super) fn new(mode: WaitMode) -> Self {
+        let spins = if mode == WaitMode::Sleep { 0 } else { SPINS };
+        Self { spins, calm_yields: 0, wary_waits: 0, starved_lately: 0 }
+    }
+
+    fn learn(&mut self, yielded_for: Duration) {
+        if yielded_for < SWITCHED {
+            self.calm_yields = self.calm_yields.saturating_add(1);
+            if self.calm_yields >= CALM_YIELDS {
+                (self.spins, self.starved_lately) = (SPINS, 0);
+            }
+            return;
+        }
+        (self.spins, self.calm_yields) = (0, 0);
+        if yielded_for < STARVED {
+            self.starved_lately = 0;
+        } else {
+            // One long yield may be an accident; a run of them is a thread that never blocks.
+            self.wary_waits = WARY_WAITS * self.starved_lately;
+            self.starved_lately = (2 * self.starved_lately + 1).min(63);
+        }
+    }
+}
+
+/// Makes progress until `done`, or until the deadline, in which case it returns false.
+#[inline]
+pub(crate) fn until(
+    e: &mut Engine,
+    deadline: Deadline,
+    mut done: impl FnMut(&mut Engine) -> bool,
+) -> bool {
+    if done(e) {
+        return true;
+    }
+    let end = deadline.moment(&*e.host);
+    let (mut passes, mut idle, mut yielding_since) = (0u32, 0, None);
+    loop {
+        if progress::advance(e) {
+            (idle, yielding_since) = (0, None);
+        } else if idle < e.pace.spins {
+            idle += 1;
+        } else if !pause(e, end, &mut yielding_since) {
+            return done(e);
+        }
+        if done(e) {
+            return true;
+        }
+        if passes.is_multiple_of(CLOCK_PASSES) && end.is_some_and(|end| e.host.now() >= end) {
+            return false;
+        }
+        passes = passes.wrapping_add(1);
+    }
+}
+
+/// Gives up the core for a while. Returns false if the deadline has passed.
+#[inline(never)]
+fn pause(e: &mut Engine, end: Option<Instant>, yielding_since: &mut Option<Instant>) -> bool {
+    if e.config.wait == WaitMode::Spin {
+        return true;
+    }
+    let now = e.host.now();
+    if end.is_some_and(|end| now >= end) {
+        return false;
+    }
+    let yielded_enough = now - *yielding_since.get_or_insert(now) >= YIELDING;
+    if e.config.wait == WaitMode::Sleep || yielded_enough || e.pace.wary_waits > 0 {
+        e.pace.wary_waits = e.pace.wary_waits.saturating_sub(1);
+        sleep(e, end.map(|end| end - now));
+    } else {
+        e.host.yield_now();
+        e.pace.learn(e.host.now() - now);
+    }
+    true
+}
+
+fn sleep(e: &mut Engine, timeout: Option<Duration>) {
+    e.net.providers.iter_mut().for_each(|provider| provider.arm());
+    let sure = progress::park_all(e);
+    e.net.hub.doorbell().set_asleep(true);
+    // A bell that this pass answers has used up its request, so the next sleep starts afresh.
+    if !e.net.hub.doorbell().is_rung() && !progress::advance(e) && (!sure || e.net.hot.is_empty()) {
+        let nap = (!sure).then_some(NAP);
+        e.host.sleep(&e.net.providers, timeout.into_iter().chain(nap).min());
+    }
+    e.net.hub.doorbell().set_asleep(false);
+}

@@ -1,0 +1,152 @@
+//! The one error type, and the kinds that a program can tell apart.
+
+use std::{fmt, io, sync::Arc};
+
+use crate::{Envelope, Peer};
+
+/// A result whose error is an [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, for a program to act on. The [`Error`] itself explains it to a person.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The operation was cancelled before it matched, and moved no data.
+    Cancelled,
+    /// A deadline passed.
+    TimedOut,
+    /// The message was longer than the buffer. It filled the buffer, and is consumed.
+    Truncated {
+        /// The message's length in bytes.
+        message: usize,
+        /// The buffer's length in bytes.
+        buffer: usize,
+    },
+    /// The peer died, closed, was disconnected or could not be reached.
+    PeerLost,
+    /// The call cannot work with these arguments.
+    InvalidInput,
+    /// A setting has a value that it does not accept.
+    InvalidSetting,
+    /// A stated limit was reached. The call can succeed once earlier operations have ended.
+    Limit,
+    /// The system is out of memory or descriptors, or refused a call.
+    System,
+    /// The provider that was asked for cannot be used.
+    Unavailable,
+    /// The job could not be joined.
+    Launcher,
+    /// The endpoint closed with sends that had not reached their peer.
+    Undelivered,
+}
+
+/// An error that names what failed, with which peer, and where possible the cure.
+#[derive(Clone)]
+pub struct Error(Repr);
+
+/// The outcomes that a healthy program meets all the time need no allocation.
+#[derive(Clone)]
+enum Repr {
+    Cancelled,
+    TimedOut,
+    Detailed(Arc<Detail>),
+}
+
+#[derive(Clone)]
+struct Detail {
+    kind: ErrorKind,
+    text: String,
+    peer: Option<Peer>,
+    envelope: Option<Envelope>,
+}
+
+impl Error {
+    pub(crate) const CANCELLED: Self = Self(Repr::Cancelled);
+    pub(crate) const TIMED_OUT: Self = Self(Repr::TimedOut);
+
+    #[doc(hidden)]
+    #[cold]
+    pub fn new(kind: ErrorKind, text: impl fmt::Display) -> Self {
+        let text = text.to_string();
+        Self(Repr::Detailed(Arc::new(Detail { kind, text, peer: None, envelope: None })))
+    }
+
+    /// A failed system call, with the cure for the usual shortages.
+    #[doc(hidden)]
+    #[cold]
+    pub fn system(action: impl fmt::Display, cause: impl Into<io::Error>) -> Self {
+        use rustix::io::Errno;
+        let cause = cause.into();
+        let cure = match Errno::from_io_error(&cause) {
+            Some(Errno::MFILE) => "; raise the descriptor limit with `ulimit -n`",
+            Some(Errno::NOMEM | Errno::NOSPC) => {
+                "; free some memory, or raise `ulimit -v` or the container's limit"
+            }
+            _ => "",
+        };
+        Self::new(ErrorKind::System, format_args!("cannot {action}: {cause}{cure}"))
+    }
+
+    pub(crate) fn invalid(text: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::InvalidInput, text)
+    }
+
+    pub(crate) fn with_peer(mut self, peer: Peer) -> Self {
+        if let Repr::Detailed(detail) = &mut self.0 {
+            Arc::make_mut(detail).peer = Some(peer);
+        }
+        self
+    }
+
+    pub(crate) fn with_envelope(mut self, envelope: Envelope) -> Self {
+        if let Repr::Detailed(detail) = &mut self.0 {
+            Arc::make_mut(detail).envelope = Some(envelope);
+        }
+        self.with_peer(envelope.source())
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        match &self.0 {
+            Repr::Cancelled => ErrorKind::Cancelled,
+            Repr::TimedOut => ErrorKind::TimedOut,
+            Repr::Detailed(detail) => detail.kind,
+        }
+    }
+
+    /// The peer that the error concerns, if it concerns one.
+    pub fn peer(&self) -> Option<Peer> {
+        self.detail()?.peer
+    }
+
+    /// The message that a receive consumed without having room for it.
+    pub fn envelope(&self) -> Option<Envelope> {
+        self.detail()?.envelope
+    }
+
+    fn detail(&self) -> Option<&Detail> {
+        match &self.0 {
+            Repr::Detailed(detail) => Some(detail),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match &self.0 {
+            Repr::Cancelled => "the operation was cancelled",
+            Repr::TimedOut => "the deadline passed",
+            Repr::Detailed(detail) => &detail.text,
+        })
+    }
+}
+
+/// Readable, since this is what `main` and `unwrap` print.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{self} ({:?})", self.kind())
+    }
+}
+
+impl std::error::Error for Error {}

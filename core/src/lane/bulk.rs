@@ -1,0 +1,130 @@
+//! A sender's staging memory for payloads that are too long for a ring, shared among its lanes.
+
+use std::sync::Arc;
+
+use super::{
+    Port,
+    sync::{AtomicU64, Ordering},
+};
+
+/// The size of a block, and so of the longest payload.
+pub(super) const BLOCK: usize = 32 << 10;
+const BLOCKS: usize = 32;
+/// The most that one lane holds, so that a peer that has stopped reading leaves some for others.
+const PER_LANE: usize = 8;
+const CACHE_LINE: usize = 64;
+
+/// The bytes that the staging memory occupies.
+pub const BYTES: usize = BLOCK * BLOCKS;
+
+/// A lane, as far as the pool needs to know it.
+#[derive(Clone)]
+pub(super) struct Reader {
+    pub(super) consumed: *const AtomicU64,
+    /// Set once the peer will read nothing more.
+    pub(super) gone: *const AtomicU64,
+    /// Keeps both words mapped, since a peer that was cut off may go on reading what it was sent.
+    pub(super) _port: Arc<dyn Port>,
+}
+
+struct Lease {
+    reader: Reader,
+    /// The block is free once the ring has been consumed up to here.
+    until: u64,
+}
+
+impl Lease {
+    fn has_expired(&self) -> bool {
+        // SAFETY: the reader's port keeps both words mapped.
+        let (consumed, gone) = unsafe { (&*self.reader.consumed, &*self.reader.gone) };
+        consumed.load(Ordering::Acquire) >= self.until || gone.load(Ordering::Acquire) != 0
+    }
+}
+
+/// How far a lane has filled its latest block.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Fill {
+    block: usize,
+    used: usize,
+}
+
+/// Why there is no room.
+pub(super) enum Shortage {
+    /// Room will come when this lane's own peer reads on.
+    Behind,
+    /// Other lanes hold every block.
+    Crowded,
+}
+
+/// The blocks. No message returns one: the position of the ring that named it tells when it is free.
+pub struct Pool {
+    pub(super) base: *mut u8,
+    leases: [Option<Lease>; BLOCKS],
+}
+
+impl Pool {
+    pub(super) fn new(base: *mut u8) -> Self {
+        Self { base, leases: [const { None }; BLOCKS] }
+    }
+
+    /// The offset of `len` bytes of room, at most a block, which `commit` must then claim.
+    #[inline]
+    pub(super) fn reserve(
+        &mut self,
+        reader: &Reader,
+        fill: &mut Fill,
+        len: usize,
+    ) -> Result<usize, Shortage> {
+        if fill.used + len > BLOCK || !self.is_held_by(fill.block, reader) {
+            *fill = Fill { block: self.lease(reader)?, used: 0 };
+        }
+        Ok(fill.block * BLOCK + fill.used)
+    }
+
+    #[inline]
+    pub(super) fn commit(&mut self, fill: &mut Fill, len: usize, until: u64) {
+        fill.used += len.next_multiple_of(CACHE_LINE);
+        if let Some(lease) = &mut self.leases[fill.block] {
+            lease.until = until;
+        }
+    }
+
+    #[inline]
+    fn is_held_by(&self, block: usize, reader: &Reader) -> bool {
+        self.leases[block].as_ref().is_some_and(|lease| lease.reader.consumed == reader.consumed)
+    }
+
+    fn lease(&mut self, reader: &Reader) -> Result<usize, Shortage> {
+        let (mut held, mut oldest) = (0, None);
+        for (block, lease) in self.leases.iter().enumerate() {
+            if let Some(lease) =
+                lease.as_ref().filter(|lease| lease.reader.consumed == reader.consumed)
+            {
+                held += 1;
+                if oldest.is_none_or(|(_, until)| lease.until < until) {
+                    oldest = Some((block, lease.until));
+                }
+            }
+        }
+        let expired = |block: &usize| self.leases[*block].as_ref().is_some_and(Lease::has_expired);
+        if let Some(block) = oldest.map(|(block, _)| block).filter(expired) {
+            return Ok(block);
+        }
+        if held == PER_LANE {
+            return Err(Shortage::Behind);
+        }
+        let unused = self.leases.iter().position(Option::is_none);
+        let Some(block) = unused.or_else(|| (0..BLOCKS).find(expired)) else {
+            return Err(if held == 0 { Shortage::Crowded } else { Shortage::Behind });
+        };
+        self.leases[block] = Some(Lease { reader: reader.clone(), until: 0 });
+        Ok(block)
+    }
+
+    /// Lets go of lanes whose peers have gone, so that their memory can be unmapped.
+    pub(crate) fn sweep(&mut self) {
+        for lease in &mut self.leases {
+            lease.take_if(|lease| lease.has_expired());
+        }
+    }
+}

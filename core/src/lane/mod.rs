@@ -1,0 +1,20 @@
+//! Frames through shared memory. All the lock-free code is here.
+//!
+//! A provider supplies the memory and the core drives it inline, because a call through the
+//! provider interface would cost about as much as a small message does.
+
+mod bell;
+mod bulk;
+mod hub;
+#[cfg(loom)]
+mod models;
+mod pair;
+pub mod ring;
+mod sync;
+
+pub(crate) use bell::links_of;
+pub use bell::{Doorbell, NEWS, bell_of};
+pub(crate) use bulk::Pool;
+pub use hub::{HOME_BYTES, Hub};
+pub(crate) use pair::Room;
+pub use pair::{Lane, PAIR_BYTES, Port, Side, Wiring};

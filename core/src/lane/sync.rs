@@ -1,0 +1,19 @@
+//! The atomics of the lock-free code: the real ones, or loom's.
+
+#[cfg(not(loom))]
+pub use std::sync::atomic::{AtomicU64, Ordering, fence};
+
+#[cfg(loom)]
+pub use loom::sync::atomic::{AtomicU64, Ordering, fence};
+
+/// The cheap half of an asymmetric fence. Against a heavy barrier it acts as a full fence, which is
+/// how loom is told to see it.
+#[inline(always)]
+pub(super) fn light_fence() {
+    #[cfg(not(loom))]
+    std::sync::atomic::compiler_fence(Ordering::SeqCst);
+    #[cfg(loom)]
+    if super::models::HEAVY_BARRIER.get() {
+        fence(Ordering::SeqCst);
+    }
+}

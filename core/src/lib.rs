@@ -1,0 +1,36 @@
+//! Matching, protocols, progress and memory for `matchwire`, which re-exports what users need.
+//!
+//! A message goes from `endpoint` (the API) through `protocol` to a lane or a provider, and at the
+//! other end through `protocol` and `matching` into a buffer. `engine` holds the state they share.
+
+mod address;
+mod endpoint;
+mod engine;
+mod error;
+mod group;
+mod memory;
+mod message;
+mod protocol;
+
+#[doc(hidden)]
+pub mod lane;
+#[doc(hidden)]
+pub mod matching;
+#[doc(hidden)]
+pub mod provider;
+#[doc(hidden)]
+pub mod setup;
+
+pub use address::Address;
+pub use endpoint::{
+    Claim, Completion, Endpoint, Op, Prepared, Refused, Scope, Ticket, Undelivered, action,
+};
+pub use engine::{Deadline, MAX_OPERATIONS, OpId};
+pub use error::{Error, ErrorKind, Result};
+pub use group::Group;
+pub use memory::{
+    Buf, Buffer, Cells, Fresh, Gather, Layout, OwnedBuffer, Scatter, Shaped, SharedBuf, Sink,
+    Source,
+};
+pub use message::{Channel, Envelope, Level, Match, Peer, Tag};
+pub use protocol::MAX_OPEN_SENDS;

@@ -1,0 +1,72 @@
+//! One mask's hash table: for each masked key, the items that have it, oldest first.
+
+use std::hash::BuildHasher;
+
+use hashbrown::{DefaultHashBuilder, HashTable, hash_table::Entry};
+
+use super::Key;
+
+/// Items are small numbers, whose keys the caller keeps; an item here costs about 20 bytes.
+#[derive(Default)]
+pub(super) struct Chains {
+    pub(super) mask: Key,
+    oldest: HashTable<u32>,
+    /// Each chain is a circle, so the newest item is the one before the oldest.
+    links: Vec<Links>,
+    hasher: DefaultHashBuilder,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Links {
+    before: u32,
+    after: u32,
+}
+
+impl Chains {
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.oldest.is_empty()
+    }
+
+    /// The oldest item whose key equals `key` under the mask.
+    #[inline]
+    pub(super) fn first(&self, key: Key, key_of: impl Fn(u32) -> Key) -> Option<u32> {
+        let key = key.masked(self.mask);
+        let same = |&item: &u32| key_of(item).masked(self.mask) == key;
+        self.oldest.find(self.hasher.hash_one(key), same).copied()
+    }
+
+    pub(super) fn push(&mut self, item: u32, key_of: impl Fn(u32) -> Key) {
+        if self.links.len() <= item as usize {
+            self.links.resize(item as usize + 1, Links::default());
+        }
+        let masked = |&item: &u32| key_of(item).masked(self.mask);
+        let (key, hash) = (masked(&item), |item: &u32| self.hasher.hash_one(masked(item)));
+        match self.oldest.entry(hash(&item), |other| masked(other) == key, hash) {
+            Entry::Vacant(place) => {
+                place.insert(item);
+                self.links[item as usize] = Links { before: item, after: item };
+            }
+            Entry::Occupied(oldest) => {
+                let after = *oldest.get();
+                let before = std::mem::replace(&mut self.links[after as usize].before, item);
+                self.links[before as usize].after = item;
+                self.links[item as usize] = Links { before, after };
+            }
+        }
+    }
+
+    pub(super) fn remove(&mut self, item: u32, key: Key) {
+        let Links { before, after } = self.links[item as usize];
+        self.links[before as usize].after = after;
+        self.links[after as usize].before = before;
+        let hash = self.hasher.hash_one(key.masked(self.mask));
+        if let Ok(mut oldest) = self.oldest.find_entry(hash, |&other| other == item) {
+            if after == item {
+                oldest.remove();
+            } else {
+                *oldest.get_mut() = after;
+            }
+        }
+    }
+}

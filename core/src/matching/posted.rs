@@ -1,0 +1,190 @@
+//! Match entries that await a message.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use super::{Key, MAX_MASKS, Pattern, SHORT, chains::Chains};
+
+/// The entries, each known by a small number that the caller chooses.
+///
+/// New entries join `recent`. All of those move into the index when a search has to go deep, so
+/// every indexed entry is older than every recent one.
+#[derive(Default)]
+pub struct Posted {
+    recent: VecDeque<Entry>,
+    indexed: usize,
+    tables: Vec<Chains>,
+    /// Entries whose mask found no table, by age.
+    overflow: BTreeMap<u64, u32>,
+    nodes: Vec<Node>,
+    next_age: u64,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Entry {
+    pattern: Pattern,
+    id: u32,
+    persistent: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Node {
+    entry: Entry,
+    age: u64,
+    place: Place,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Place {
+    #[default]
+    Unindexed,
+    Table(u8),
+    Overflow,
+}
+
+enum Found {
+    Recent(usize),
+    Indexed(u32),
+}
+
+impl Posted {
+    /// Adds the newest entry. A persistent one stays when it matches, until it is removed.
+    #[inline(always)]
+    pub fn push(&mut self, id: u32, pattern: Pattern, persistent: bool) {
+        self.recent.push_back(Entry { pattern, id, persistent });
+    }
+
+    /// Whether any entry matches `key`.
+    #[inline(always)]
+    pub fn wants(&mut self, key: Key) -> bool {
+        (self.indexed != 0 || !self.recent.is_empty()) && self.find(key).is_some()
+    }
+
+    /// Uses the oldest entry that matches `key`.
+    #[inline(always)]
+    pub fn take(&mut self, key: Key) -> Option<u32> {
+        match self.oldest_if(key) {
+            Some(id) => {
+                self.pop_oldest();
+                Some(id)
+            }
+            None if self.indexed == 0 && self.recent.is_empty() => None,
+            None => self.take_deeper(key),
+        }
+    }
+
+    /// The oldest entry, if it is used once, is not indexed, and matches `key`.
+    #[inline(always)]
+    pub(crate) fn oldest_if(&self, key: Key) -> Option<u32> {
+        let oldest = self.recent.front().filter(|_| self.indexed == 0)?;
+        (oldest.pattern.matches(key) && !oldest.persistent).then_some(oldest.id)
+    }
+
+    /// Uses the entry that `oldest_if` gave.
+    #[inline(always)]
+    pub(crate) fn pop_oldest(&mut self) {
+        self.recent.pop_front();
+    }
+
+    fn take_deeper(&mut self, key: Key) -> Option<u32> {
+        let found = self.find(key)?;
+        let entry = match found {
+            Found::Recent(position) => self.recent[position],
+            Found::Indexed(id) => self.nodes[id as usize].entry,
+        };
+        match found {
+            _ if entry.persistent => {}
+            Found::Recent(position) => drop(self.recent.remove(position)),
+            Found::Indexed(id) => self.unindex(id),
+        }
+        Some(entry.id)
+    }
+
+    /// Removes an entry, which must be present.
+    pub fn remove(&mut self, id: u32) {
+        if self.nodes.get(id as usize).is_none_or(|node| node.place == Place::Unindexed) {
+            if let Some(position) = self.recent.iter().take(SHORT).position(|entry| entry.id == id)
+            {
+                self.recent.remove(position);
+                return;
+            }
+            self.index_recent();
+        }
+        self.unindex(id);
+    }
+
+    fn find(&mut self, key: Key) -> Option<Found> {
+        if self.indexed != 0
+            && let Some(id) = self.find_indexed(key)
+        {
+            return Some(Found::Indexed(id));
+        }
+        let near = self.recent.iter().take(SHORT).position(|entry| entry.pattern.matches(key));
+        if near.is_some() || self.recent.len() <= SHORT {
+            return near.map(Found::Recent);
+        }
+        self.index_recent();
+        self.find_indexed(key).map(Found::Indexed)
+    }
+
+    #[inline]
+    fn find_indexed(&self, key: Key) -> Option<u32> {
+        let node = |id: u32| &self.nodes[id as usize];
+        let mut oldest = None;
+        if !self.overflow.is_empty() {
+            oldest =
+                self.overflow.values().copied().find(|&id| node(id).entry.pattern.matches(key));
+        }
+        for table in self.tables.iter().filter(|table| !table.is_empty()) {
+            if let Some(id) = table.first(key, |id| node(id).entry.pattern.key)
+                && oldest.is_none_or(|other| node(id).age < node(other).age)
+            {
+                oldest = Some(id);
+            }
+        }
+        oldest
+    }
+
+    #[cold]
+    fn index_recent(&mut self) {
+        while let Some(entry) = self.recent.pop_front() {
+            let (id, age) = (entry.id, self.next_age);
+            if self.nodes.len() <= id as usize {
+                self.nodes.resize(id as usize + 1, Node::default());
+            }
+            let place = self.place_for(entry.pattern.mask);
+            self.nodes[id as usize] = Node { entry, age, place };
+            if let Place::Table(table) = place {
+                self.tables[table as usize]
+                    .push(id, |id| self.nodes[id as usize].entry.pattern.key);
+            } else {
+                self.overflow.insert(age, id);
+            }
+            self.next_age += 1;
+            self.indexed += 1;
+        }
+    }
+
+    fn place_for(&mut self, mask: Key) -> Place {
+        let same = self.tables.iter().position(|table| table.mask == mask);
+        let table = same.or_else(|| self.tables.iter().position(Chains::is_empty));
+        let table = table.unwrap_or(self.tables.len());
+        if table == MAX_MASKS {
+            return Place::Overflow;
+        }
+        if table == self.tables.len() {
+            self.tables.push(Chains::default());
+        }
+        self.tables[table].mask = mask;
+        Place::Table(table as u8)
+    }
+
+    fn unindex(&mut self, id: u32) {
+        let node = &mut self.nodes[id as usize];
+        match std::mem::take(&mut node.place) {
+            Place::Table(table) => self.tables[table as usize].remove(id, node.entry.pattern.key),
+            Place::Overflow => drop(self.overflow.remove(&node.age)),
+            Place::Unindexed => unreachable!("the entry is not posted"),
+        }
+        self.indexed -= 1;
+    }
+}

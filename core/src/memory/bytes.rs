@@ -1,0 +1,73 @@
+//! Bytes that another process may change at any moment, and so are only ever copied.
+
+use std::ptr;
+
+/// A run of bytes, with no claim to exclusive or unchanging access.
+#[derive(Clone, Copy, Debug)]
+pub struct Bytes {
+    /// The first byte.
+    pub ptr: *mut u8,
+    /// How many there are.
+    pub len: usize,
+}
+
+impl Bytes {
+    /// The bytes of a slice, for reading.
+    #[inline]
+    pub fn of(slice: &[u8]) -> Self {
+        Self { ptr: slice.as_ptr().cast_mut(), len: slice.len() }
+    }
+
+    /// The `len` bytes from `start`, if all of them are inside.
+    #[inline]
+    pub fn range(self, start: u64, len: usize) -> Option<Self> {
+        let start = usize::try_from(start).ok()?;
+        (start.checked_add(len)? <= self.len)
+            .then(|| Self { ptr: self.ptr.wrapping_add(start), len })
+    }
+
+    /// The first `N` little-endian words, and the bytes that follow them.
+    ///
+    /// # Safety
+    ///
+    /// The bytes must be readable.
+    #[inline]
+    pub(crate) unsafe fn words<const N: usize>(self) -> Option<([u64; N], Self)> {
+        let rest = self.range(8 * N as u64, self.len.checked_sub(8 * N)?)?;
+        // SAFETY: the words are inside. The read is volatile so that a value cannot be fetched
+        // again after it has been checked.
+        let words = unsafe { self.ptr.cast::<[[u8; 8]; N]>().read_volatile() };
+        Some((words.map(u64::from_le_bytes), rest))
+    }
+
+    /// Writes little-endian words at `to`, and returns the place after them.
+    ///
+    /// # Safety
+    ///
+    /// `to` must have room for them.
+    #[inline]
+    pub(crate) unsafe fn put_words(to: *mut u8, words: &[u64]) -> *mut u8 {
+        for (n, word) in words.iter().enumerate() {
+            // SAFETY: the caller vouches for the room.
+            unsafe { to.cast::<u64>().add(n).write_unaligned(word.to_le()) };
+        }
+        to.wrapping_add(size_of_val(words))
+    }
+}
+
+/// `memmove`, without the call for the commonest small sizes.
+///
+/// # Safety
+///
+/// `from` must be readable and `to` writable for `len` bytes.
+#[inline(always)]
+pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: each access is within the `len` bytes that the caller vouches for.
+    unsafe {
+        if len == 8 {
+            to.cast::<u64>().write_unaligned(from.cast::<u64>().read_unaligned());
+        } else if len != 0 {
+            ptr::copy(from, to, len);
+        }
+    }
+}

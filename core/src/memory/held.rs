@@ -1,0 +1,133 @@
+//! What the endpoint owns on behalf of an operation until that operation is collected.
+
+use std::{any::TypeId, marker::PhantomData, mem::ManuallyDrop};
+
+use bytemuck::Pod;
+
+use super::{Buf, Bytes, Layout, SharedBuf};
+
+/// An operation's buffer, if it gave one away, and the layout over it.
+#[derive(Debug, Default)]
+pub struct Held {
+    pub(crate) buffer: Owned,
+    pub(crate) layout: Option<Layout>,
+}
+
+impl From<Owned> for Held {
+    #[inline]
+    fn from(buffer: Owned) -> Self {
+        Self { buffer, layout: None }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) enum Owned {
+    #[default]
+    Nothing,
+    Vec(AnyVec),
+    Buf(Buf),
+    Shared(SharedBuf),
+}
+
+impl Owned {
+    /// Takes the vector out, if this is one with elements of `T`.
+    #[inline]
+    pub(crate) fn take_vec<T: Pod>(&mut self) -> Option<Vec<T>> {
+        match std::mem::take(self) {
+            Self::Vec(vec) if vec.element.id == TypeId::of::<T>() => {
+                let vec = ManuallyDrop::new(vec);
+                // SAFETY: these are the parts of a `Vec<T>`, which nothing else will free.
+                Some(unsafe { Vec::from_raw_parts(vec.ptr.cast(), vec.len, vec.capacity) })
+            }
+            other => self.put_back(other),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn take_buf(&mut self) -> Option<Buf> {
+        match std::mem::take(self) {
+            Self::Buf(buf) => Some(buf),
+            other => self.put_back(other),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn take_shared(&mut self) -> Option<SharedBuf> {
+        match std::mem::take(self) {
+            Self::Shared(buf) => Some(buf),
+            other => self.put_back(other),
+        }
+    }
+
+    fn put_back<T>(&mut self, other: Self) -> Option<T> {
+        *self = other;
+        None
+    }
+}
+
+/// What is needed to make and free vectors of a type that is no longer known.
+#[derive(Debug)]
+pub struct Element {
+    id: TypeId,
+    size: usize,
+    free: unsafe fn(*mut u8, usize),
+    zeroed: fn(usize) -> Option<AnyVec>,
+}
+
+struct ElementOf<T>(PhantomData<T>);
+
+impl<T: Pod> ElementOf<T> {
+    const ELEMENT: &'static Element = &Element {
+        id: TypeId::of::<T>(),
+        size: size_of::<T>(),
+        // SAFETY: `AnyVec` passes the pointer and capacity of the `Vec<T>` that it was made from.
+        free: |ptr, capacity| drop(unsafe { Vec::<T>::from_raw_parts(ptr.cast(), 0, capacity) }),
+        zeroed: |count| bytemuck::allocation::try_zeroed_vec::<T>(count).ok().map(AnyVec::new),
+    };
+}
+
+impl Element {
+    pub(super) fn of<T: Pod>() -> &'static Self {
+        ElementOf::<T>::ELEMENT
+    }
+}
+
+/// A `Vec` of any plain data. Unlike a boxed trait object, it costs no allocation.
+#[derive(Debug)]
+pub(crate) struct AnyVec {
+    ptr: *mut u8,
+    len: usize,
+    capacity: usize,
+    element: &'static Element,
+}
+
+// SAFETY: it owns its elements, and a `Pod` type is nothing but bytes.
+unsafe impl Send for AnyVec {}
+// SAFETY: as above.
+unsafe impl Sync for AnyVec {}
+
+impl AnyVec {
+    #[inline]
+    pub(crate) fn new<T: Pod>(vec: Vec<T>) -> Self {
+        let mut vec = ManuallyDrop::new(vec);
+        let (len, capacity) = (vec.len(), vec.capacity());
+        Self { ptr: vec.as_mut_ptr().cast(), len, capacity, element: Element::of::<T>() }
+    }
+
+    /// The shortest zeroed vector that holds `bytes`, unless memory is short.
+    pub(crate) fn zeroed(element: &Element, bytes: usize) -> Option<Self> {
+        (element.zeroed)(if element.size == 0 { 0 } else { bytes.div_ceil(element.size) })
+    }
+
+    #[inline]
+    pub(crate) fn bytes(&self) -> Bytes {
+        Bytes { ptr: self.ptr, len: self.len * self.element.size }
+    }
+}
+
+impl Drop for AnyVec {
+    fn drop(&mut self) {
+        // SAFETY: these are the parts that `new` took from a vector of this element.
+        unsafe { (self.element.free)(self.ptr, self.capacity) }
+    }
+}

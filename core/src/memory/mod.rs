@@ -1,0 +1,24 @@
+//! The memory that operations read and write: who owns it, and how it is laid out.
+
+mod arena;
+mod buf;
+mod buffer;
+mod bytes;
+mod held;
+mod layout;
+mod shared_file;
+mod span;
+mod views;
+
+pub use arena::Arena;
+pub(crate) use arena::Heap;
+pub use buf::{Buf, SharedBuf};
+pub use buffer::{Buffer, OwnedBuffer, Sink, Source};
+pub(crate) use buffer::{Lend, Lent};
+pub use bytes::Bytes;
+pub(crate) use bytes::copy;
+pub(crate) use held::{AnyVec, Held, Owned};
+pub use layout::Layout;
+pub use shared_file::{Mapping, SharedFile};
+pub(crate) use span::{Cursor, Shape, Span};
+pub use views::{Cells, Fresh, Gather, Scatter, Shaped};

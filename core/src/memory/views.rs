@@ -1,0 +1,224 @@
+//! Sources and sinks that are not simply one slice.
+
+use std::{
+    cell::Cell,
+    io::{IoSlice, IoSliceMut},
+    marker::PhantomData,
+    sync::Arc,
+};
+
+use bytemuck::Pod;
+
+use super::{Held, Layout, Lend, Lent, Shape, Sink, Source, Span, held::Element};
+use crate::{Error, Result};
+
+/// A buffer with a layout over it, from [`Layout::over`]. Its operation returns the bare buffer.
+#[derive(Clone, Debug)]
+pub struct Shaped<B> {
+    pub(super) buffer: B,
+    pub(super) layout: Layout,
+}
+
+impl<B> Shaped<B> {
+    /// The buffer beneath the layout.
+    pub fn into_inner(self) -> B {
+        self.buffer
+    }
+}
+
+impl<B: Source> Source for Shaped<B> {}
+impl<B: Sink> Sink for Shaped<B> {}
+
+impl<B: Lend> Lend for Shaped<B> {
+    type Returned = B::Returned;
+    type Loan = B::Loan;
+
+    fn contiguous_len(&self) -> Option<usize> {
+        None
+    }
+
+    fn check(&self, written: bool) -> Result<()> {
+        let len = self.buffer.contiguous_len();
+        let len = len.ok_or_else(|| Error::invalid("a layout needs one contiguous buffer"))?;
+        self.layout.check(len, written)
+    }
+
+    fn lend(self) -> Lent<B::Loan> {
+        let Lent { span, held, loan } = self.buffer.lend();
+        let shape = Shape::Layout(Arc::as_ptr(&self.layout.0));
+        let span = Span { ptr: span.ptr, len: self.layout.len(), shape };
+        let held = Held { layout: Some(self.layout), ..held.unwrap_or_default() };
+        Lent { span, held: Some(held), loan }
+    }
+
+    unsafe fn reclaim(loan: B::Loan, held: Option<Held>) -> B::Returned {
+        // SAFETY: these are the inner buffer's parts, with a layout added that it ignores.
+        unsafe { B::reclaim(loan, held) }
+    }
+}
+
+/// A slice that several operations, and the program, can use at once: the edge columns, ghost
+/// columns and interior of one grid, say.
+///
+/// The endpoint touches it only inside its own calls, so this is safe even where the parts overlap,
+/// though what is then sent or kept is unspecified.
+#[derive(Clone, Copy)]
+pub struct Cells<'a, T>(&'a [Cell<T>]);
+
+impl<'a, T: Pod> Cells<'a, T> {
+    /// Shares `slice` for as long as it is borrowed.
+    pub fn new(slice: &'a mut [T]) -> Self {
+        Self(Cell::from_mut(slice).as_slice_of_cells())
+    }
+}
+
+impl<T> std::ops::Deref for Cells<'_, T> {
+    type Target = [Cell<T>];
+
+    fn deref(&self) -> &[Cell<T>] {
+        self.0
+    }
+}
+
+impl<T: Pod> Source for Cells<'_, T> {}
+impl<T: Pod> Sink for Cells<'_, T> {}
+
+impl<T: Pod> Lend for Cells<'_, T> {
+    type Returned = Self;
+    type Loan = Self;
+
+    fn contiguous_len(&self) -> Option<usize> {
+        Some(size_of_val(self.0))
+    }
+
+    fn lend(self) -> Lent<Self> {
+        let (ptr, len) = (self.0.as_ptr().cast_mut().cast(), size_of_val(self.0));
+        Lent { span: Span { ptr, len, shape: Shape::Aliased }, held: None, loan: self }
+    }
+
+    unsafe fn reclaim(loan: Self, _: Option<Held>) -> Self {
+        loan
+    }
+}
+
+/// Several separate slices, sent as one message.
+#[derive(Clone, Copy, Debug)]
+pub struct Gather<'a>(&'a [IoSlice<'a>]);
+
+impl<'a> Gather<'a> {
+    /// Sends `slices` in order.
+    pub fn new(slices: &'a [IoSlice<'a>]) -> Self {
+        Self(slices)
+    }
+
+    /// The same slice may be named many times, so the sum can overflow.
+    fn len(&self) -> Option<usize> {
+        self.0.iter().try_fold(0usize, |sum, slice| sum.checked_add(slice.len()))
+    }
+}
+
+impl Source for Gather<'_> {}
+
+impl Lend for Gather<'_> {
+    type Returned = Self;
+    type Loan = Self;
+
+    fn contiguous_len(&self) -> Option<usize> {
+        None
+    }
+
+    fn check(&self, _written: bool) -> Result<()> {
+        self.len().map(drop).ok_or_else(|| Error::invalid("the slices' total length overflows"))
+    }
+
+    fn lend(self) -> Lent<Self> {
+        let (ptr, len) = (self.0.as_ptr().cast_mut().cast(), self.len().unwrap_or(0));
+        Lent { span: Span { ptr, len, shape: Shape::Slices(self.0.len()) }, held: None, loan: self }
+    }
+
+    unsafe fn reclaim(loan: Self, _: Option<Held>) -> Self {
+        loan
+    }
+}
+
+/// Several separate slices, filled from one message. Its operation returns the slices.
+#[derive(Debug)]
+pub struct Scatter<'a, 'b>(&'a mut [IoSliceMut<'b>]);
+
+impl<'a, 'b> Scatter<'a, 'b> {
+    /// Fills `slices` in order.
+    pub fn new(slices: &'a mut [IoSliceMut<'b>]) -> Self {
+        Self(slices)
+    }
+}
+
+impl Sink for Scatter<'_, '_> {}
+
+impl<'a, 'b> Lend for Scatter<'a, 'b> {
+    type Returned = &'a mut [IoSliceMut<'b>];
+    type Loan = *mut [IoSliceMut<'b>];
+
+    fn contiguous_len(&self) -> Option<usize> {
+        None
+    }
+
+    fn lend(self) -> Lent<Self::Loan> {
+        let len = self.0.iter().map(|slice| slice.len()).sum();
+        let loan = std::ptr::from_mut(self.0);
+        let span = Span { ptr: loan.cast(), len, shape: Shape::Slices(loan.len()) };
+        Lent { span, held: None, loan }
+    }
+
+    unsafe fn reclaim(loan: Self::Loan, _: Option<Held>) -> Self::Returned {
+        // SAFETY: the borrow is still in force, and the endpoint has finished with it.
+        unsafe { &mut *loan }
+    }
+}
+
+/// Asks for a `Vec<T>` of the message's own length, allocated when it matches. A last element that
+/// the message only partly covers is padded with zeros.
+#[derive(Clone, Copy, Debug)]
+pub struct Fresh<T = u8> {
+    limit: usize,
+    element: PhantomData<T>,
+}
+
+impl<T: Pod> Fresh<T> {
+    /// Takes a message of any length.
+    pub fn new() -> Self {
+        Self::up_to(usize::MAX)
+    }
+
+    /// Truncates a message that is longer than `bytes`.
+    pub fn up_to(bytes: usize) -> Self {
+        Self { limit: bytes, element: PhantomData }
+    }
+}
+
+impl<T: Pod> Default for Fresh<T> {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl<T: Pod> Sink for Fresh<T> {}
+
+impl<T: Pod> Lend for Fresh<T> {
+    type Returned = Vec<T>;
+    type Loan = ();
+    const IS_FRESH: bool = true;
+
+    fn contiguous_len(&self) -> Option<usize> {
+        None
+    }
+
+    fn lend(self) -> Lent<()> {
+        let span = Span { len: self.limit, shape: Shape::Fresh(Element::of::<T>()), ..Span::EMPTY };
+        Lent { span, held: None, loan: () }
+    }
+
+    unsafe fn reclaim((): (), held: Option<Held>) -> Vec<T> {
+        // SAFETY: what is held, if anything, is the vector that was made for the message.
+        unsafe { Vec::reclaim((), held) }
+    }
+}

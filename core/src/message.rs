@@ -1,0 +1,200 @@
+//! The words that describe a message: who sent it, how it is labelled, and what selects it.
+
+use std::fmt;
+
+use crate::matching::{Key, Pattern};
+
+/// One incarnation of another endpoint, or this one. It means nothing to any other endpoint.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Peer(u64);
+
+impl Peer {
+    /// Nobody. A send to it or a receive from it ends at once and moves nothing, which suits the
+    /// edges of a grid.
+    pub const NULL: Self = Self(u64::MAX);
+
+    /// The stamp tells this endpoint's handles from those of another.
+    #[inline]
+    pub(crate) fn new(index: u32, stamp: u32) -> Self {
+        Self(u64::from(stamp) << 32 | u64::from(index))
+    }
+
+    #[inline]
+    pub(crate) fn index(self) -> u32 {
+        self.0 as u32
+    }
+
+    pub(crate) fn stamp(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
+}
+
+impl fmt::Debug for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::NULL => f.write_str("Peer::NULL"),
+            _ => write!(f, "Peer({})", self.index()),
+        }
+    }
+}
+
+/// A message's 64 match bits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Tag(u64);
+
+impl Tag {
+    /// The tag with these bits.
+    #[inline]
+    pub const fn new(bits: u64) -> Self {
+        Self(bits)
+    }
+
+    /// The tag's bits.
+    #[inline]
+    pub const fn bits(self) -> u64 {
+        self.0
+    }
+}
+
+impl From<u64> for Tag {
+    #[inline]
+    fn from(bits: u64) -> Self {
+        Self(bits)
+    }
+}
+
+/// A separate space of messages. No wildcard reaches from one channel into another.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Channel(pub(crate) u32);
+
+impl Channel {
+    /// The channel with this number. Channel 0 is the default.
+    #[inline]
+    pub const fn new(number: u16) -> Self {
+        Self(number as u32)
+    }
+}
+
+/// How far a send must get before it completes. Each level implies those before it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Level {
+    /// The buffer can be used again.
+    #[default]
+    Reusable,
+    /// The receiving endpoint holds the whole message.
+    Delivered,
+    /// A receive has taken the message.
+    Matched,
+}
+
+/// Selects messages by channel, source and tag.
+///
+/// ```
+/// # use matchwire_core::Match;
+/// // Tags 0x0007, 0x0107, ... 0xff07, from any source.
+/// let selector = Match::tag(7).ignore(0xff00);
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Match {
+    bits: u64,
+    ignore: u64,
+    channel: Channel,
+    pub(crate) source: Option<Peer>,
+}
+
+impl Match {
+    /// Messages with this tag, from any source, on the default channel.
+    #[inline]
+    pub fn tag(tag: impl Into<Tag>) -> Self {
+        Self { bits: tag.into().0, ignore: 0, channel: Channel::default(), source: None }
+    }
+
+    /// Messages with any tag, from any source, on the default channel.
+    #[inline]
+    pub fn any() -> Self {
+        Self::tag(0).ignore(u64::MAX)
+    }
+
+    /// Lets the tag differ in the bits that are set in `mask`.
+    #[inline]
+    pub fn ignore(self, mask: u64) -> Self {
+        Self { ignore: mask, ..self }
+    }
+
+    /// Takes messages from `source` only, and fails if that peer is lost.
+    #[inline]
+    pub fn from(self, source: Peer) -> Self {
+        Self { source: Some(source), ..self }
+    }
+
+    /// Looks on `channel` instead of the default one.
+    #[inline]
+    pub fn channel(self, channel: Channel) -> Self {
+        Self { channel, ..self }
+    }
+
+    #[inline]
+    pub(crate) fn pattern(&self) -> Pattern {
+        Pattern::new(self.channel.0, self.source.map(Peer::index), self.bits, self.ignore)
+    }
+}
+
+/// Everything about a message but its bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Envelope {
+    /// The other end: the source of a receive, the destination of a send.
+    pub(crate) peer: Peer,
+    pub(crate) tag: Tag,
+    pub(crate) data: u64,
+    pub(crate) len: usize,
+    pub(crate) channel: Channel,
+}
+
+impl Envelope {
+    /// What a receive from [`Peer::NULL`] reports.
+    pub(crate) const NULL: Self =
+        Self { peer: Peer::NULL, tag: Tag(0), data: 0, len: 0, channel: Channel(0) };
+
+    /// Who sent the message.
+    #[inline]
+    pub fn source(&self) -> Peer {
+        self.peer
+    }
+
+    /// The tag that the sender gave it.
+    #[inline]
+    pub fn tag(&self) -> Tag {
+        self.tag
+    }
+
+    /// The 64 bits of header data that the sender gave it, which play no part in matching.
+    #[inline]
+    pub fn data(&self) -> u64 {
+        self.data
+    }
+
+    /// Its length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it has no bytes.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The channel that it came on.
+    #[inline]
+    pub fn channel(&self) -> Channel {
+        self.channel
+    }
+
+    #[inline]
+    pub(crate) fn key(&self) -> Key {
+        Key::new(self.channel.0, self.peer.index(), self.tag.0)
+    }
+}

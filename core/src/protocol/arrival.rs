@@ -1,0 +1,183 @@
+//! Takes frames from lanes and providers, and hands each to its protocol.
+
+use super::{
+    Fault, Header, MAX_OPEN_SENDS, cancel, charge, connection, eager,
+    frame::{ANSWER, Kind, REFUSED},
+    receive, rendezvous, send, shared_copy, transmit,
+};
+use crate::{
+    Envelope, Match, Peer,
+    engine::{Engine, State, progress},
+    lane::ring,
+    memory::{Bytes, Span, copy},
+};
+
+/// The most frames taken from one lane in one pass.
+const BATCH: usize = 256;
+/// A blocking receive leaves other work aside for at most this many calls in a row.
+const SHORTCUT_TICKS: u32 = 1024;
+/// Each answer that waits for room belongs to an open send at one end or the other.
+const MAX_CONTROL_FRAMES: usize = 3 * MAX_OPEN_SENDS;
+
+/// Takes the frames that a lane holds, and at least one.
+///
+/// Once a receive has ended, it stops short of a message that would be unexpected: the program is
+/// likely to post that one's receive next, which saves a copy.
+#[inline(never)]
+pub(crate) fn drain(e: &mut Engine, peer: Peer) {
+    let endings = e.ops.endings;
+    for _ in 0..BATCH {
+        let Some((slot, payload)) = take_expected(e, peer) else { return };
+        let header = Header(slot.words);
+        if e.ops.endings != endings
+            && header.is(Kind::Message)
+            && !e.posted.wants(header.envelope(peer, 0).key())
+        {
+            return;
+        }
+        let payload = payload.ok_or(Fault("it sent a frame that lies outside its memory"));
+        if let Err(fault) = payload.and_then(|payload| dispatch(e, peer, header, payload)) {
+            return connection::cut(e, peer, fault);
+        }
+        if let Some(lane) = e.peers.link(peer).and_then(|link| link.lane.as_mut()) {
+            lane.consume(&slot);
+        }
+    }
+}
+
+/// Completes receives for as long as whole messages meet the oldest entry and fit its buffer.
+/// Returns the first frame that needs more than that.
+#[inline(always)]
+fn take_expected(e: &mut Engine, peer: Peer) -> Option<(ring::Slot, Option<Bytes>)> {
+    let link = e.peers.link(peer)?;
+    let lane = link.lane.as_mut()?;
+    loop {
+        let frame = lane.peek()?;
+        let (header, payload) = (Header(frame.words), lane.payload(&frame));
+        let Some(bytes) = payload.filter(|_| header.is(Kind::Message)) else {
+            return Some((frame, payload));
+        };
+        let envelope = header.envelope(peer, bytes.len);
+        let Some(index) = e.posted.oldest_if(envelope.key()) else { return Some((frame, payload)) };
+        let slot = &mut e.ops[index];
+        debug_assert!(slot.state == State::Posted);
+        if !fits(&slot.span, bytes.len) || !link.window.covers(charge(bytes.len)) {
+            return Some((frame, payload));
+        }
+        link.window.spend(charge(bytes.len));
+        slot.envelope = envelope;
+        // SAFETY: the payload is readable until it is consumed, and the sink has room for it.
+        unsafe { copy(bytes.ptr, slot.span.ptr, bytes.len) };
+        lane.consume(&frame);
+        e.posted.pop_oldest();
+        e.ops.finish(index);
+    }
+}
+
+#[inline(always)]
+fn fits(span: &Span, len: usize) -> bool {
+    span.is_contiguous() && len <= span.len
+}
+
+/// Spins for a message and receives it straight from its lane, without posting an entry. Gives up
+/// at the first sign of anything else to do, having changed nothing.
+#[inline(always)]
+pub(crate) fn receive_directly(e: &mut Engine, selector: &Match, span: &Span) -> Option<Envelope> {
+    let pattern = selector.pattern();
+    if e.ticks.wrapping_add(1).is_multiple_of(SHORTCUT_TICKS)
+        || !e.net.backlog.is_empty()
+        || selector.source.is_some_and(|source| e.peers.link(source).is_none())
+        || e.inbox.unexpected.find(&pattern).is_some()
+    {
+        return None;
+    }
+    e.ticks = e.ticks.wrapping_add(1);
+    for _ in 0..=e.pace.spins {
+        for &peer in &e.net.hot {
+            let link = e.peers.link(peer)?;
+            let lane = link.lane.as_mut()?;
+            let Some(frame) = lane.peek() else { continue };
+            let (header, bytes) = (Header(frame.words), lane.payload(&frame)?);
+            let envelope = header.envelope(peer, bytes.len);
+            if !header.is(Kind::Message)
+                || !pattern.matches(envelope.key())
+                || !fits(span, bytes.len)
+                || !link.window.covers(charge(bytes.len))
+                || e.posted.wants(envelope.key())
+            {
+                return None;
+            }
+            link.window.spend(charge(bytes.len));
+            // SAFETY: the payload is readable until it is consumed, and the sink has room for it.
+            unsafe { copy(bytes.ptr, span.ptr, bytes.len) };
+            lane.consume(&frame);
+            return Some(envelope);
+        }
+        if progress::has_chores(e) {
+            break;
+        }
+    }
+    None
+}
+
+/// Handles a frame from a link that has no lane.
+pub(crate) fn provider_frame(e: &mut Engine, peer: Peer, frame: Bytes) {
+    // SAFETY: the provider keeps the frame readable until it is polled again.
+    let parts = unsafe { frame.words() }.ok_or(Fault::SHORT);
+    if let Err(fault) = parts.and_then(|(words, rest)| dispatch(e, peer, Header(words), rest)) {
+        connection::cut(e, peer, fault);
+    }
+}
+
+/// A frame whose payload is readable for as long as it is being handled.
+#[derive(Clone, Copy)]
+pub(super) struct Frame {
+    pub(super) peer: Peer,
+    pub(super) header: Header,
+    pub(super) payload: Bytes,
+}
+
+impl Frame {
+    /// Takes the next `N` fields from the payload.
+    pub(super) fn fields<const N: usize>(&mut self) -> Result<[u64; N], Fault> {
+        // SAFETY: a frame's payload is readable.
+        let (fields, rest) = unsafe { self.payload.words() }.ok_or(Fault::SHORT)?;
+        self.payload = rest;
+        Ok(fields)
+    }
+
+    /// The envelope of the message of `len` bytes that this frame starts.
+    pub(super) fn envelope(&self, len: u64) -> Result<Envelope, Fault> {
+        let len = isize::try_from(len).map_err(|_| Fault("it gave an impossible length"))?;
+        Ok(self.header.envelope(self.peer, len as usize))
+    }
+}
+
+fn dispatch(e: &mut Engine, peer: Peer, header: Header, payload: Bytes) -> Result<(), Fault> {
+    let frame = Frame { peer, header, payload };
+    match header.kind().ok_or(Fault("it sent a frame of an unknown kind"))? {
+        Kind::Message => eager::message(e, frame)?,
+        Kind::Opening => eager::opening(e, frame)?,
+        Kind::More => eager::more(e, frame)?,
+        Kind::Announce => receive::announced(e, frame)?,
+        Kind::Pull => rendezvous::pulled(e, frame)?,
+        Kind::Data => rendezvous::data(e, frame)?,
+        Kind::Done | Kind::Cancelled => send::answered(e, peer, header)?,
+        Kind::Help => shared_copy::invited(e, frame)?,
+        Kind::Helped => shared_copy::helped(e, frame)?,
+        Kind::Cancel => cancel::requested(e, peer, header.0[1]),
+        Kind::AskCredit => eager::supply_credit(e, peer, Some(header.0[1])),
+        Kind::Credit => {
+            let allowance = &mut e.peers.open_link(peer).allowance;
+            allowance.add(header.0[1]);
+            if header.has(ANSWER) {
+                allowance.answered(header.has(REFUSED));
+            }
+            transmit::flush(e, peer);
+        }
+    }
+    if e.peers.open_link(peer).outbox.control.len() > MAX_CONTROL_FRAMES {
+        return Err(Fault("it keeps sending without reading the answers"));
+    }
+    Ok(())
+}

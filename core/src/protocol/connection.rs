@@ -1,0 +1,125 @@
+//! A peer's life: connected on first use, then lost, and what that does to its operations.
+
+use super::{Fault, Window, arrival, cancel, receive, shared_copy, transmit};
+use crate::{
+    Address, Error, ErrorKind, Peer, Result,
+    engine::{Engine, State},
+    provider::{Connection, EndpointId},
+};
+
+/// More passes than it takes to empty a full lane.
+const LAST_DRAINS: usize = 2048;
+
+/// Makes sure that a valid peer is being connected to, and so that its loss would be noticed.
+/// Fails if it is lost.
+#[inline]
+pub(crate) fn watch(e: &mut Engine, peer: Peer) -> Result<()> {
+    if e.peers.link(peer).is_some() || peer == e.peers.me || peer == Peer::NULL {
+        return Ok(());
+    }
+    if e.peers.lost(peer).is_none() {
+        match e.directory.as_mut().map(|directory| directory.lookup(peer.index())) {
+            Some(Ok(address)) => connect(e, peer, &address),
+            Some(Err(cause)) => lose(e, peer, format_args!("cannot be reached: {cause}"), true),
+            None => lose(e, peer, "cannot be reached: its address is not known", true),
+        }
+    }
+    e.peers.lost(peer).map_or(Ok(()), |error| Err(error.clone()))
+}
+
+/// Starts to connect through the best provider that reaches a peer which has no link.
+pub(crate) fn connect(e: &mut Engine, peer: Peer, address: &Address) {
+    for provider in &mut e.net.providers {
+        if let Some(part) = address.part(provider.name()).filter(|part| provider.reaches(part)) {
+            provider.connect(address.id, part);
+            e.peers.open_link(peer);
+            return;
+        }
+    }
+    let names: Vec<_> = e.net.providers.iter().map(|provider| provider.name()).collect();
+    lose(
+        e,
+        peer,
+        format_args!("cannot be reached by any provider here ({})", names.join(", ")),
+        true,
+    );
+}
+
+pub(crate) fn established(e: &mut Engine, provider: usize, made: Connection) {
+    let peer = e.peers.meet(made.peer);
+    let connected = e.peers.link(peer).is_some_and(|link| link.route.is_some());
+    if connected || peer == e.peers.me || e.peers.lost(peer).is_some() {
+        made.lane.into_iter().for_each(crate::lane::Lane::close);
+        return e.net.providers[provider].disconnect(made.link);
+    }
+    let link = e.peers.open_link(peer);
+    link.route = Some(e.net.attach(provider, made.link, peer));
+    link.window = Window::new(made.granted);
+    link.allowance.add(made.credit);
+    link.lane = made.lane;
+    if link.lane.is_some() {
+        link.hot = true;
+        e.net.hot.push(peer);
+    }
+    transmit::flush(e, peer);
+}
+
+pub(crate) fn unreachable(e: &mut Engine, id: EndpointId, reason: &str) {
+    let peer = e.peers.meet(id);
+    if e.peers.link(peer).is_some_and(|link| link.route.is_none()) {
+        lose(e, peer, format_args!("cannot be reached: {reason}"), true);
+    }
+}
+
+/// The provider's news that a link has ended. What the peer had sent still counts.
+pub(crate) fn lost(e: &mut Engine, peer: Peer, reason: &str) {
+    for _ in 0..LAST_DRAINS {
+        if e.peers.link(peer).and_then(|link| link.lane.as_ref()?.peek()).is_none() {
+            break;
+        }
+        arrival::drain(e, peer);
+    }
+    lose(e, peer, format_args!("is lost: {reason}"), true);
+}
+
+#[cold]
+pub(super) fn cut(e: &mut Engine, peer: Peer, Fault(reason): Fault) {
+    disconnect(e, peer, reason);
+}
+
+/// Ends the connection with a peer that may still be running.
+pub(crate) fn disconnect(e: &mut Engine, peer: Peer, reason: &str) {
+    lose(e, peer, format_args!("was disconnected: {reason}"), false);
+}
+
+/// `has_stopped` tells that the peer will write to no more of this endpoint's memory.
+#[cold]
+fn lose(e: &mut Engine, peer: Peer, fate: impl std::fmt::Display, has_stopped: bool) {
+    if e.peers.lost(peer).is_some() {
+        return;
+    }
+    let text = format!("{} {fate}", e.peers.name(peer));
+    let error = Error::new(ErrorKind::PeerLost, &text).with_peer(peer);
+    let Some(mut link) = e.peers.lose(peer, error.clone()) else { return };
+    e.net.detach(peer, &mut link);
+    e.inbox.purse.give_back(link.window.reserved());
+    if let Some(assembly) = link.assembly {
+        e.inbox.recycle(assembly.payload, assembly.envelope.len);
+    }
+    for id in e.ops.unfinished(|slot| slot.envelope.peer == peer) {
+        let Some(index) = e.ops.find_unfinished(id) else { continue };
+        match e.ops[index].state {
+            State::Posted | State::Packing => cancel::unpost(e, index, error.clone()),
+            // It ends with the last of its events.
+            State::Packed => {}
+            state if state.is_send() => e.ops.fail(index, error.clone()),
+            State::Helped if !has_stopped => {
+                shared_copy::quarantine(&mut e.ops[index]);
+                let text =
+                    format_args!("{text}; the buffer is withheld, as it may still be written");
+                receive::fail(e, index, Error::new(ErrorKind::PeerLost, text));
+            }
+            _ => receive::fail(e, index, error.clone()),
+        }
+    }
+}

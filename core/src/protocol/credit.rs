@@ -1,0 +1,216 @@
+//! The budget for unexpected messages, and the credit by which senders are held to it.
+//!
+//! A sender spends credit on each eager message, whether or not it turns out to be expected. Every
+//! byte of credit that a peer holds has been set aside from the budget, so no arrival can exceed it.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering},
+};
+
+/// What a message costs beyond its bytes: its place in the queue and in the tables.
+const HEADER_CHARGE: u64 = 256;
+/// The credit that a busy peer is kept supplied with.
+const WINDOW: u64 = 1 << 20;
+/// The credit that a new peer starts with.
+const FIRST_WINDOW: u64 = 256 << 10;
+
+/// The credit that a message of `len` bytes takes. The quarter covers the rounding of its storage.
+#[inline(always)]
+pub(crate) fn charge(len: usize) -> u64 {
+    HEADER_CHARGE + len as u64 + len as u64 / 4
+}
+
+/// The bytes that unexpected messages may occupy. Providers draw on it during their handshakes.
+#[derive(Debug)]
+pub struct Budget {
+    total: u64,
+    free: AtomicU64,
+}
+
+impl Budget {
+    /// A budget of `bytes`.
+    pub fn new(bytes: usize) -> Arc<Self> {
+        let total = (bytes as u64).min(1 << 56);
+        Arc::new(Self { total, free: total.into() })
+    }
+
+    /// Sets aside a new peer's first credit.
+    pub fn grant(self: &Arc<Self>) -> Grant {
+        Grant { bytes: self.take(0, FIRST_WINDOW), budget: self.clone() }
+    }
+
+    /// Takes at least `need` or nothing, and up to `want` if plenty is left. Credit that nobody
+    /// asked for comes from the upper half only, so that idle peers cannot hold it all.
+    fn take(&self, need: u64, want: u64) -> u64 {
+        let amount = |free: u64| match need {
+            0 => want.min(free.saturating_sub(self.total / 2) / 16),
+            _ if need > free => 0,
+            _ => want.min(free / 8).max(need),
+        };
+        let less = |free| Some(free - amount(free));
+        self.free.fetch_update(Ordering::Relaxed, Ordering::Relaxed, less).map_or(0, amount)
+    }
+}
+
+/// Credit that has been set aside. It goes back to the budget if no connection comes of it.
+#[derive(Debug)]
+pub struct Grant {
+    bytes: u64,
+    budget: Arc<Budget>,
+}
+
+impl Grant {
+    /// How much it is.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+}
+
+impl Drop for Grant {
+    fn drop(&mut self) {
+        self.budget.free.fetch_add(self.bytes, Ordering::Relaxed);
+    }
+}
+
+/// The endpoint's own access to the budget, which spares each message a locked instruction.
+pub(crate) struct Purse {
+    budget: Arc<Budget>,
+    returned: u64,
+}
+
+impl Purse {
+    pub(crate) fn new(budget: Arc<Budget>) -> Self {
+        Self { budget, returned: 0 }
+    }
+
+    pub(crate) fn give_back(&mut self, bytes: u64) {
+        self.returned += bytes;
+        if self.returned > WINDOW {
+            self.settle();
+        }
+    }
+
+    fn settle(&mut self) {
+        self.budget.free.fetch_add(std::mem::take(&mut self.returned), Ordering::Relaxed);
+    }
+
+    pub(crate) fn take(&mut self, need: u64, want: u64) -> u64 {
+        self.settle();
+        self.budget.take(need, want)
+    }
+}
+
+/// The receiver's account of one peer's credit.
+#[derive(Default)]
+pub(crate) struct Window {
+    /// What the peer holds or has in flight.
+    outstanding: u64,
+    /// More is sent when `outstanding` falls below this.
+    low: u64,
+    /// What is set aside for the peer. The part beyond `outstanding` went on expected messages.
+    reserved: u64,
+}
+
+impl Window {
+    pub(crate) fn new(mut grant: Grant) -> Self {
+        let bytes = std::mem::take(&mut grant.bytes);
+        Self { outstanding: bytes, low: bytes / 2, reserved: bytes }
+    }
+
+    /// Whether an arrival that costs `charge` is within its credit and leaves plenty.
+    #[inline(always)]
+    pub(crate) fn covers(&self, charge: u64) -> bool {
+        self.outstanding >= self.low + charge
+    }
+
+    /// Accounts for an arrival, and returns false if the peer had no credit for it.
+    #[inline(always)]
+    pub(crate) fn spend(&mut self, charge: u64) -> bool {
+        let left = self.outstanding.checked_sub(charge);
+        self.outstanding = left.unwrap_or(self.outstanding);
+        left.is_some()
+    }
+
+    /// Passes the charge of an arrival on to the message, which returns it to the budget itself.
+    pub(crate) fn pass_on(&mut self, charge: u64) {
+        self.reserved -= charge;
+    }
+
+    /// Tops the window up, to at least `need` if the budget allows. Returns the new credit.
+    pub(crate) fn refill(&mut self, purse: &mut Purse, need: u64) -> u64 {
+        if self.reserved < WINDOW.max(need) {
+            let short = |of: u64| of.saturating_sub(self.reserved);
+            self.reserved += purse.take(short(need), short(WINDOW));
+        }
+        self.low = self.reserved / 2;
+        self.reserved - std::mem::replace(&mut self.outstanding, self.reserved)
+    }
+
+    /// What is set aside for the peer.
+    pub(crate) fn reserved(&self) -> u64 {
+        self.reserved
+    }
+}
+
+/// The sender's account of its credit with one peer.
+#[derive(Default)]
+pub(crate) struct Allowance {
+    available: u64,
+    request: Request,
+    /// How many queued sends the request stands for. Later ones ask again, since the budget may
+    /// have been freed by then.
+    covered: usize,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Request {
+    #[default]
+    None,
+    Pending,
+    Refused,
+}
+
+/// What a send that lacks credit does.
+pub(crate) enum Recourse {
+    Ask,
+    Wait,
+    Announce,
+}
+
+impl Allowance {
+    #[inline(always)]
+    pub(crate) fn covers(&self, len: usize) -> bool {
+        self.available >= charge(len)
+    }
+
+    #[inline(always)]
+    pub(crate) fn spend(&mut self, len: usize) {
+        self.available -= charge(len);
+    }
+
+    pub(crate) fn add(&mut self, bytes: u64) {
+        self.available = self.available.saturating_add(bytes);
+    }
+
+    /// For the first of `queued` sends.
+    pub(crate) fn recourse(&mut self, queued: usize) -> Recourse {
+        match self.request {
+            Request::Pending => Recourse::Wait,
+            Request::Refused if self.covered > 0 => Recourse::Announce,
+            Request::None | Request::Refused => {
+                (self.request, self.covered) = (Request::Pending, queued);
+                Recourse::Ask
+            }
+        }
+    }
+
+    pub(crate) fn answered(&mut self, refused: bool) {
+        self.request = if refused { Request::Refused } else { Request::None };
+    }
+
+    /// Notes that a send has left the queue.
+    pub(crate) fn dequeued(&mut self) {
+        self.covered = self.covered.saturating_sub(1);
+    }
+}

@@ -1,0 +1,105 @@
+//! The receiving side of messages that bring their bytes with them.
+
+use super::{
+    Fault, Header,
+    arrival::Frame,
+    charge,
+    frame::{ANSWER, Kind, REFUSED},
+    receive, transmit,
+};
+use crate::{
+    Envelope, Level, Peer,
+    engine::{Assembly, Body, Engine, Message},
+    memory::{Bytes, copy},
+};
+
+/// Holds a peer to its credit.
+fn admit(e: &mut Engine, envelope: &Envelope) -> Result<(), Fault> {
+    let link = e.peers.open_link(envelope.peer);
+    if link.assembly.is_some() {
+        return Err(Fault("it started a message in the middle of another"));
+    }
+    let paid = link.window.spend(charge(envelope.len));
+    if paid { Ok(()) } else { Err(Fault("it sent more than its credit")) }
+}
+
+/// Sends more credit if the peer is running low, or has asked for `need`.
+pub(super) fn supply_credit(e: &mut Engine, peer: Peer, need: Option<u64>) {
+    let window = &mut e.peers.open_link(peer).window;
+    if need.is_none() && window.covers(0) {
+        return;
+    }
+    let credit = window.refill(&mut e.inbox.purse, need.unwrap_or(0));
+    let refused = need.is_some_and(|need| window.reserved() < need);
+    if credit > 0 || need.is_some() {
+        let header = Header::new(Kind::Credit, credit, 0);
+        transmit::control(e, peer, header.flag(ANSWER, need.is_some()).flag(REFUSED, refused));
+    }
+}
+
+pub(super) fn message(e: &mut Engine, frame: Frame) -> Result<(), Fault> {
+    let envelope = frame.header.envelope(frame.peer, frame.payload.len);
+    accept(e, envelope, frame.payload, 0, Level::Reusable)
+}
+
+pub(super) fn opening(e: &mut Engine, mut frame: Frame) -> Result<(), Fault> {
+    let [send, len] = frame.fields()?;
+    accept(e, frame.envelope(len)?, frame.payload, send, frame.header.level())
+}
+
+/// Takes the first, and perhaps only, fragment of a message.
+#[inline]
+fn accept(
+    e: &mut Engine,
+    envelope: Envelope,
+    bytes: Bytes,
+    send: u64,
+    level: Level,
+) -> Result<(), Fault> {
+    let (peer, len) = (envelope.peer, envelope.len);
+    admit(e, &envelope)?;
+    if bytes.len == len
+        && let Some(entry) = e.posted.take(envelope.key())
+    {
+        // SAFETY: a frame's payload is readable.
+        unsafe { receive::fill(e, entry, envelope, bytes) };
+        if level != Level::Reusable {
+            transmit::control(e, peer, Header::new(Kind::Done, send, 0));
+        }
+    } else {
+        let payload = e.inbox.payloads.take(len).ok_or(Fault::NO_MEMORY)?;
+        e.peers.open_link(peer).window.pass_on(charge(len));
+        extend(e, Assembly { envelope, send, level, payload, filled: 0 }, bytes)?;
+    }
+    supply_credit(e, peer, None);
+    Ok(())
+}
+
+pub(super) fn more(e: &mut Engine, frame: Frame) -> Result<(), Fault> {
+    let assembly = e.peers.open_link(frame.peer).assembly.take();
+    extend(e, assembly.ok_or(Fault("it sent a fragment of no message"))?, frame.payload)
+}
+
+/// Adds a fragment. A message is matched only when it is whole, so a sender that stalls or dies
+/// halfway holds up no receive.
+#[inline]
+fn extend(e: &mut Engine, mut assembly: Assembly, bytes: Bytes) -> Result<(), Fault> {
+    let Envelope { peer, len, .. } = assembly.envelope;
+    let Some(to) = assembly.payload.bytes(len).range(assembly.filled as u64, bytes.len) else {
+        e.inbox.recycle(assembly.payload, len);
+        return Err(Fault::SHORT);
+    };
+    // SAFETY: a frame's payload is readable, and `to` is as long.
+    unsafe { copy(bytes.ptr, to.ptr, bytes.len) };
+    assembly.filled += bytes.len;
+    if assembly.filled < len {
+        e.peers.open_link(peer).assembly = Some(assembly);
+        return Ok(());
+    }
+    let Assembly { envelope, send, level, payload, .. } = assembly;
+    if level == Level::Delivered {
+        transmit::control(e, peer, Header::new(Kind::Done, send, 0));
+    }
+    let waiting = (level == Level::Matched).then_some(send);
+    receive::arrived(e, Message { envelope, body: Body::Eager { payload, waiting } })
+}

@@ -1,0 +1,90 @@
+//! Messages from an endpoint to itself, which are copied from buffer to buffer.
+
+use super::{cancel, charge, receive};
+use crate::{
+    Error, Level,
+    engine::{Body, Engine, Message, Place, State},
+    memory::Cursor,
+};
+
+pub(super) fn send(e: &mut Engine, index: u32) {
+    cancel::adopt_orphans(e);
+    let slot = &mut e.ops[index];
+    slot.state = State::Local;
+    let message = Message { envelope: slot.envelope, body: Body::Local(index) };
+    if let Some(entry) = e.posted.take(message.envelope.key()) {
+        receive::deliver(e, entry, message);
+    } else if message.envelope.len <= e.config.eager_limit
+        && let Some(body) = copy_out(e, index)
+    {
+        e.inbox.push(Message { body, ..message });
+        e.ops.finish(index);
+    } else {
+        e.inbox.push(message);
+    }
+}
+
+/// A copy of a send's bytes, if its level and the budget let it complete with that.
+fn copy_out(e: &mut Engine, index: u32) -> Option<Body> {
+    let slot = &e.ops[index];
+    let len = slot.span.len;
+    if slot.transfer.level == Level::Matched || e.inbox.purse.take(charge(len), 0) == 0 {
+        return None;
+    }
+    let Some(mut payload) = e.inbox.payloads.take(len) else {
+        e.inbox.purse.give_back(charge(len));
+        return None;
+    };
+    // SAFETY: the payload has room for the message.
+    unsafe { slot.span.read(&mut Cursor::default(), payload.bytes(len)) };
+    Some(Body::Eager { payload, waiting: None })
+}
+
+/// Completes a send and the receive that it matched.
+pub(super) fn transfer(e: &mut Engine, send: u32, receive: u32) {
+    let (source, sink) = (&e.ops[send], &e.ops[receive]);
+    // SAFETY: a receive's span is a sink.
+    unsafe { sink.span.write_span(&source.span, sink.transfer.total) };
+    e.ops.finish(send);
+    receive::complete(e, receive);
+}
+
+/// Where the message of a send that waits is.
+pub(super) fn place_of(e: &Engine, index: u32) -> Place {
+    let place = e.inbox.place_of(e.peers.me.index(), index.into());
+    place.expect("a local send that has not ended has a message in the inbox")
+}
+
+/// Ends an operation between this endpoint and itself, since the thread that alone could match it
+/// is about to wait for it. A send completes if its message can be kept; anything else fails if the
+/// wait is `endless`.
+#[cold]
+pub(crate) fn avoid_deadlock(e: &mut Engine, index: u32, endless: bool) {
+    let deadlock = |why: &str| Error::invalid(format_args!("this wait could never end: {why}"));
+    match e.ops[index].state {
+        State::Local => {
+            let place = place_of(e, index);
+            if let Some(body) = copy_out(e, index) {
+                e.inbox.replace_body(place, body);
+                e.ops.finish(index);
+            } else if endless {
+                let why = "a send to this same endpoint needs its receive to be posted first";
+                withdraw(e, index, deadlock(why));
+            }
+        }
+        State::Posted | State::Packing if endless => {
+            let error = deadlock("a receive from this same endpoint needs its send to come first");
+            cancel::unpost(e, index, error);
+        }
+        _ => {}
+    }
+}
+
+/// Fails a send that waits. If it has been claimed, its receive gets the same error.
+pub(super) fn withdraw(e: &mut Engine, index: u32, error: Error) {
+    match place_of(e, index) {
+        place @ Place::Unexpected(_) => drop(e.inbox.remove(place)),
+        place @ Place::Claimed(_) => e.inbox.replace_body(place, Body::Failed(error.clone())),
+    }
+    e.ops.fail(index, error);
+}

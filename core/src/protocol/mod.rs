@@ -1,0 +1,38 @@
+//! What endpoints say to each other, and what each does on hearing it.
+//!
+//! A short message travels whole (eager), against credit from the receiver's budget. A long one, or
+//! one without credit, is announced, and its data moves once a receive has matched (rendezvous).
+//! `frame` lists the frames. `transmit` writes them and `arrival` reads them.
+
+pub(crate) mod arrival;
+pub(crate) mod cancel;
+pub(crate) mod closing;
+pub(crate) mod connection;
+mod credit;
+mod eager;
+mod frame;
+pub(crate) mod local;
+pub(crate) mod packed;
+pub(crate) mod receive;
+pub(crate) mod rendezvous;
+pub(crate) mod send;
+mod shared_copy;
+pub(crate) mod transmit;
+
+pub(crate) use credit::{Allowance, Purse, Window, charge};
+pub use credit::{Budget, Grant};
+pub(crate) use frame::{Control, Header};
+
+/// The most sends to one peer that can be open at once. It bounds what a receiver holds beyond its
+/// budget, which is one header for each.
+pub const MAX_OPEN_SENDS: usize = 1 << 17;
+
+/// Why a frame costs its sender the connection.
+#[derive(Clone, Copy)]
+pub(crate) struct Fault(&'static str);
+
+impl Fault {
+    const SHORT: Self = Self("it sent a frame of the wrong length");
+    const UNKNOWN_OPERATION: Self = Self("it named an operation that expects no such frame");
+    const NO_MEMORY: Self = Self("there is no memory left here to hold its messages");
+}

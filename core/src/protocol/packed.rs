@@ -1,0 +1,75 @@
+//! Persistent entries, which pack one message after another into their buffer.
+//!
+//! Each message gets an operation of its own, an event, whose span is a part of the entry's.
+
+use super::receive;
+use crate::{
+    Envelope, Error, Match, OpId, Peer,
+    engine::{Engine, Owner, Place, State, Transfer},
+    memory::{Shape, Span},
+};
+
+/// Each message starts at a multiple of this, and takes at least this much.
+const ALIGNMENT: usize = 8;
+
+pub(crate) fn start(e: &mut Engine, index: u32, selector: &Match, min_free: usize) {
+    let (slot, pattern) = (&mut e.ops[index], selector.pattern());
+    let source = selector.source;
+    // The program reads earlier messages meanwhile, so no peer or device is let at the buffer.
+    (slot.state, slot.span.shape) = (State::Packing, Shape::Aliased);
+    slot.envelope = Envelope { peer: source.unwrap_or(Peer::NULL), ..Envelope::NULL };
+    slot.transfer = Transfer { total: min_free.max(1), ..Transfer::default() };
+    e.posted.push(index, pattern, true);
+    while e.ops[index].state == State::Packing
+        && let Some(id) = e.inbox.unexpected.find(&pattern)
+    {
+        receive::take(e, index, Place::Unexpected(id));
+    }
+    match source {
+        _ if e.ops[index].state != State::Packing => {}
+        Some(Peer::NULL) => retire(e, index, None),
+        Some(source) => {
+            let watched = super::connection::watch(e, source);
+            watched.unwrap_or_else(|error| retire(e, index, Some(error)));
+        }
+        None => {}
+    }
+}
+
+/// Makes the event for a message of `len` bytes. Returns it, with its entry and its offset there.
+pub(super) fn open_event(e: &mut Engine, entry: u32, len: usize) -> (u32, Option<(OpId, usize)>) {
+    let slot = &mut e.ops[entry];
+    let (id, token, offset) = (slot.id, slot.token, slot.transfer.cursor.done);
+    let room = slot.span.len - offset;
+    let span = Span { ptr: slot.span.ptr.wrapping_add(offset), len: len.min(room), ..slot.span };
+    let taken = span.len.max(1).next_multiple_of(ALIGNMENT).min(room);
+    slot.transfer.cursor.done += taken;
+    slot.transfer.pending += 1;
+    slot.envelope.len = offset + span.len;
+    let is_full = room - taken < slot.transfer.total;
+    let event = e.ops.open(Owner::Event, span, None);
+    e.ops[event].token = token;
+    let limit = e.ops.check_room().err();
+    if is_full || limit.is_some() {
+        retire(e, entry, limit);
+    }
+    (event, Some((id, offset)))
+}
+
+/// Stops an entry from matching. It ends after the last of its events.
+pub(super) fn retire(e: &mut Engine, entry: u32, error: Option<Error>) {
+    e.posted.remove(entry);
+    let slot = &mut e.ops[entry];
+    (slot.state, slot.error) = (State::Packed, error);
+    if slot.transfer.pending == 0 {
+        e.ops.finish(entry);
+    }
+}
+
+pub(super) fn event_ended(e: &mut Engine, entry: u32) {
+    let slot = &mut e.ops[entry];
+    slot.transfer.pending -= 1;
+    if slot.state == State::Packed && slot.transfer.pending == 0 {
+        e.ops.finish(entry);
+    }
+}

@@ -1,0 +1,142 @@
+//! Moves the data of an announced message once it has matched.
+//!
+//! The receiver copies it from mapped memory if it can, has the provider read it if that can, and
+//! otherwise asks the sender for it in frames.
+
+use super::{
+    Control, Fault, Header,
+    arrival::Frame,
+    frame::Kind,
+    receive, shared_copy,
+    transmit::{self, Blocked},
+};
+use crate::{
+    Peer,
+    engine::{Engine, Link, Net, Offer, Slot, State},
+    memory::{Bytes, Shape},
+    provider::{Mapped, Region},
+};
+
+pub(super) fn start(e: &mut Engine, index: u32, offer: Offer) {
+    let (peer, transfer) = (e.ops[index].envelope.peer, &mut e.ops[index].transfer);
+    (transfer.other, transfer.acknowledge) = (offer.send, offer.acknowledge);
+    transfer.region = offer.region.unwrap_or_default();
+    if let Some(error) = e.peers.lost(peer) {
+        receive::fail(e, index, error.clone());
+    } else if transfer.total == 0 {
+        landed(e, index);
+    } else if offer.region.is_some() {
+        fetch(e, index);
+    } else {
+        pull(e, index);
+    }
+}
+
+/// Completes a receive, and the send with it.
+pub(super) fn landed(e: &mut Engine, index: u32) {
+    let slot = &e.ops[index];
+    transmit::control(e, slot.envelope.peer, Header::new(Kind::Done, slot.transfer.other, 0));
+    receive::complete(e, index);
+}
+
+/// Takes the data from the sender's registered memory.
+fn fetch(e: &mut Engine, index: u32) {
+    let slot = &mut e.ops[index];
+    let (peer, region) = (slot.envelope.peer, slot.transfer.region);
+    let link = e.peers.open_link(peer);
+    let Some(route) = link.route else { return pull(e, index) };
+    match e.net.providers[route.provider].map(route.id, region.key) {
+        Mapped::Ready(arena) => match arena.range(region.at, slot.transfer.total) {
+            // SAFETY: the provider keeps the arena mapped until it is next asked to map or poll.
+            Some(source) => unsafe { shared_copy::copy_in(e, index, source) },
+            None => pull(e, index),
+        },
+        Mapped::Pending => {
+            slot.state = State::Mapping;
+            link.unmapped.push(slot.id);
+        }
+        Mapped::No if route.limits.read > 0 && is_exclusive(slot) => {
+            slot.state = State::Reading;
+            link.outbox.streams.push_back(slot.id);
+            transmit::flush(e, peer);
+        }
+        Mapped::No => pull(e, index),
+    }
+}
+
+/// Whether a sink is one run of bytes that nothing else uses, so that a device may write to it.
+fn is_exclusive(slot: &Slot) -> bool {
+    slot.span.is_contiguous() && !matches!(slot.span.shape, Shape::Aliased)
+}
+
+/// Resumes the receives that waited for a mapping.
+pub(crate) fn mapped(e: &mut Engine, peer: Peer) {
+    for id in std::mem::take(&mut e.peers.open_link(peer).unmapped) {
+        fetch(e, id.index());
+    }
+}
+
+/// Starts a receive's next read, and returns whether another is needed.
+pub(super) fn start_read(net: &mut Net, link: &Link, slot: &mut Slot) -> Result<bool, Blocked> {
+    let (route, transfer) = (link.route.ok_or(Blocked::Room)?, &mut slot.transfer);
+    let (done, region) = (transfer.cursor.done, transfer.region);
+    let len = (transfer.total - done).min(route.limits.read);
+    let from = Region { at: region.at.wrapping_add(done as u64), ..region };
+    let into = Bytes { ptr: slot.span.ptr.wrapping_add(done), len };
+    // SAFETY: the receive keeps its sink until its reads have ended or the link is disconnected.
+    if !unsafe { net.providers[route.provider].read(route.id, from, into, slot.id.0) } {
+        return Err(Blocked::Room);
+    }
+    transfer.cursor.done += len;
+    transfer.pending += 1;
+    Ok(transfer.cursor.done < transfer.total)
+}
+
+pub(crate) fn read_ended(e: &mut Engine, peer: Peer, token: u64) {
+    let Some(index) = e.ops.named(token, peer, &[State::Reading]) else { return };
+    let transfer = &mut e.ops[index].transfer;
+    transfer.pending -= 1;
+    if transfer.pending == 0 && transfer.cursor.done == transfer.total {
+        landed(e, index);
+    }
+}
+
+fn pull(e: &mut Engine, index: u32) {
+    let slot = &mut e.ops[index];
+    slot.state = State::Pulling;
+    let header = Header::new(Kind::Pull, slot.transfer.other, slot.id.0);
+    let (peer, field) = (slot.envelope.peer, Some(slot.transfer.total as u64));
+    transmit::control(e, peer, Control { header, field });
+}
+
+/// The sender's side of `Pull`.
+pub(super) fn pulled(e: &mut Engine, mut frame: Frame) -> Result<(), Fault> {
+    let ([_, send, receive], [len]) = (frame.header.0, frame.fields()?);
+    let index = e.ops.named(send, frame.peer, &[State::Offered]).ok_or(Fault::UNKNOWN_OPERATION)?;
+    let slot = &mut e.ops[index];
+    if len == 0 || len > slot.span.len as u64 {
+        return Err(Fault("it asked for bytes that the message does not have"));
+    }
+    (slot.state, slot.transfer.total, slot.transfer.other) =
+        (State::Streaming, len as usize, receive);
+    e.peers.open_link(frame.peer).outbox.streams.push_back(slot.id);
+    transmit::flush(e, frame.peer);
+    Ok(())
+}
+
+pub(super) fn data(e: &mut Engine, frame: Frame) -> Result<(), Fault> {
+    let index = e.ops.named(frame.header.0[1], frame.peer, &[State::Pulling]);
+    let index = index.ok_or(Fault::UNKNOWN_OPERATION)?;
+    let Slot { span, transfer, .. } = &mut e.ops[index];
+    if frame.payload.len > transfer.total - transfer.cursor.done {
+        return Err(Fault("it sent more data than was asked for"));
+    }
+    // SAFETY: a frame's payload is readable, and a receive's span is a sink.
+    unsafe { span.write(&mut transfer.cursor, frame.payload) };
+    match transfer.cursor.done == transfer.total {
+        true if transfer.acknowledge => landed(e, index),
+        true => receive::complete(e, index),
+        false => {}
+    }
+    Ok(())
+}

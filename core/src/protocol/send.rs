@@ -1,0 +1,132 @@
+//! The start and the end of a send.
+
+use super::{
+    Fault, Header, MAX_OPEN_SENDS, connection,
+    frame::{Kind, REFUSED},
+    local, transmit,
+};
+use crate::{
+    Envelope, Error, ErrorKind, Level, Peer, Result,
+    engine::{Engine, State, Transfer, progress},
+    memory::{Cursor, Span, copy},
+};
+
+/// A sender that never waits still makes progress once in this many sends.
+const PROGRESS_TICKS: u32 = 64;
+
+/// Sends a whole eager message without taking a slot, if nothing stands in its way.
+#[inline(always)]
+pub(crate) fn at_once(e: &mut Engine, envelope: &Envelope, span: &Span) -> bool {
+    let len = span.len;
+    if !e.net.hub.doorbell().is_rung()
+        && span.is_contiguous()
+        && let Some(link) = e.peers.link(envelope.peer)
+        && len < link.quick_limit
+        && link.allowance.covers(len)
+        && let Some(lane) = &mut link.lane
+        && let Some(room) = lane.reserve_inline(len)
+    {
+        // SAFETY: the span and the room both have `len` bytes.
+        unsafe { copy(span.ptr, room, len) };
+        lane.commit_inline(Header::of(Kind::Message, envelope).0, len);
+        link.allowance.spend(len);
+        return true;
+    }
+    len <= e.config.eager_limit && in_one_frame(e, *envelope, *span)
+}
+
+#[inline(never)]
+fn in_one_frame(e: &mut Engine, envelope: Envelope, span: Span) -> bool {
+    if e.net.hub.doorbell().is_rung() || e.ticks.wrapping_add(1).is_multiple_of(PROGRESS_TICKS) {
+        progress::advance(e);
+    } else {
+        e.ticks = e.ticks.wrapping_add(1);
+    }
+    if let Some(link) = e.peers.link(envelope.peer)
+        && link.outbox.is_clear()
+        && link.allowance.covers(span.len)
+        && let Some(room) = e.net.reserve(link, span.len)
+        && room.bytes.len == span.len
+    {
+        // SAFETY: the room is writable.
+        unsafe { span.read(&mut Cursor::default(), room.bytes) };
+        e.net.commit(link, room, Header::of(Kind::Message, &envelope));
+        link.allowance.spend(span.len);
+        return true;
+    }
+    false
+}
+
+/// Refuses a send that `start` could not take.
+#[inline(always)]
+pub(crate) fn check(e: &mut Engine, peer: Peer) -> Result<()> {
+    match e.peers.link(peer) {
+        Some(link) if link.open_sends < MAX_OPEN_SENDS => Ok(()),
+        _ => check_further(e, peer),
+    }
+}
+
+#[inline(never)]
+fn check_further(e: &mut Engine, peer: Peer) -> Result<()> {
+    e.peers.check(peer)?;
+    let is_full =
+        |e: &mut Engine| e.peers.link(peer).is_some_and(|link| link.open_sends >= MAX_OPEN_SENDS);
+    if is_full(e) {
+        progress::advance(e);
+        if is_full(e) {
+            let name = e.peers.name(peer);
+            let text = format_args!(
+                "{MAX_OPEN_SENDS} sends to {name} are open, which is the limit; wait for one to end"
+            );
+            return Err(Error::new(ErrorKind::Limit, text).with_peer(peer));
+        }
+    }
+    Ok(())
+}
+
+pub(crate) fn start(e: &mut Engine, index: u32, envelope: Envelope, level: Level) {
+    let (peer, slot) = (envelope.peer, &mut e.ops[index]);
+    slot.envelope = envelope;
+    slot.transfer = Transfer { total: envelope.len, level, ..Transfer::default() };
+    if peer == Peer::NULL {
+        return e.ops.finish(index);
+    }
+    if peer == e.peers.me {
+        return local::send(e, index);
+    }
+    if let Err(error) = connection::watch(e, peer) {
+        return e.ops.fail(index, error);
+    }
+    let link = e.peers.open_link(peer);
+    e.ops[index].state = State::Queued;
+    link.outbox.heads.push_back(e.ops[index].id);
+    link.open_sends += 1;
+    transmit::flush(e, peer);
+}
+
+/// Ends a send to another endpoint.
+pub(super) fn end(e: &mut Engine, index: u32, error: Option<Error>) {
+    if let Some(link) = e.peers.link(e.ops[index].envelope.peer) {
+        link.open_sends -= 1;
+    }
+    e.ops[index].error = error;
+    e.ops.finish(index);
+}
+
+/// Handles `Done` and `Cancelled`, the receiver's last word on a send.
+pub(super) fn answered(e: &mut Engine, peer: Peer, header: Header) -> Result<(), Fault> {
+    let index = e.ops.named(header.0[1], peer, &[State::Offered, State::Sent]);
+    let index = index.ok_or(Fault::UNKNOWN_OPERATION)?;
+    let error = match () {
+        _ if header.is(Kind::Done) => None,
+        _ if header.has(REFUSED) => {
+            let name = e.peers.name(peer);
+            let text = format_args!("{name} closed its endpoint without receiving the message");
+            Some(Error::new(ErrorKind::PeerLost, text).with_peer(peer))
+        }
+        _ if e.ops[index].transfer.cancelling => Some(Error::CANCELLED),
+        _ => return Err(Fault::UNKNOWN_OPERATION),
+    };
+    end(e, index, error);
+    Ok(())
+}

@@ -1,0 +1,115 @@
+//! The one copy from a sender's mapped memory, split between both sides when both are registered.
+//!
+//! The receiver offers the second half through a word in the lane, and copies the first. Whichever
+//! side then takes the word copies the rest, so a sender that is busy elsewhere delays nothing.
+
+use super::{Fault, Header, arrival::Frame, frame::Kind, rendezvous, transmit};
+use crate::{
+    engine::{Engine, Link, Net, Slot, State},
+    lane::Lane,
+    memory::{Bytes, Cursor, Owned, Shape, copy},
+    provider::Mapped,
+};
+
+/// Below this, the two extra frames take longer than half of the copy.
+const WORTH_SHARING: usize = 48 << 10;
+
+/// Where the second half of `len` bytes starts.
+fn middle(len: usize) -> usize {
+    (len / 2) & !63
+}
+
+/// Completes a receive from the sender's own bytes.
+///
+/// # Safety
+///
+/// `source` must be readable, and as long as the receive's transfer.
+pub(super) unsafe fn copy_in(e: &mut Engine, index: u32, source: Bytes) {
+    let slot = &mut e.ops[index];
+    let link = e.peers.open_link(slot.envelope.peer);
+    // If the sender has let go, the news of that ends the receive.
+    slot.state = State::Mapping;
+    if link.lane.as_ref().is_some_and(Lane::is_peer_gone) {
+        return;
+    }
+    let shared = source.len >= WORTH_SHARING && invite(&mut e.net, link, slot).is_some();
+    let first = if shared { middle(source.len) } else { source.len };
+    let second = Bytes { ptr: source.ptr.wrapping_add(first), len: source.len - first };
+    // SAFETY: both halves are within `source`, and a receive's span is a sink.
+    unsafe { slot.span.write(&mut slot.transfer.cursor, Bytes { len: first, ..source }) };
+    if shared && link.lane.as_ref().is_some_and(|lane| !lane.withdraw(slot.id.0)) {
+        slot.state = State::Helped;
+    } else {
+        // SAFETY: as above.
+        unsafe { slot.span.write(&mut slot.transfer.cursor, second) };
+    }
+    if link.lane.as_ref().is_some_and(Lane::is_peer_gone) {
+        wipe(slot);
+    } else if slot.state != State::Helped {
+        rendezvous::landed(e, index);
+    }
+}
+
+/// Erases a copy that may hold what the sender wrote after it took its buffer back.
+fn wipe(slot: &mut Slot) {
+    let (mut cursor, copied) = (Cursor::default(), slot.transfer.cursor.done);
+    while cursor.done < copied {
+        let zeros = &[0; 4096][..(copied - cursor.done).min(4096)];
+        // SAFETY: the zeros are readable, and a receive's span is a sink.
+        unsafe { slot.span.write(&mut cursor, Bytes::of(zeros)) };
+    }
+    // No `Helped` can now complete it.
+    slot.transfer.cancelling = true;
+}
+
+fn invite(net: &mut Net, link: &mut Link, slot: &Slot) -> Option<()> {
+    let (arena, offset) = slot.span.arena()?;
+    let start = net.providers[link.route?.provider].expose(arena)?;
+    // The invitation must come before the `Done` that may follow it, so it cannot be queued.
+    link.lane.as_ref().filter(|_| link.outbox.control.is_empty())?.offer(slot.id.0);
+    let header = Header::new(Kind::Help, slot.transfer.other, slot.id.0);
+    let fields = [start.key, start.at + offset, slot.transfer.total as u64];
+    // If there is no room for it, the offer is merely withdrawn unseen.
+    let _ = transmit::put_fields(net, link, header, &fields);
+    Some(())
+}
+
+/// The sender's side of `Help`.
+pub(super) fn invited(e: &mut Engine, mut frame: Frame) -> Result<(), Fault> {
+    let ([_, send, receive], [key, at, len]) = (frame.header.0, frame.fields()?);
+    let index = e.ops.named(send, frame.peer, &[State::Offered]).ok_or(Fault::UNKNOWN_OPERATION)?;
+    let source = e.ops[index].span.bytes().and_then(|all| all.range(0, len.try_into().ok()?));
+    let source = source.ok_or(Fault("it asked for bytes that the message does not have"))?;
+    let link = e.peers.open_link(frame.peer);
+    if let (Some(route), Some(lane)) = (link.route, &link.lane)
+        && let Mapped::Ready(arena) = e.net.providers[route.provider].map(route.id, key)
+        && let Some(sink) = arena.range(at, source.len)
+        && lane.accept(receive)
+    {
+        let first = middle(source.len);
+        // SAFETY: both have `source.len` bytes, and the receiver leaves the second half alone.
+        unsafe { copy(source.ptr.add(first), sink.ptr.add(first), source.len - first) };
+        transmit::control(e, frame.peer, Header::new(Kind::Helped, receive, 0));
+    }
+    Ok(())
+}
+
+pub(super) fn helped(e: &mut Engine, frame: Frame) -> Result<(), Fault> {
+    let index = e.ops.named(frame.header.0[1], frame.peer, &[State::Helped]);
+    let index = index.ok_or(Fault::UNKNOWN_OPERATION)?;
+    if !e.ops[index].transfer.cancelling {
+        rendezvous::landed(e, index);
+    }
+    Ok(())
+}
+
+/// Withholds, for good, a buffer that a peer which has been cut off may still be writing to.
+pub(super) fn quarantine(slot: &mut Slot) {
+    let buf = match (slot.span.shape, &mut slot.held) {
+        // SAFETY: the receive still borrows the `Buf`.
+        (Shape::Borrowed(buf), _) => unsafe { &mut *buf },
+        (_, Some(crate::memory::Held { buffer: Owned::Buf(buf), .. })) => buf,
+        _ => return,
+    };
+    std::mem::forget(std::mem::take(buf));
+}

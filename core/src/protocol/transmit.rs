@@ -1,0 +1,256 @@
+//! Moves a link's outbox onto the wire, as far as there is room and credit.
+
+use super::{
+    Control, Header, charge,
+    credit::Recourse,
+    frame::{Kind, REGION},
+    rendezvous,
+};
+use crate::{
+    Level, Peer,
+    engine::{Engine, Link, Net, Ops, Slot, State},
+    lane::Lane,
+    memory::Bytes,
+};
+
+/// The most frames of data in one flush, so that a long transfer leaves time for other work.
+const DATA_FRAMES: usize = 16;
+
+/// Why a queue has not been emptied.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Blocked {
+    /// It must be tried again.
+    Room,
+    /// A frame from the peer will unblock it.
+    Credit,
+}
+
+/// Sends a control frame ahead of all data, now or when there is room.
+pub(super) fn control(e: &mut Engine, peer: Peer, frame: impl Into<Control>) {
+    let (frame, Some(link)) = (frame.into(), e.peers.link(peer)) else { return };
+    if !link.outbox.control.is_empty() || put_control(&mut e.net, link, frame).is_err() {
+        link.outbox.control.push_back(frame);
+        link.quick_limit = 0;
+        join_backlog(&mut e.net, link, peer);
+    }
+}
+
+fn put_control(net: &mut Net, link: &mut Link, frame: Control) -> Result<(), Blocked> {
+    put_fields(net, link, frame.header, frame.field.as_slice())
+}
+
+/// Sends a frame that has no data.
+pub(super) fn put_fields(
+    net: &mut Net,
+    link: &mut Link,
+    header: Header,
+    fields: &[u64],
+) -> Result<(), Blocked> {
+    let room = net.reserve(link, size_of_val(fields)).ok_or(Blocked::Room)?;
+    // SAFETY: any room is enough for a frame's fields.
+    unsafe { Bytes::put_words(room.bytes.ptr, fields) };
+    net.commit(link, room, header);
+    Ok(())
+}
+
+fn join_backlog(net: &mut Net, link: &mut Link, peer: Peer) {
+    if !std::mem::replace(&mut link.backlogged, true) {
+        net.backlog.push(peer);
+    }
+}
+
+/// Tries each link that was short of room again, and returns whether anything went out.
+pub(crate) fn flush_backlog(e: &mut Engine) -> bool {
+    let (mut moved, mut at) = (false, 0);
+    while let Some(&peer) = e.net.backlog.get(at) {
+        moved |= flush(e, peer);
+        if e.peers.link(peer).is_some_and(|link| link.backlogged) {
+            at += 1;
+        }
+    }
+    moved
+}
+
+/// Returns whether anything went out.
+pub(super) fn flush(e: &mut Engine, peer: Peer) -> bool {
+    let Some(link) = e.peers.link(peer).filter(|link| link.route.is_some()) else { return false };
+    let eager_limit = e.config.eager_limit;
+    let mut pump = Pump { net: &mut e.net, ops: &mut e.ops, link, eager_limit, moved: false };
+    let blocked = pump.run().is_err();
+    let moved = pump.moved;
+    let quick = link.lane.is_some() && link.outbox.is_clear();
+    link.quick_limit = if quick { eager_limit.min(Lane::INLINE) + 1 } else { 0 };
+    if blocked {
+        join_backlog(&mut e.net, link, peer);
+    } else if std::mem::take(&mut link.backlogged) {
+        e.net.backlog.retain(|&other| other != peer);
+    }
+    moved
+}
+
+struct Pump<'a> {
+    net: &'a mut Net,
+    ops: &'a mut Ops,
+    link: &'a mut Link,
+    eager_limit: usize,
+    moved: bool,
+}
+
+impl Pump<'_> {
+    /// Fails only for want of room.
+    fn run(&mut self) -> Result<(), Blocked> {
+        self.controls()?;
+        let heads = self.heads();
+        // The heads may have left a request for credit or a cancellation.
+        self.controls()?;
+        self.streams()?;
+        heads.or_else(|blocked| if blocked == Blocked::Credit { Ok(()) } else { Err(blocked) })
+    }
+
+    fn controls(&mut self) -> Result<(), Blocked> {
+        while let Some(&frame) = self.link.outbox.control.front() {
+            put_control(self.net, self.link, frame)?;
+            self.link.outbox.control.pop_front();
+            self.moved = true;
+        }
+        Ok(())
+    }
+
+    fn heads(&mut self) -> Result<(), Blocked> {
+        while let Some(&id) = self.link.outbox.heads.front() {
+            if let Some(index) = self.ops.find_unfinished(id) {
+                if self.ops[index].state == State::Queued {
+                    self.begin(index)?;
+                    self.moved = true;
+                }
+                if self.ops[index].state == State::Opening {
+                    self.complete_eager(index)?;
+                }
+            }
+            self.link.outbox.heads.pop_front();
+            self.link.allowance.dequeued();
+        }
+        Ok(())
+    }
+
+    /// Sends a message's first frame.
+    fn begin(&mut self, index: u32) -> Result<(), Blocked> {
+        let len = self.ops[index].span.len;
+        if len > self.eager_limit {
+            return self.announce(index);
+        }
+        if self.link.allowance.covers(len) {
+            return self.open_eager(index);
+        }
+        match self.link.allowance.recourse(self.link.outbox.heads.len()) {
+            Recourse::Announce => return self.announce(index),
+            Recourse::Ask => {
+                let ask = Header::new(Kind::AskCredit, charge(len), 0);
+                self.link.outbox.control.push_back(ask.into());
+            }
+            Recourse::Wait => {}
+        }
+        Err(Blocked::Credit)
+    }
+
+    fn open_eager(&mut self, index: u32) -> Result<(), Blocked> {
+        let Slot { id, span, envelope, transfer, state, .. } = &mut self.ops[index];
+        let (len, unanswered) = (span.len, transfer.level == Level::Reusable);
+        let fields = [id.0, len as u64];
+        let want = if unanswered { len } else { len + size_of_val(&fields) };
+        let room = self.net.reserve(self.link, want).ok_or(Blocked::Room)?;
+        let (kind, fields) = match unanswered && room.bytes.len == len {
+            true => (Kind::Message, &[][..]),
+            false => (Kind::Opening, &fields[..]),
+        };
+        // SAFETY: any room is enough for a frame's fields, and the data takes the rest of it.
+        unsafe {
+            let ptr = Bytes::put_words(room.bytes.ptr, fields);
+            let data = Bytes { ptr, len: room.bytes.len - size_of_val(fields) };
+            span.read(&mut transfer.cursor, data);
+        }
+        self.net.commit(self.link, room, Header::of(kind, envelope).until(transfer.level));
+        self.link.allowance.spend(len);
+        *state = State::Opening;
+        Ok(())
+    }
+
+    fn complete_eager(&mut self, index: u32) -> Result<(), Blocked> {
+        while self.data(index, Header::new(Kind::More, 0, 0), usize::MAX)? {}
+        let slot = &self.ops[index];
+        if slot.transfer.cancelling && slot.transfer.level == Level::Matched {
+            self.link.outbox.control.push_back(Header::new(Kind::Cancel, slot.id.0, 0).into());
+        }
+        self.all_sent(index);
+        Ok(())
+    }
+
+    fn announce(&mut self, index: u32) -> Result<(), Blocked> {
+        let slot = &mut self.ops[index];
+        let arena = slot.span.arena().filter(|_| slot.span.len > self.eager_limit);
+        let region = arena.zip(self.link.route).and_then(|((arena, offset), route)| {
+            let start = self.net.providers[route.provider].expose(arena)?;
+            Some([start.key, start.at + offset])
+        });
+        let [key, at] = region.unwrap_or_default();
+        let fields = [slot.id.0, slot.span.len as u64, key, at];
+        let fields = if region.is_some() { &fields } else { &fields[..2] };
+        let header = Header::of(Kind::Announce, &slot.envelope).until(slot.transfer.level);
+        put_fields(self.net, self.link, header.flag(REGION, region.is_some()), fields)?;
+        slot.state = State::Offered;
+        Ok(())
+    }
+
+    fn streams(&mut self) -> Result<(), Blocked> {
+        for _ in 0..DATA_FRAMES {
+            let Some(&id) = self.link.outbox.streams.front() else { return Ok(()) };
+            let index = id.index();
+            let slot = &mut self.ops[index];
+            let more = if slot.state == State::Reading {
+                let more = rendezvous::start_read(self.net, self.link, slot)?;
+                self.moved = true;
+                more
+            } else {
+                let header = Header::new(Kind::Data, slot.transfer.other, 0);
+                let piece = piece_of(slot.transfer.total);
+                let more = self.data(index, header, piece)?;
+                if !more {
+                    self.all_sent(index);
+                }
+                more
+            };
+            if !more {
+                self.link.outbox.streams.pop_front();
+            }
+        }
+        if self.link.outbox.streams.is_empty() { Ok(()) } else { Err(Blocked::Room) }
+    }
+
+    /// Sends up to `most` of a send's remaining bytes, and returns whether some are left.
+    fn data(&mut self, index: u32, header: Header, most: usize) -> Result<bool, Blocked> {
+        let Slot { span, transfer, .. } = &mut self.ops[index];
+        let left = transfer.total - transfer.cursor.done;
+        if left > 0 {
+            let room = self.net.reserve(self.link, left.min(most)).ok_or(Blocked::Room)?;
+            // SAFETY: the room is writable.
+            unsafe { span.read(&mut transfer.cursor, room.bytes) };
+            self.net.commit(self.link, room, header);
+            self.moved = true;
+        }
+        Ok(transfer.cursor.done < transfer.total)
+    }
+
+    fn all_sent(&mut self, index: u32) {
+        if self.ops[index].transfer.level == Level::Reusable {
+            self.link.open_sends -= 1;
+            self.ops.finish(index);
+        } else {
+            self.ops[index].state = State::Sent;
+        }
+    }
+}
+
+/// Small pieces let the receiver copy one while the sender copies the next; large ones cost less.
+fn piece_of(total: usize) -> usize {
+    (total / 8).clamp(4 << 10, 32 << 10).next_power_of_two()
+}

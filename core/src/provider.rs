@@ -1,0 +1,202 @@
+//! What a provider does for the core: ordered frames per peer, access to registered memory, and
+//! news of peers. None of this is covered by the compatibility promise.
+
+use std::{fmt, os::fd::BorrowedFd, ptr::NonNull, sync::Arc};
+
+use crate::lane::{Hub, Lane};
+pub use crate::{
+    memory::{Arena, Bytes, Mapping, SharedFile},
+    protocol::{Budget, Grant},
+};
+
+/// The version of the frames and of everything shared in memory. Handshakes compare it.
+pub const WIRE_VERSION: u32 = 1;
+
+/// The least that [`Limits::frame`] may be.
+pub const MIN_FRAME: usize = 96;
+
+/// One incarnation of an endpoint. When two connect to each other at once, the lower one wins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct EndpointId {
+    /// Random, and shared by the ranks of a job.
+    pub job: u64,
+    /// The rank within that job.
+    pub rank: u32,
+}
+
+/// What a connection must prove that it knows.
+#[derive(Clone)]
+pub struct Secret([u8; 32]);
+
+impl Secret {
+    /// Derives the secret from bytes of any length.
+    pub fn new(material: &[u8]) -> Self {
+        Self(blake3::derive_key("matchwire connection secret 1", material))
+    }
+
+    /// A proof, bound to `statement`, that does not reveal the secret. It compares in constant time.
+    pub fn prove(&self, statement: &[u8]) -> blake3::Hash {
+        blake3::keyed_hash(&self.0, statement)
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret(..)")
+    }
+}
+
+/// What a provider needs in order to admit peers while the application computes.
+#[derive(Clone, Debug)]
+pub struct Admission {
+    /// This endpoint.
+    pub id: EndpointId,
+    /// The secret that both ends must know.
+    pub secret: Secret,
+    /// The source of each new peer's first credit.
+    pub budget: Arc<Budget>,
+}
+
+/// A provider's name for a connection: a small number, which it may use again after `disconnect`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct LinkId(pub u32);
+
+/// A place in a peer's registered memory, in the provider's own terms.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Region {
+    /// Names the arena.
+    pub key: u64,
+    /// The offset or address within it.
+    pub at: u64,
+}
+
+/// A provider's limits and abilities.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Limits {
+    /// The longest frame that `reserve` can give. Lanes have limits of their own.
+    pub frame: usize,
+    /// The longest `read`, or 0 if the provider has none.
+    pub read: usize,
+}
+
+/// A connection that is ready for frames.
+pub struct Connection {
+    /// Who is at the other end.
+    pub peer: EndpointId,
+    /// The provider's name for it.
+    pub link: LinkId,
+    /// The credit that the peer was told of in the handshake.
+    pub granted: Grant,
+    /// The credit that the peer told of.
+    pub credit: u64,
+    /// Memory through which the core moves the frames itself, without calling the provider.
+    pub lane: Option<Lane>,
+}
+
+/// News from a provider.
+pub enum Event {
+    /// A connection was made, by either side. There is at most one at a time with each peer.
+    Connected(Box<Connection>),
+    /// No connection could be made with this peer, for this reason.
+    Unreachable(EndpointId, String),
+    /// The next frame of a link without a lane. It stays readable until the next `poll`.
+    Frame(LinkId, Bytes),
+    /// The answer to a pending `map` has come.
+    Mapped(LinkId),
+    /// The `read` with this token has ended. Reads end in any order; one that fails loses its link.
+    Read(LinkId, u64),
+    /// The link has ended for this reason, after all of its frames. The peer will never again write
+    /// to this process's memory.
+    Lost(LinkId, String),
+}
+
+/// Whether a peer's arena can be reached by loads and stores.
+#[derive(Clone, Copy)]
+pub enum Mapped {
+    /// These are its bytes, until the next call to `map`, `poll` or `disconnect`.
+    Ready(Bytes),
+    /// It has been asked for, and [`Event::Mapped`] will follow.
+    Pending,
+    /// It cannot.
+    No,
+}
+
+/// A means of moving frames and bytes. No method blocks.
+///
+/// # Safety
+///
+/// The core reads and writes the memory that a provider points it to, so each pointer must be valid
+/// for as long as its method or event says.
+pub unsafe trait Provider: Send {
+    /// The name by which users choose it.
+    fn name(&self) -> &'static str;
+
+    /// Its limits and abilities.
+    fn limits(&self) -> Limits;
+
+    /// Its part of the endpoint's address.
+    fn address(&self) -> Vec<u8>;
+
+    /// Whether it can reach the endpoint that has this part in its address.
+    fn reaches(&self, address: &[u8]) -> bool;
+
+    /// Starts to connect. `Connected` or `Unreachable` follows, or is already on its way.
+    fn connect(&mut self, peer: EndpointId, address: &[u8]);
+
+    /// Ends a link; called once for each. No `read` of it touches local memory afterwards.
+    fn disconnect(&mut self, link: LinkId);
+
+    /// The next piece of news.
+    fn poll(&mut self) -> Option<Event>;
+
+    /// What its lanes share, if it has lanes; asked once. Such a provider is polled only when it
+    /// rings [`NEWS`](crate::lane::NEWS) on that doorbell.
+    fn hub(&mut self) -> Option<Hub> {
+        None
+    }
+
+    /// Room for a frame of `len` bytes, valid until the `commit` that follows, or `None` for now.
+    fn reserve(&mut self, _link: LinkId, _len: usize) -> Option<NonNull<u8>> {
+        None
+    }
+
+    /// Sends the first `len` bytes of what `reserve` gave.
+    fn commit(&mut self, _link: LinkId, _len: usize) {}
+
+    /// Whether every committed frame would arrive even if this process ended now.
+    fn is_flushed(&self) -> bool {
+        true
+    }
+
+    /// Registers an arena unless that has been done, and tells how peers name its first byte.
+    fn expose(&mut self, arena: &Arc<Arena>) -> Option<Region>;
+
+    /// Maps the arena that the peer exposed under `key`.
+    fn map(&mut self, _link: LinkId, _key: u64) -> Mapped {
+        Mapped::No
+    }
+
+    /// Starts to fill `into` from the peer's memory, or returns false if it cannot now.
+    ///
+    /// # Safety
+    ///
+    /// `into` must stay writable, and unused, until [`Event::Read`] or `disconnect`.
+    unsafe fn read(&mut self, _link: LinkId, _from: Region, _into: Bytes, _token: u64) -> bool {
+        false
+    }
+
+    /// Prepares for sleep, so that news after the next `poll` makes `descriptor` readable.
+    fn arm(&mut self) {}
+
+    /// What to sleep on, if one can sleep on this provider.
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+}
+
+/// `N` unguessable bytes.
+pub fn random<const N: usize>() -> crate::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).map_err(|cause| crate::Error::system("get random bytes", cause))?;
+    Ok(bytes)
+}

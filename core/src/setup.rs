@@ -1,0 +1,71 @@
+//! What the core is given when an endpoint opens: its settings, its job, and the outside world.
+
+use std::time::{Duration, Instant};
+
+use crate::{
+    Address, Result,
+    provider::{Admission, Provider},
+};
+
+/// The most ranks that a job can have.
+pub const MAX_RANKS: u32 = 1 << 24;
+
+/// How an endpoint passes the time when there is nothing to do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum WaitMode {
+    /// Spin, then yield, then sleep.
+    #[default]
+    Auto,
+    /// Never give up the core.
+    Spin,
+    /// Sleep at once.
+    Sleep,
+}
+
+/// The settings that the core acts on. Their defaults and meanings are in `matchwire`'s table.
+#[derive(Clone, Debug, Default)]
+#[allow(missing_docs)]
+pub struct Config {
+    pub eager_limit: usize,
+    pub unexpected_budget: usize,
+    pub wait: WaitMode,
+    pub grace: Duration,
+    pub linger: Duration,
+}
+
+/// Time and the scheduler, which a simulation replaces.
+pub trait Host: Send {
+    /// The present.
+    fn now(&self) -> Instant;
+
+    /// Lets something else use the core.
+    fn yield_now(&mut self);
+
+    /// Blocks until a provider may have news or `timeout` has passed.
+    fn sleep(&mut self, providers: &[Box<dyn Provider>], timeout: Option<Duration>);
+}
+
+/// Knows the addresses of a job's ranks. Dropping it leaves the job.
+pub trait Directory: Send {
+    /// Makes this rank's address known, and returns once every rank has done so.
+    fn publish(&mut self, address: &Address) -> Result<()>;
+
+    /// The address that `rank` published.
+    fn lookup(&mut self, rank: u32) -> Result<Address>;
+}
+
+/// Everything that an endpoint is made of.
+pub struct Setup {
+    /// Its settings.
+    pub config: Config,
+    /// Its identity and budget, as given to its providers.
+    pub admission: Admission,
+    /// How many ranks its job has.
+    pub size: u32,
+    /// Their addresses, unless it is alone.
+    pub directory: Option<Box<dyn Directory>>,
+    /// Its providers, best first.
+    pub providers: Vec<Box<dyn Provider>>,
+    /// The outside world.
+    pub host: Box<dyn Host>,
+}

@@ -1,0 +1,349 @@
+//! The control thread: it sleeps until a peer calls, asks for an arena, or ends.
+
+use std::{
+    collections::VecDeque,
+    io,
+    os::fd::{AsFd, OwnedFd},
+    sync::{Arc, Weak, mpsc},
+    thread::JoinHandle,
+};
+
+use hashbrown::HashMap;
+use matchwire_core::{
+    Error,
+    provider::{Connection, EndpointId, LinkId, Mapping},
+};
+use rustix::{
+    buffer::spare_capacity,
+    event::{Timespec, epoll},
+    io::Errno,
+};
+
+use crate::{
+    handshake::{self, Call, Established, Port},
+    home::Home,
+    packet::Packet,
+    socket::{Name, Received, Socket},
+};
+
+pub(crate) enum Command {
+    Connect(EndpointId, Name),
+    Disconnect(LinkId),
+    Fetch(LinkId, u64),
+    Stop,
+}
+
+pub(crate) enum News {
+    Connected(Box<Connection>),
+    Unreachable(EndpointId, String),
+    Lost(LinkId, &'static str),
+    Arena(LinkId, u64, Option<Mapping>),
+}
+
+/// The keys in the epoll set. Any other is a line's number, with `PROCESS` for its pidfd.
+const COMMANDS: u64 = u64::MAX;
+const LISTENER: u64 = u64::MAX - 1;
+const PROCESS: u64 = 1 << 32;
+/// How long to leave a full listener, or a shortage of descriptors, before trying again.
+const RETRY: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
+/// The most packets that one wake-up takes from one socket.
+const BATCH: usize = 64;
+const GONE: &str = "it has closed its endpoint, or its process has ended";
+
+/// A socket to another endpoint. Its number is that of its link.
+struct Line {
+    socket: Socket,
+    process: Option<OwnedFd>,
+    peer: Option<EndpointId>,
+    stage: Stage,
+}
+
+enum Stage {
+    /// Accepted, and awaiting `Hello`.
+    Answering,
+    Calling(Call),
+    /// The peer's call crossed one that wins. It stays unanswered until the peer hangs up, since
+    /// hanging up here could reach the peer first and look like a failure.
+    Crossed,
+    /// The arena at the front has been asked for.
+    Open(Arc<Port>, VecDeque<u64>),
+    /// Reported as lost. Its number is in use until the core disconnects it.
+    Lost,
+}
+
+struct Control {
+    home: Arc<Home>,
+    epoll: OwnedFd,
+    listener: Socket,
+    /// Closed to make room, so that a caller can be told when descriptors have run out.
+    spare: Option<OwnedFd>,
+    lines: HashMap<u32, Line>,
+    vacant: Vec<u32>,
+    /// The line that is, or is to be, the connection with each peer.
+    by_peer: HashMap<EndpointId, u32>,
+    /// Calls that found the listener's queue full.
+    deferred: Vec<(EndpointId, Name)>,
+    news: mpsc::Sender<News>,
+}
+
+pub(crate) fn spawn(
+    home: Arc<Home>,
+    name: &Name,
+    commands: mpsc::Receiver<Command>,
+    news: mpsc::Sender<News>,
+) -> io::Result<JoinHandle<()>> {
+    let (epoll, listener) = (epoll::create(epoll::CreateFlags::CLOEXEC)?, Socket::listen(name)?);
+    let spare = Some(epoll.try_clone()?);
+    let (lines, vacant, by_peer, deferred) = Default::default();
+    let control = Control { home, epoll, listener, spare, lines, vacant, by_peer, deferred, news };
+    control.watch(&control.home.control, COMMANDS)?;
+    control.watch(&control.listener, LISTENER)?;
+    std::thread::Builder::new().name("matchwire-shm".to_owned()).spawn(move || {
+        // Signals are for the program's own threads.
+        let _ = nix::sys::signal::SigSet::all().thread_block();
+        control.run(&commands);
+    })
+}
+
+impl Control {
+    fn watch(&self, file: impl AsFd, key: u64) -> rustix::io::Result<()> {
+        epoll::add(&self.epoll, file, epoll::EventData::new_u64(key), epoll::EventFlags::IN)
+    }
+
+    /// Closing a descriptor is not enough while a forked child has a copy of it.
+    fn unwatch(&self, line: &Line) {
+        let _ = epoll::delete(&self.epoll, &line.socket);
+        let _ = line.process.as_ref().map(|process| epoll::delete(&self.epoll, process));
+    }
+
+    fn tell(&self, news: News) {
+        let _ = self.news.send(news);
+        self.home.ring();
+    }
+
+    fn run(mut self, commands: &mpsc::Receiver<Command>) {
+        // One event at a time, so that none can be about a line whose number has been used again.
+        let mut events = Vec::with_capacity(1);
+        loop {
+            let timeout = (!self.deferred.is_empty()).then_some(&RETRY);
+            let _ = epoll::wait(&self.epoll, spare_capacity(&mut events), timeout);
+            match events.pop().map(|event| event.data.u64()) {
+                Some(COMMANDS) => {
+                    self.home.control.clear();
+                    if commands.try_iter().any(|command| !self.obey(command)) {
+                        break;
+                    }
+                }
+                Some(LISTENER) => self.accept(),
+                Some(key) => self.read(key as u32, key & PROCESS != 0),
+                None => {}
+            }
+            for (peer, name) in std::mem::take(&mut self.deferred) {
+                self.connect(peer, name);
+            }
+        }
+        // Callers in the queue would wait for as long as a forked child kept the listener.
+        self.listener.shut_down();
+        while self.listener.accept().is_ok() {}
+    }
+
+    /// Returns false when it is time to stop.
+    fn obey(&mut self, command: Command) -> bool {
+        match command {
+            Command::Connect(peer, name) => self.connect(peer, name),
+            Command::Disconnect(link) => self.remove(link.0),
+            Command::Fetch(link, key) => {
+                if let Some(Line { socket, stage: Stage::Open(_, asked), .. }) =
+                    self.lines.get_mut(&link.0)
+                {
+                    asked.push_back(key);
+                    if asked.len() == 1 && socket.send(&Packet::Fetch(key).encode(), &[]).is_err() {
+                        self.fetched(link.0, None);
+                    }
+                }
+            }
+            Command::Stop => return false,
+        }
+        true
+    }
+
+    fn add(&mut self, socket: Socket) -> Result<u32, String> {
+        let process = socket.peer_process()?;
+        let number = self.vacant.pop().unwrap_or(self.lines.len() as u32);
+        let watched = self.watch(&socket, number.into()).and_then(|()| {
+            process
+                .as_ref()
+                .map_or(Ok(()), |process| self.watch(process, PROCESS | u64::from(number)))
+        });
+        self.lines.insert(number, Line { socket, process, peer: None, stage: Stage::Answering });
+        watched.map(|()| number).map_err(|cause| {
+            self.remove(number);
+            Error::system("watch a socket", cause).to_string()
+        })
+    }
+
+    fn remove(&mut self, number: u32) {
+        let Some(line) = self.lines.remove(&number) else { return };
+        self.unwatch(&line);
+        self.vacant.push(number);
+        if let Some(peer) = line.peer.filter(|peer| self.by_peer.get(peer) == Some(&number)) {
+            self.by_peer.remove(&peer);
+            let crossed = self.lines.iter().find(|(_, other)| other.peer == Some(peer));
+            if let Some((&crossed, _)) = crossed {
+                self.remove(crossed);
+            }
+        }
+    }
+
+    fn connect(&mut self, peer: EndpointId, name: Name) {
+        if self.by_peer.contains_key(&peer) {
+            return;
+        }
+        let socket = match Socket::connect(&name) {
+            Err(Errno::AGAIN) => return self.deferred.push((peer, name)),
+            Err(Errno::CONNREFUSED) => Err(GONE.to_owned()),
+            other => other.map_err(|cause| Error::system("open a socket", cause).to_string()),
+        };
+        let called = socket.and_then(|socket| self.add(socket)).and_then(|number| {
+            let call =
+                handshake::call(&self.home, &self.lines[&number].socket, LinkId(number), peer);
+            call.map(|call| self.assign(number, peer, Stage::Calling(call)))
+                .inspect_err(|_| self.remove(number))
+        });
+        if let Err(reason) = called {
+            self.tell(News::Unreachable(peer, reason));
+        }
+    }
+
+    /// Makes a line the connection with `peer`.
+    fn assign(&mut self, number: u32, peer: EndpointId, stage: Stage) {
+        let line = self.line(number);
+        (line.peer, line.stage) = (Some(peer), stage);
+        if let Some(loser) = self.by_peer.insert(peer, number).filter(|&other| other != number) {
+            self.remove(loser);
+        }
+    }
+
+    fn line(&mut self, number: u32) -> &mut Line {
+        self.lines.get_mut(&number).expect("the line is open")
+    }
+
+    fn accept(&mut self) {
+        match self.listener.accept() {
+            Ok(socket) => drop(self.add(socket)),
+            Err(Errno::AGAIN | Errno::CONNABORTED) => {}
+            Err(cause) => {
+                self.spare = None;
+                let refusal =
+                    Packet::Refusal(Error::system("accept a connection", cause).to_string());
+                match self.listener.accept() {
+                    Ok(socket) => drop(socket.send(&refusal.encode(), &[])),
+                    Err(_) => drop(rustix::thread::nanosleep(&RETRY)),
+                }
+                self.spare = self.epoll.try_clone().ok();
+            }
+        }
+    }
+
+    /// What a peer sent before it ended still counts, so the socket is read first in any case.
+    fn read(&mut self, number: u32, has_ended: bool) {
+        for _ in 0..BATCH {
+            let Some(line) = self.lines.get(&number) else { return };
+            match line.socket.receive() {
+                Ok(Some(received)) => match self.handle(number, received) {
+                    Ok(()) => continue,
+                    Err(reason) => return self.refuse(number, reason),
+                },
+                Ok(None) if !has_ended => return,
+                Ok(None) | Err(_) => return self.end(number, GONE.to_owned()),
+            }
+        }
+    }
+
+    fn handle(&mut self, number: u32, received: Received) -> Result<(), String> {
+        let (packet, files) = (Packet::decode(&received.bytes)?, received.files);
+        let (home, link) = (self.home.clone(), LinkId(number));
+        let line = self.line(number);
+        if received.lost_files && !matches!(packet, Packet::Arena(_)) {
+            return Err(Error::system("take a peer's descriptors", Errno::MFILE).to_string());
+        }
+        match (packet, &line.stage) {
+            (Packet::Hello(hello), Stage::Answering) => {
+                let peer = handshake::verify(&home, &hello)?;
+                let rival = self.by_peer.get(&peer).map(|rival| &self.lines[rival].stage);
+                if rival.is_none_or(|rival| {
+                    matches!(rival, Stage::Calling(_)) && peer < home.admission.id
+                }) {
+                    let made =
+                        handshake::answer(&home, &self.line(number).socket, link, &hello, files)?;
+                    self.open(made);
+                } else {
+                    let line = self.line(number);
+                    (line.peer, line.stage) = (Some(peer), Stage::Crossed);
+                }
+            }
+            (Packet::Welcome(welcome), Stage::Calling(_)) => {
+                if let Stage::Calling(call) = std::mem::replace(&mut line.stage, Stage::Answering) {
+                    self.open(call.complete(&home, link, &welcome, files)?);
+                }
+            }
+            (Packet::Refusal(reason), Stage::Calling(_)) => {
+                self.end(number, format!("it refused: {reason}"))
+            }
+            (Packet::Fetch(key), Stage::Open(..)) => {
+                let arena = home.exposed().get(&key).and_then(Weak::upgrade);
+                let (answer, file) =
+                    (Packet::Arena(key).encode(), arena.as_ref().map(|arena| arena.file()));
+                // The peer does without the arena if its descriptor cannot be passed.
+                let sent = line.socket.send(&answer, file.as_slice());
+                let _ = sent.or_else(|_| line.socket.send(&answer, &[]));
+            }
+            (Packet::Arena(key), Stage::Open(_, asked)) if asked.front() == Some(&key) => {
+                let mapping = files.first().and_then(|file| Mapping::open(file.as_fd(), 0).ok());
+                self.fetched(number, mapping);
+            }
+            _ => return Err("a packet came out of turn".to_owned()),
+        }
+        Ok(())
+    }
+
+    fn open(&mut self, (connection, port): Established) {
+        self.assign(connection.link.0, connection.peer, Stage::Open(port, VecDeque::new()));
+        self.tell(News::Connected(connection));
+    }
+
+    /// Reports on the arena that was asked for, and asks for the next.
+    fn fetched(&mut self, number: u32, mut mapping: Option<Mapping>) {
+        while let Line { socket, stage: Stage::Open(_, asked), .. } = self.line(number)
+            && let Some(key) = asked.pop_front()
+        {
+            let next = asked.front().map(|&key| socket.send(&Packet::Fetch(key).encode(), &[]));
+            self.tell(News::Arena(LinkId(number), key, mapping.take()));
+            if next.is_none_or(|sent| sent.is_ok()) {
+                break;
+            }
+        }
+    }
+
+    /// An open line ignores a bad packet: to report it lost would promise that its peer has stopped.
+    fn refuse(&mut self, number: u32, reason: String) {
+        let line = self.line(number);
+        if !matches!(line.stage, Stage::Open(..)) {
+            let _ = line.socket.send(&Packet::Refusal(reason.clone()).encode(), &[]);
+            self.end(number, reason);
+        }
+    }
+
+    fn end(&mut self, number: u32, reason: String) {
+        let Some(line) = self.lines.get_mut(&number) else { return };
+        let peer = line.peer.filter(|peer| self.by_peer.get(peer) == Some(&number));
+        if let Stage::Open(port, _) = std::mem::replace(&mut line.stage, Stage::Lost) {
+            self.unwatch(&self.lines[&number]);
+            return self.tell(News::Lost(LinkId(number), port.bury_peer()));
+        }
+        self.remove(number);
+        if let Some(peer) = peer {
+            self.tell(News::Unreachable(peer, reason));
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! What an endpoint's two threads share, and what it hands to every peer.
+
+use std::{
+    io,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+};
+
+use hashbrown::HashMap;
+use matchwire_core::{
+    Error, Result,
+    lane::{Doorbell, HOME_BYTES, Hub, NEWS},
+    provider::{Admission, Arena, Mapping, SharedFile},
+};
+use rustix::{
+    event::{EventfdFlags, eventfd},
+    thread::{MembarrierCommand, membarrier},
+};
+
+/// An eventfd, which stays readable from `raise` until `clear`.
+pub(crate) struct Alarm(pub(crate) OwnedFd);
+
+impl Alarm {
+    fn new() -> io::Result<Self> {
+        Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
+    }
+
+    /// It can fail only when it is raised already.
+    pub(crate) fn raise(&self) {
+        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+    }
+
+    pub(crate) fn clear(&self) {
+        let _ = rustix::io::read(&self.0, &mut [0; 8]);
+    }
+}
+
+impl AsFd for Alarm {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+pub(crate) struct Home {
+    pub(crate) admission: Admission,
+    /// The doorbell and the staging memory.
+    pub(crate) file: OwnedFd,
+    mapping: Arc<Mapping>,
+    /// Wakes the application's thread.
+    pub(crate) alarm: Alarm,
+    /// Wakes the control thread.
+    pub(crate) control: Alarm,
+    /// Whether this process both issues heavy barriers and is subject to those of its peers.
+    pub(crate) has_barrier: bool,
+    exposed: Mutex<HashMap<u64, Weak<Arena>>>,
+}
+
+fn heavy_barrier() -> bool {
+    membarrier(MembarrierCommand::GlobalExpedited).is_ok()
+}
+
+impl Home {
+    /// Registering for barriers is instant only while the process has one thread, so this comes
+    /// before the control thread is started.
+    pub(crate) fn create(admission: Admission, sleeps_often: bool) -> Result<Self> {
+        let SharedFile { file, mapping } = SharedFile::create("matchwire-home", HOME_BYTES)?;
+        let alarm = || Alarm::new().map_err(|cause| Error::system("create an eventfd", cause));
+        Ok(Self {
+            admission,
+            file,
+            mapping: Arc::new(mapping),
+            alarm: alarm()?,
+            control: alarm()?,
+            has_barrier: !sleeps_often
+                && membarrier(MembarrierCommand::RegisterGlobalExpedited).is_ok()
+                && heavy_barrier(),
+            exposed: Mutex::default(),
+        })
+    }
+
+    pub(crate) fn hub(&self) -> Hub {
+        Hub::new(self.mapping.clone(), if self.has_barrier { heavy_barrier } else { || true })
+    }
+
+    /// The arenas that peers may ask for, by id.
+    pub(crate) fn exposed(&self) -> MutexGuard<'_, HashMap<u64, Weak<Arena>>> {
+        self.exposed.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Tells the application's thread that there is news.
+    pub(crate) fn ring(&self) {
+        if Doorbell::in_home(&self.mapping).ring(NEWS) {
+            self.alarm.raise();
+        }
+    }
+}

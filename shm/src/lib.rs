@@ -1,0 +1,167 @@
+//! The shared-memory provider of `matchwire`.
+//!
+//! Frames never pass through here: the core drives the lanes that this provider sets up. Its
+//! control thread accepts connections, passes descriptors and notices deaths, whatever the
+//! application is doing.
+
+mod control;
+mod handshake;
+mod home;
+mod packet;
+mod socket;
+
+use std::{
+    os::fd::{AsFd, BorrowedFd},
+    sync::{Arc, Weak, mpsc},
+    thread::JoinHandle,
+};
+
+use control::{Command, News};
+use hashbrown::HashMap;
+use home::Home;
+use matchwire_core::{
+    Error, Result,
+    lane::Hub,
+    provider::{
+        Admission, Arena, EndpointId, Event, Limits, LinkId, Mapped, Mapping, Provider, Region,
+    },
+};
+use socket::Name;
+
+/// The most arenas of one peer that are mapped or asked for. Others are sent in frames.
+const MAX_ARENAS: usize = 4096;
+
+/// What is known of one of a peer's arenas.
+enum Foreign {
+    Asked,
+    Mapped(Mapping),
+    Refused,
+}
+
+/// One endpoint's shared-memory provider.
+pub struct Shm {
+    home: Arc<Home>,
+    name: Name,
+    commands: mpsc::Sender<Command>,
+    news: mpsc::Receiver<News>,
+    thread: Option<JoinHandle<()>>,
+    /// The arenas that the control thread has been told of.
+    exposed: HashMap<u64, Weak<Arena>>,
+    /// Each link's view of its peer's arenas.
+    links: HashMap<LinkId, HashMap<u64, Foreign>>,
+}
+
+impl Shm {
+    /// Starts to accept connections. An endpoint that `sleeps_often` has its peers use a fence for
+    /// each frame, which spares it a heavy barrier for each sleep.
+    pub fn open(admission: Admission, sleeps_often: bool) -> Result<Self> {
+        let (home, name) = (Arc::new(Home::create(admission, sleeps_often)?), Name::new()?);
+        let ((commands, inbox), (outbox, news)) = (mpsc::channel(), mpsc::channel());
+        let thread = control::spawn(home.clone(), &name, inbox, outbox)
+            .map_err(|cause| Error::system("start the shared-memory provider", cause))?;
+        let (exposed, links) = Default::default();
+        Ok(Self { home, name, commands, news, thread: Some(thread), exposed, links })
+    }
+
+    fn command(&self, command: Command) {
+        // The thread keeps its end until it is told to stop.
+        let _ = self.commands.send(command);
+        self.home.control.raise();
+    }
+}
+
+// SAFETY: the only pointers given out are those of mappings, which are dropped in `poll` and
+// `disconnect` alone.
+unsafe impl Provider for Shm {
+    fn name(&self) -> &'static str {
+        "shm"
+    }
+
+    fn limits(&self) -> Limits {
+        Limits::default()
+    }
+
+    fn address(&self) -> Vec<u8> {
+        bytemuck::bytes_of(&self.name).to_vec()
+    }
+
+    fn reaches(&self, address: &[u8]) -> bool {
+        bytemuck::try_from_bytes(address).is_ok_and(|name| self.name.is_neighbour(name))
+    }
+
+    fn connect(&mut self, peer: EndpointId, address: &[u8]) {
+        self.command(Command::Connect(peer, *bytemuck::from_bytes(address)));
+    }
+
+    fn disconnect(&mut self, link: LinkId) {
+        self.links.remove(&link);
+        self.command(Command::Disconnect(link));
+    }
+
+    fn poll(&mut self) -> Option<Event> {
+        // News of a link that has been disconnected comes before any of the next with its number.
+        self.news.try_iter().find_map(|news| match news {
+            News::Connected(connection) => {
+                self.links.insert(connection.link, HashMap::new());
+                Some(Event::Connected(connection))
+            }
+            News::Unreachable(peer, reason) => Some(Event::Unreachable(peer, reason)),
+            News::Lost(link, reason) => {
+                self.links.contains_key(&link).then(|| Event::Lost(link, reason.to_owned()))
+            }
+            News::Arena(link, key, mapping) => {
+                let arenas = self.links.get_mut(&link)?;
+                arenas.retain(|_, arena| match arena {
+                    Foreign::Asked => true,
+                    Foreign::Mapped(mapping) => !Arena::is_retired(mapping),
+                    Foreign::Refused => mapping.is_none(),
+                });
+                arenas.insert(key, mapping.map_or(Foreign::Refused, Foreign::Mapped));
+                Some(Event::Mapped(link))
+            }
+        })
+    }
+
+    fn hub(&mut self) -> Option<Hub> {
+        Some(self.home.hub())
+    }
+
+    fn expose(&mut self, arena: &Arc<Arena>) -> Option<Region> {
+        if !self.exposed.contains_key(&arena.id()) {
+            self.exposed.retain(|_, arena| arena.strong_count() > 0);
+            self.exposed.insert(arena.id(), Arc::downgrade(arena));
+            *self.home.exposed() = self.exposed.clone();
+        }
+        Some(Region { key: arena.id(), at: 0 })
+    }
+
+    fn map(&mut self, link: LinkId, key: u64) -> Mapped {
+        let Some(arenas) = self.links.get_mut(&link) else { return Mapped::No };
+        match arenas.get(&key) {
+            Some(Foreign::Mapped(mapping)) => Mapped::Ready(mapping.bytes()),
+            Some(Foreign::Asked) => Mapped::Pending,
+            Some(Foreign::Refused) => Mapped::No,
+            None if arenas.len() >= MAX_ARENAS => Mapped::No,
+            None => {
+                arenas.insert(key, Foreign::Asked);
+                self.command(Command::Fetch(link, key));
+                Mapped::Pending
+            }
+        }
+    }
+
+    fn arm(&mut self) {
+        self.home.alarm.clear();
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.home.alarm.as_fd())
+    }
+}
+
+impl Drop for Shm {
+    fn drop(&mut self) {
+        self.command(Command::Stop);
+        self.thread.take().map(JoinHandle::join);
+    }
+}

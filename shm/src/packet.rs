@@ -1,0 +1,86 @@
+//! What control threads say to each other: a kind, the wire version, and a body.
+
+use bytemuck::{Pod, Zeroable};
+use matchwire_core::provider::{EndpointId, Secret, WIRE_VERSION};
+
+/// One side's half of the handshake.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Greeting {
+    pub(crate) from: Id,
+    pub(crate) to: Id,
+    pub(crate) credit: u64,
+    pub(crate) bell: u32,
+    pub(crate) has_barrier: u32,
+    /// Chosen by the caller, and repeated in the answer.
+    pub(crate) nonce: [u8; 16],
+    pub(crate) proof: [u8; 32],
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Id([u64; 2]);
+
+impl From<EndpointId> for Id {
+    fn from(id: EndpointId) -> Self {
+        Self([id.job, id.rank.into()])
+    }
+}
+
+impl From<Id> for EndpointId {
+    fn from(Id([job, rank]): Id) -> Self {
+        Self { job, rank: rank as u32 }
+    }
+}
+
+impl Greeting {
+    /// It covers both names in order, so one side's proof cannot serve as the other's.
+    pub(crate) fn expected_proof(&self, secret: &Secret) -> blake3::Hash {
+        secret.prove(bytemuck::bytes_of(&Self { proof: [0; _], ..*self }))
+    }
+}
+
+pub(crate) enum Packet {
+    /// Comes with the caller's home and alarm, and the pair's memory.
+    Hello(Greeting),
+    /// Comes with the home and alarm of the one called.
+    Welcome(Greeting),
+    /// Its form is the same in every version.
+    Refusal(String),
+    Fetch(u64),
+    /// Comes with the arena's file, if there is such an arena.
+    Arena(u64),
+}
+
+impl Packet {
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        let (kind, body) = match self {
+            Self::Refusal(reason) => (0u32, reason.as_bytes()),
+            Self::Hello(greeting) => (1, bytemuck::bytes_of(greeting)),
+            Self::Welcome(greeting) => (2, bytemuck::bytes_of(greeting)),
+            Self::Fetch(key) => (3, bytemuck::bytes_of(key)),
+            Self::Arena(key) => (4, bytemuck::bytes_of(key)),
+        };
+        [bytemuck::bytes_of(&[kind, WIRE_VERSION]), body].concat()
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, String> {
+        fn read<T: Pod>(bytes: &[u8]) -> Result<T, String> {
+            bytemuck::try_pod_read_unaligned(bytes).map_err(|_| "a packet was malformed".to_owned())
+        }
+        let (head, body) = bytes.split_at(bytes.len().min(8));
+        match read::<[u32; 2]>(head)? {
+            [0, _] => {
+                Ok(Self::Refusal(String::from_utf8_lossy(body).replace(char::is_control, " ")))
+            }
+            [1, WIRE_VERSION] => read(body).map(Self::Hello),
+            [2, WIRE_VERSION] => read(body).map(Self::Welcome),
+            [3, WIRE_VERSION] => read(body).map(Self::Fetch),
+            [4, WIRE_VERSION] => read(body).map(Self::Arena),
+            [_, WIRE_VERSION] => Err("a packet was of an unknown kind".to_owned()),
+            [_, other] => Err(format!(
+                "the two sides speak wire versions {WIRE_VERSION} and {other}; use the same release"
+            )),
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! Unix sockets in the abstract namespace, which leave no file behind.
+
+use std::{
+    io::{self, IoSlice, IoSliceMut},
+    mem::MaybeUninit,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+};
+
+use bytemuck::{Pod, Zeroable};
+use matchwire_core::provider::random;
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use rustix::{
+    io::Errno,
+    net::{
+        self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
+        SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown, SocketAddrUnix,
+        SocketFlags, SocketType,
+    },
+    process::{self, Pid, PidfdFlags},
+};
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+const MAX_FILES: usize = 3;
+const MAX_BYTES: usize = 512;
+
+/// Where an endpoint listens.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Name {
+    /// The same for all processes that see the same abstract sockets.
+    machine: [u8; 16],
+    socket: [u8; 16],
+}
+
+impl Name {
+    pub(crate) fn new() -> matchwire_core::Result<Self> {
+        let mut machine = blake3::Hasher::new();
+        machine.update(&std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default());
+        let network = rustix::fs::stat("/proc/self/ns/net").map_or(0, |namespace| namespace.st_ino);
+        machine.update(&network.to_le_bytes());
+        let mut name = Self { machine: [0; _], socket: random()? };
+        machine.finalize_xof().fill(&mut name.machine);
+        Ok(name)
+    }
+
+    pub(crate) fn is_neighbour(&self, other: &Self) -> bool {
+        self.machine == other.machine
+    }
+
+    fn address(&self) -> rustix::io::Result<SocketAddrUnix> {
+        SocketAddrUnix::new_abstract_name(
+            format!("matchwire-{}", hex::encode(self.socket)).as_bytes(),
+        )
+    }
+}
+
+/// One packet, with the descriptors that came with it.
+pub(crate) struct Received {
+    pub(crate) bytes: Vec<u8>,
+    pub(crate) files: Vec<OwnedFd>,
+    /// Whether descriptors were dropped, for want of room for them in this process.
+    pub(crate) lost_files: bool,
+}
+
+/// A socket that never blocks.
+pub(crate) struct Socket(OwnedFd);
+
+impl Socket {
+    fn new() -> rustix::io::Result<Self> {
+        net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None).map(Self)
+    }
+
+    pub(crate) fn listen(name: &Name) -> io::Result<Self> {
+        let socket = Self::new()?;
+        net::bind(&socket, &name.address()?)?;
+        net::listen(&socket, i32::MAX)?;
+        Ok(socket)
+    }
+
+    pub(crate) fn accept(&self) -> rustix::io::Result<Self> {
+        net::accept_with(self, FLAGS).map(Self)
+    }
+
+    /// Fails with `EAGAIN` while the listener's queue is full.
+    pub(crate) fn connect(name: &Name) -> rustix::io::Result<Self> {
+        let socket = Self::new()?;
+        net::connect(&socket, &name.address()?)?;
+        Ok(socket)
+    }
+
+    /// Checks that the other end is of this user, and returns a descriptor that is readable once
+    /// its process has ended. The socket alone would stay open in a child that it had forked.
+    ///
+    /// There is none if the process is in another namespace, or the call is forbidden.
+    pub(crate) fn peer_process(&self) -> Result<Option<OwnedFd>, &'static str> {
+        let peer = getsockopt(self, PeerCredentials).map_err(|_| "its user is not known")?;
+        if peer.uid() != process::geteuid().as_raw() {
+            return Err("the two processes belong to different users");
+        }
+        match Pid::from_raw(peer.pid()).map(|pid| process::pidfd_open(pid, PidfdFlags::empty())) {
+            Some(Err(Errno::SRCH)) => Err("its process has ended"),
+            process => Ok(process.and_then(Result::ok)),
+        }
+    }
+
+    pub(crate) fn send(&self, bytes: &[u8], files: &[BorrowedFd<'_>]) -> rustix::io::Result<()> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if !files.is_empty() {
+            control.push(SendAncillaryMessage::ScmRights(files));
+        }
+        net::sendmsg(self, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL).map(drop)
+    }
+
+    /// The next packet, `Ok(None)` if there is none yet, or an error once there will be no more.
+    pub(crate) fn receive(&self) -> rustix::io::Result<Option<Received>> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
+        let (mut control, mut bytes) = (RecvAncillaryBuffer::new(&mut space), vec![0; MAX_BYTES]);
+        let mut attempt = || {
+            let into = &mut [IoSliceMut::new(&mut bytes)];
+            net::recvmsg(self, into, &mut control, RecvFlags::CMSG_CLOEXEC)
+        };
+        // A reset is reported once, ahead of the packets that came before it.
+        let message =
+            match attempt().or_else(|e| if e == Errno::CONNRESET { attempt() } else { Err(e) }) {
+                Err(Errno::AGAIN) => return Ok(None),
+                Ok(message) if message.bytes == 0 => return Err(Errno::PIPE),
+                other => other?,
+            };
+        bytes.truncate(message.bytes);
+        let files = control.drain().flat_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(files) => files.collect(),
+            _ => Vec::new(),
+        });
+        let lost_files = message.flags.contains(ReturnFlags::CTRUNC);
+        Ok(Some(Received { bytes, files: files.collect(), lost_files }))
+    }
+
+    /// Ends it even if a forked child has a copy.
+    pub(crate) fn shut_down(&self) {
+        let _ = net::shutdown(self, Shutdown::Both);
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        self.shut_down();
+    }
+}

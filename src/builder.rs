@@ -1,0 +1,127 @@
+//! Opens an endpoint: its settings, its providers and its job.
+
+use std::{fmt, io::Write, sync::Once};
+
+use matchwire_core::{
+    provider::{Admission, Budget, EndpointId, Provider, Secret, random},
+    setup::{Config, Directory, Setup, WaitMode},
+};
+use matchwire_shm::Shm;
+
+use crate::{Endpoint, Error, ErrorKind, Group, Result, host::System, pmi::Pmi, settings::Values};
+
+type Opener = fn(&Admission, &Config) -> Result<Box<dyn Provider>>;
+
+/// The providers, best first.
+const PROVIDERS: &[(&str, Opener)] = &[("shm", |admission, config| {
+    Ok(Box::new(Shm::open(admission.clone(), config.wait == WaitMode::Sleep)?))
+})];
+
+/// Opens an endpoint with [settings](crate::SETTINGS) that override those of the environment.
+///
+/// ```
+/// let (ep, world) = matchwire::Builder::new().set("eager_limit", "64 KiB").init()?;
+/// # Ok::<(), matchwire::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Builder {
+    settings: Vec<(String, String)>,
+    secret: Option<Secret>,
+}
+
+impl Builder {
+    /// A builder with nothing set.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Gives a setting a value. A bad name or value is reported when the endpoint is opened.
+    pub fn set(mut self, name: &str, value: impl fmt::Display) -> Self {
+        self.settings.push((name.to_owned(), value.to_string()));
+        self
+    }
+
+    /// What another endpoint must know in order to connect. By default it is random, and known only
+    /// to the ranks of the job.
+    pub fn secret(self, secret: impl AsRef<[u8]>) -> Self {
+        Self { secret: Some(Secret::new(secret.as_ref())), ..self }
+    }
+
+    /// Joins the job that a launcher started this process in, or else forms a job of one rank. A
+    /// process joins its job once.
+    pub fn init(self) -> Result<(Endpoint, Group)> {
+        let values = self.values()?;
+        let Some(mut pmi) = Pmi::join()? else { return self.alone(values) };
+        let (seed, rank, size) = (pmi.agree_on(random()?)?, pmi.rank, pmi.size);
+        self.assemble(values, seed, rank, size, Some(Box::new(pmi)))
+    }
+
+    /// Opens an endpoint that belongs to no job. It meets others that have the same
+    /// [`secret`](Self::secret) through [`Endpoint::connect`].
+    pub fn open(self) -> Result<Endpoint> {
+        let values = self.values()?;
+        Ok(self.alone(values)?.0)
+    }
+
+    /// Reports a bad setting, here or in the environment, without opening anything.
+    pub fn check(&self) -> Result<()> {
+        self.values().map(drop)
+    }
+
+    /// The core's share of the settings.
+    #[doc(hidden)]
+    pub fn config(&self) -> Result<Config> {
+        Ok(self.values()?.config)
+    }
+
+    fn values(&self) -> Result<Values> {
+        static WARNED: Once = Once::new();
+        let mut warnings = Vec::new();
+        let values =
+            Values::resolve(std::env::vars_os(), &self.settings, |text| warnings.push(text));
+        WARNED.call_once(|| {
+            for warning in warnings {
+                let _ = std::io::stderr()
+                    .write_all(format!("matchwire: warning: {warning}\n").as_bytes());
+            }
+        });
+        let values = values?;
+        match &values.provider {
+            Some(wanted) if PROVIDERS.iter().all(|(name, _)| name != wanted) => {
+                let names = PROVIDERS.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
+                let text = format_args!(
+                    "the provider {wanted:?} is unavailable: MATCHWIRE_PROVIDER accepts auto or {names}"
+                );
+                Err(Error::new(ErrorKind::Unavailable, text))
+            }
+            _ => Ok(values),
+        }
+    }
+
+    fn alone(self, values: Values) -> Result<(Endpoint, Group)> {
+        self.assemble(values, random()?, 0, 1, None)
+    }
+
+    /// `seed` is random, and the same for all the ranks of a job.
+    fn assemble(
+        self,
+        Values { config, provider }: Values,
+        seed: [u8; 40],
+        rank: u32,
+        size: u32,
+        directory: Option<Box<dyn Directory>>,
+    ) -> Result<(Endpoint, Group)> {
+        let (job, secret) = seed.split_first_chunk().expect("the seed is longer than a job's id");
+        let admission = Admission {
+            id: EndpointId { job: u64::from_le_bytes(*job), rank },
+            secret: self.secret.unwrap_or_else(|| Secret::new(secret)),
+            budget: Budget::new(config.unexpected_budget),
+        };
+        let wanted =
+            PROVIDERS.iter().filter(|(name, _)| provider.as_ref().is_none_or(|only| only == name));
+        let providers = wanted.map(|(_, open)| open(&admission, &config)).collect::<Result<_>>()?;
+        let host = Box::new(System::default());
+        Endpoint::open(Setup { config, admission, size, directory, providers, host })
+    }
+}

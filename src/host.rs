@@ -1,0 +1,42 @@
+//! The real clock and scheduler.
+
+use std::time::{Duration, Instant};
+
+use matchwire_core::{provider::Provider, setup::Host};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+/// The longest sleep on a provider that cannot end one.
+const NAP: Duration = Duration::from_millis(1);
+
+#[derive(Default)]
+pub(crate) struct System {
+    /// Always empty between sleeps, and kept for its memory.
+    descriptors: Vec<PollFd<'static>>,
+}
+
+/// An empty vector in the same allocation.
+fn recycle<'b>(mut descriptors: Vec<PollFd<'_>>) -> Vec<PollFd<'b>> {
+    descriptors.clear();
+    descriptors.into_iter().map(|_| unreachable!()).collect()
+}
+
+impl Host for System {
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    fn yield_now(&mut self) {
+        std::thread::yield_now();
+    }
+
+    fn sleep(&mut self, providers: &[Box<dyn Provider>], timeout: Option<Duration>) {
+        let mut descriptors = recycle(std::mem::take(&mut self.descriptors));
+        let files = providers.iter().filter_map(|provider| provider.descriptor());
+        descriptors.extend(files.map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN)));
+        let nap = (descriptors.len() < providers.len()).then_some(NAP);
+        let timeout = timeout.into_iter().chain(nap).min();
+        // Whatever ends the sleep, the caller looks again.
+        let _ = poll(&mut descriptors, timeout.and_then(|t| Timespec::try_from(t).ok()).as_ref());
+        self.descriptors = recycle(descriptors);
+    }
+}

@@ -1,0 +1,50 @@
+//! Tagged messaging between processes that is fast, safe, and does not hang when a peer dies.
+//!
+//! ```
+//! use matchwire::Match;
+//!
+//! let (mut ep, world) = matchwire::init()?;
+//! let next = world.peer((world.rank() + 1) % world.size());
+//! ep.send(next, 7, &[1.0f64, 2.0])?;
+//!
+//! let mut values = [0.0f64; 2];
+//! let envelope = ep.recv(Match::tag(7), &mut values)?;
+//! assert_eq!((values, envelope.len()), ([1.0, 2.0], 16));
+//! # Ok::<(), matchwire::Error>(())
+//! ```
+//!
+//! Start it with `matchwire run -n 4 PROGRAM`. [`Endpoint`] lists the ways to run an [`Op`], and
+//! [`SETTINGS`] what can be tuned.
+
+#![deny(unsafe_code)]
+
+mod builder;
+mod host;
+#[cfg(doctest)]
+mod misuse;
+mod pmi;
+mod settings;
+
+pub use builder::Builder;
+pub use matchwire_core::{
+    Address, Buf, Buffer, Cells, Channel, Claim, Completion, Deadline, Endpoint, Envelope, Error,
+    ErrorKind, Fresh, Gather, Group, Layout, Level, MAX_OPEN_SENDS, MAX_OPERATIONS, Match, Op,
+    OpId, OwnedBuffer, Peer, Prepared, Refused, Result, Scatter, Scope, Shaped, SharedBuf, Sink,
+    Source, Tag, Ticket, Undelivered, action,
+};
+pub use settings::{SETTINGS, Setting, parse_size};
+
+/// Joins the job that a launcher started this process in, or else forms a job of one rank. Settings
+/// come from the environment; [`Builder`] can override them.
+pub fn init() -> Result<(Endpoint, Group)> {
+    Builder::new().init()
+}
+
+/// Whether a launcher started this process, so that [`init`] would join its job.
+pub fn is_launched() -> bool {
+    pmi::is_offered()
+}
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

@@ -1,0 +1,1 @@
+//! Misuse of buffers that must not compile.

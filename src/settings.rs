@@ -1,0 +1,277 @@
+//! The one table of settings, and how their values are read.
+
+use std::{ffi::OsString, fmt, time::Duration};
+
+use matchwire_core::setup::{Config, WaitMode};
+
+use crate::{Error, ErrorKind, Result};
+
+const PREFIX: &str = "MATCHWIRE_";
+
+/// The values of all the settings.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Values {
+    pub(crate) config: Config,
+    /// `None` leaves the choice to the library.
+    pub(crate) provider: Option<String>,
+}
+
+/// One row of [`SETTINGS`].
+#[derive(Clone, Copy)]
+pub struct Setting {
+    name: &'static str,
+    default: &'static str,
+    accepts: &'static str,
+    meaning: &'static str,
+    apply: fn(&mut Values, &str) -> Option<()>,
+}
+
+const SIZE: &str = "a size, such as 4096, 64k or 1.5 MiB";
+const TIME: &str = "a time with its unit, such as 500ms or 2s";
+
+/// Every setting. Each is given by [`Builder::set`](crate::Builder::set), or else by the variable
+/// `MATCHWIRE_` followed by its name in capitals.
+pub const SETTINGS: &[Setting] = &[
+    Setting {
+        name: "provider",
+        default: "auto",
+        accepts: "auto, or the name of a provider: shm",
+        meaning: "The only provider to use. One that is unavailable is an error.",
+        apply: |values, text| {
+            values.provider = Some(text.to_lowercase()).filter(|name| name != "auto");
+            (!text.is_empty()).then_some(())
+        },
+    },
+    Setting {
+        name: "eager_limit",
+        default: "16 KiB",
+        accepts: SIZE,
+        meaning: "The longest message that is sent without waiting for its receive.",
+        apply: |values, text| size(text).map(|bytes| values.config.eager_limit = bytes),
+    },
+    Setting {
+        name: "unexpected_budget",
+        default: "64 MiB",
+        accepts: SIZE,
+        meaning: "The memory for messages that arrive before their receive, from all peers together.",
+        apply: |values, text| size(text).map(|bytes| values.config.unexpected_budget = bytes),
+    },
+    Setting {
+        name: "wait",
+        default: "auto",
+        accepts: "auto, spin or sleep",
+        meaning: "How a wait passes the time. auto spins, then yields, then sleeps.",
+        apply: |values, text| {
+            values.config.wait = match &*text.to_lowercase() {
+                "auto" => WaitMode::Auto,
+                "spin" => WaitMode::Spin,
+                "sleep" => WaitMode::Sleep,
+                _ => return None,
+            };
+            Some(())
+        },
+    },
+    Setting {
+        name: "grace",
+        default: "5s",
+        accepts: TIME,
+        meaning: "How long a peer may ignore the cancellation of a borrowed buffer before it is disconnected.",
+        apply: |values, text| time(text).map(|time| values.config.grace = time),
+    },
+    Setting {
+        name: "linger",
+        default: "10s",
+        accepts: TIME,
+        meaning: "How long a dropped endpoint waits for its open sends.",
+        apply: |values, text| time(text).map(|time| values.config.linger = time),
+    },
+];
+
+/// Reads a number of bytes as the settings do: `4096`, `64k`, `64 KB`, `1.5 MiB`. Every unit is a
+/// power of 1024, in any case.
+pub fn parse_size(text: &str) -> Result<usize> {
+    let refusal = || Error::new(ErrorKind::InvalidInput, format_args!("{text:?} is not {SIZE}"));
+    size(text).ok_or_else(refusal)
+}
+
+fn size(text: &str) -> Option<usize> {
+    let text = text.trim();
+    let bytes = parse_size::Config::new().with_binary().parse_size(text).ok()?;
+    // A fraction without a unit is more likely a thousands separator than a part of a byte.
+    let is_ambiguous =
+        text.contains('.') && text.trim_end_matches(['b', 'B']).trim().parse::<f64>().is_ok();
+    isize::try_from(bytes).ok().filter(|_| !is_ambiguous).map(|bytes| bytes as usize)
+}
+
+fn time(text: &str) -> Option<Duration> {
+    humantime::parse_duration(&text.to_lowercase()).ok()
+}
+
+impl Setting {
+    /// Its name for [`Builder::set`](crate::Builder::set).
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+
+    /// Its environment variable.
+    pub fn variable(&self) -> String {
+        format!("{PREFIX}{}", self.name.to_uppercase())
+    }
+
+    /// Its value when none is given.
+    pub fn default_value(&self) -> &'static str {
+        self.default
+    }
+
+    /// The values that it takes, in words.
+    pub fn accepts(&self) -> &'static str {
+        self.accepts
+    }
+
+    /// What it does.
+    pub fn meaning(&self) -> &'static str {
+        self.meaning
+    }
+
+    fn set(&self, values: &mut Values, label: &str, text: &str) -> Result<()> {
+        (self.apply)(values, text.trim()).ok_or_else(|| {
+            let text = format_args!("{label} is {text:?}, but it accepts {}", self.accepts);
+            Error::new(ErrorKind::InvalidSetting, text)
+        })
+    }
+}
+
+impl fmt::Debug for Setting {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Setting({})", self.name)
+    }
+}
+
+/// The setting that is named, in any of the ways that people write it, or else the nearest.
+fn find(name: &str) -> Result<&'static Setting, &'static Setting> {
+    let name = name.trim().to_lowercase().replace(['-', ' '], "_");
+    let name = name.strip_prefix("matchwire_").unwrap_or(&name);
+    let likeness = |setting: &Setting| match setting.name.contains(name) {
+        true => 1.0,
+        false => strsim::normalized_damerau_levenshtein(setting.name, name),
+    };
+    SETTINGS.iter().find(|setting| setting.name == name).ok_or_else(|| {
+        SETTINGS.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or(&SETTINGS[0])
+    })
+}
+
+impl Values {
+    /// The defaults, overridden by the environment and then by what the program `chose`. A variable
+    /// that is empty counts as unset.
+    pub(crate) fn resolve(
+        environment: impl Iterator<Item = (OsString, OsString)>,
+        chosen: &[(String, String)],
+        mut warn: impl FnMut(String),
+    ) -> Result<Self> {
+        let mut values = Self::default();
+        for setting in SETTINGS {
+            setting.set(&mut values, setting.name, setting.default)?;
+        }
+        for (variable, text) in environment {
+            let (variable, text) = (variable.to_string_lossy(), text.to_string_lossy());
+            match variable.starts_with(PREFIX).then(|| find(&variable)) {
+                Some(Ok(setting)) if !text.trim().is_empty() => {
+                    setting.set(&mut values, &variable, &text)?
+                }
+                Some(Err(near)) => {
+                    warn(format!("{variable} is not a setting; did you mean {}?", near.variable()));
+                }
+                _ => {}
+            }
+        }
+        for (name, text) in chosen {
+            let setting = find(name).map_err(|near| {
+                let text = format_args!("{name:?} is not a setting; did you mean {}?", near.name);
+                Error::new(ErrorKind::InvalidSetting, text)
+            })?;
+            setting.set(&mut values, &format!("the setting {}", setting.name), text)?;
+        }
+        Ok(values)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn resolve(
+        environment: &[(&str, &str)],
+        chosen: &[(&str, &str)],
+    ) -> (Result<Values>, Vec<String>) {
+        let environment = environment.iter().map(|&(name, text)| (name.into(), text.into()));
+        let chosen: Vec<_> =
+            chosen.iter().map(|&(name, text)| (name.into(), text.into())).collect();
+        let mut warnings = vec![];
+        (Values::resolve(environment, &chosen, |warning| warnings.push(warning)), warnings)
+    }
+
+    #[test]
+    fn sizes_are_read_as_people_type_them() {
+        for text in ["65536", "64k", "64K", " 64 KiB ", "64kb", "64 KB", "0.0625M", "65_536"] {
+            assert_eq!(size(text), Some(65536), "{text}");
+        }
+        for text in ["", "-1", "64q", "k", "65.536", "65,536", "99999999 TiB", "1e30"] {
+            assert_eq!(size(text), None, "{text}");
+        }
+    }
+
+    #[test]
+    fn times_need_a_unit() {
+        for text in ["1500ms", "1.5s", "1s 500ms", "1.5 S", "1.5 seconds"] {
+            assert_eq!(time(text), Some(Duration::from_millis(1500)), "{text}");
+        }
+        assert_eq!((time("0"), time("5")), (Some(Duration::ZERO), None));
+    }
+
+    #[test]
+    fn the_builder_overrides_the_environment_which_overrides_the_defaults() {
+        let environment = [
+            ("MATCHWIRE_EAGER_LIMIT", "1k"),
+            ("MATCHWIRE_WAIT", " Sleep "),
+            ("MATCHWIRE_GRACE", ""),
+        ];
+        let config = resolve(&environment, &[("Eager-Limit", "2k")]).0.unwrap().config;
+        assert_eq!((config.eager_limit, config.wait), (2048, WaitMode::Sleep));
+        assert_eq!(config.grace, Duration::from_secs(5));
+    }
+
+    #[test]
+    fn a_bad_value_names_the_variable_and_what_it_accepts() {
+        let error = resolve(&[("MATCHWIRE_WAIT", "busy")], &[]).0.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidSetting);
+        assert_eq!(
+            error.to_string(),
+            r#"MATCHWIRE_WAIT is "busy", but it accepts auto, spin or sleep"#
+        );
+    }
+
+    #[test]
+    fn an_unknown_name_gets_the_nearest_real_one() {
+        let (values, warnings) = resolve(
+            &[("MATCHWIRE_EAGRE_LIMT", "1"), ("MATCHWIRE_BUDGET", "1"), ("PATH", "/")],
+            &[],
+        );
+        assert!(values.is_ok());
+        assert_eq!(warnings.len(), 2);
+        assert!(warnings[0].ends_with("MATCHWIRE_EAGER_LIMIT?"), "{warnings:?}");
+        assert!(warnings[1].ends_with("MATCHWIRE_UNEXPECTED_BUDGET?"), "{warnings:?}");
+        assert!(resolve(&[], &[("lingre", "1s")]).0.unwrap_err().to_string().ends_with("linger?"));
+    }
+
+    #[test]
+    fn the_manual_has_every_row() {
+        let manual =
+            std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/settings.md"))
+                .unwrap();
+        for setting in SETTINGS {
+            let row =
+                format!("| `{}` | {} | {} |", setting.variable(), setting.default, setting.meaning);
+            assert!(manual.contains(&row), "{row}");
+        }
+    }
+}
