@@ -68,7 +68,9 @@ impl Server {
                 return Effect::None;
             }
             "abort" => {
-                return Effect::Abort(field("exitcode").parse::<i32>().map_or(1, |code| code as u8));
+                return Effect::Abort(
+                    field("exitcode").parse::<i32>().map_or(1, |code| code as u8),
+                );
             }
             "finalize" => "finalize_ack rc=0".to_owned(),
             _ => "error rc=1 msg=the_command_is_not_supported".to_owned(),

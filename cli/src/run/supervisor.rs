@@ -43,10 +43,12 @@ struct Rank {
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
     Running,
-    /// A rank has failed, and the others are asked to end at this moment.
+    /// A rank failed at this moment.
     Settling(Instant),
-    /// They have been asked, and are killed at this moment.
+    /// The others have been asked to end, and are killed at this moment.
     Ending(Instant),
+    /// The ranks have been interrupted twice, and are killed at this moment.
+    Insisting(Instant),
     Over,
 }
 
@@ -142,12 +144,8 @@ impl Job {
             self.ranks.iter().enumerate().filter_map(|(n, rank)| Some((n, rank.socket.as_ref()?)));
         let mut files = vec![PollFd::new(orders, PollFlags::IN), PollFd::new(exits, PollFlags::IN)];
         files.extend(sockets.clone().map(|(_, socket)| PollFd::new(socket, PollFlags::IN)));
-        let timeout = match self.phase {
-            Phase::Settling(end) | Phase::Ending(end) => {
-                Timespec::try_from(end.saturating_duration_since(Instant::now())).ok()
-            }
-            Phase::Running | Phase::Over => None,
-        };
+        let left = self.end_of_phase().map(|end| end.saturating_duration_since(Instant::now()));
+        let timeout = left.and_then(|left| Timespec::try_from(left).ok());
         let _ = poll(&mut files, timeout.as_ref());
         let mut ready: Vec<_> =
             sockets.zip(&files[2..]).filter(|(_, file)| !file.revents().is_empty()).collect();
@@ -217,14 +215,12 @@ impl Job {
 
     fn fail(&mut self, rank: usize, cause: Cause) {
         let failure = Failure { rank, cause, order: self.leave(rank) };
-        if matches!(self.phase, Phase::Running | Phase::Settling(_)) {
+        if !matches!(self.phase, Phase::Ending(_) | Phase::Over) {
             self.failures.push(failure);
             if self.keep_going {
                 complain(failure);
             } else if self.phase == Phase::Running {
-                // Ranks that were interrupted may be tidying up, and get the time for it.
-                self.phase =
-                    Phase::Settling(Instant::now() + if self.interrupted { GRACE } else { SETTLE });
+                self.phase = Phase::Settling(Instant::now());
             }
         }
     }
@@ -239,19 +235,35 @@ impl Job {
             && std::mem::replace(&mut self.interrupted, true)
             && self.phase == Phase::Running
         {
-            self.phase = Phase::Settling(Instant::now() + GRACE);
+            self.phase = Phase::Insisting(Instant::now() + GRACE);
+        }
+    }
+
+    fn end_of_phase(&self) -> Option<Instant> {
+        match self.phase {
+            Phase::Settling(start) => {
+                // A rank that left before the one that failed may yet turn out to be the cause, and
+                // ranks that were interrupted may be tidying up.
+                let first = self.failures.iter().map(|failure| failure.order).min();
+                let is_suspect =
+                    |rank: &Rank| rank.pid.and(rank.order).is_some() && rank.order < first;
+                let patient = self.interrupted || self.ranks.iter().any(is_suspect);
+                Some(start + if patient { GRACE } else { SETTLE })
+            }
+            Phase::Ending(end) | Phase::Insisting(end) => Some(end),
+            Phase::Running | Phase::Over => None,
         }
     }
 
     fn move_on(&mut self) {
         match self.phase {
-            Phase::Settling(end) if Instant::now() >= end && self.failures.is_empty() => {
+            _ if self.end_of_phase().is_none_or(|end| Instant::now() < end) => {}
+            Phase::Settling(_) => self.end_ranks(),
+            Phase::Insisting(_) => {
                 self.signal(Signal::KILL);
                 self.phase = Phase::Running;
             }
-            Phase::Settling(end) if Instant::now() >= end => self.end_ranks(),
-            Phase::Ending(end) if Instant::now() >= end => self.phase = Phase::Over,
-            _ => {}
+            _ => self.phase = Phase::Over,
         }
     }
 

@@ -1,0 +1,79 @@
+//! `matchwire bench`.
+
+use serde_json::{Value, json};
+
+use super::*;
+
+fn lines(ended: Ended) -> Vec<Value> {
+    assert!(ended.status.success(), "{ended:?}");
+    ended.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+#[test]
+fn every_test_verifies_and_prints_its_fields() {
+    for (test, text, arg, unit, memory) in [
+        ("latency", "0", 0, "ns", "heap"),
+        ("latency", "64 KiB", 65536, "ns", "registered"),
+        ("rate", "9", 9, "Mmsg/s", "registered"),
+        ("bandwidth", "20k", 20480, "GB/s", "heap"),
+        ("posted", "100", 100, "ns", "heap"),
+        ("posted-any", "100", 100, "ns", "heap"),
+        ("unexpected", "100", 100, "ns", "heap"),
+    ] {
+        let options =
+            ["--ranks", "3", "--provider", "shm", "--memory", memory, "--verify", "--json"];
+        let line = lines(output(&[&["bench", test, text][..], &options].concat())).remove(0);
+        let fields = ["test", "arg", "ranks", "unit", "provider", "memory", "format"]
+            .map(|field| &line[field]);
+        assert_eq!(json!(fields), json!([test, arg, 3, unit, "shm", memory, 1]));
+        assert!(line["value"].as_f64().unwrap() > 0.0);
+    }
+}
+
+#[test]
+fn it_joins_the_job_of_a_launcher_and_sweeps() {
+    let program = env!("CARGO_BIN_EXE_matchwire");
+    let lines = lines(output(&["run", "-n", "2", program, "bench", "posted", "--json"]));
+    assert!(
+        lines
+            .iter()
+            .map(|line| line["arg"].as_u64().unwrap())
+            .eq([1, 10, 100, 1000, 10_000, 100_000])
+    );
+    let ended = output(&["run", "-n", "2", program, "bench", "--ranks", "3"]);
+    assert!(ended.stderr.contains("--ranks is 3, but the launcher started 2"), "{ended:?}");
+}
+
+#[test]
+fn what_cannot_be_measured_is_an_error() {
+    for (arguments, complaint) in [
+        (&["bench", "--provider", "carrier-pigeon"][..], "\"carrier-pigeon\" is unavailable"),
+        (&["bench", "latency", "lots"], "is not a size"),
+        (&["bench", "latency", "4000T"], "MiB of memory"),
+        (&["bench", "posted", "1G"], "depth must be less"),
+        (&["bench", "--ranks", "1"], "--ranks"),
+    ] {
+        let ended = output(arguments);
+        assert!(
+            !ended.status.success() && ended.stdout.is_empty() && ended.stderr.contains(complaint),
+            "{ended:?}"
+        );
+    }
+}
+
+#[test]
+fn variables_are_checked() {
+    let with = |name, value| {
+        Running::start(matchwire().args(["bench", "latency", "8"]).env(name, value)).finish()
+    };
+    let ended = with("MATCHWIRE_EAGER_LIMIT", "plenty");
+    assert!(
+        !ended.status.success() && ended.stderr.contains("MATCHWIRE_EAGER_LIMIT is \"plenty\""),
+        "{ended:?}"
+    );
+    let ended = with("MATCHWIRE_WIAT", "spin");
+    assert!(
+        ended.status.success() && ended.stderr.contains("did you mean MATCHWIRE_WAIT?"),
+        "{ended:?}"
+    );
+}

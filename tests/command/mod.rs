@@ -1,0 +1,10 @@
+//! The `matchwire` command, as a user runs it.
+
+mod bench;
+mod run;
+
+use crate::harness::processes::{Ended, Running, matchwire};
+
+fn output(arguments: &[&str]) -> Ended {
+    Running::start(matchwire().args(arguments).stdin(std::process::Stdio::null())).finish()
+}

@@ -1,0 +1,155 @@
+//! The kinds of memory that a message can leave and enter.
+
+use std::io::{IoSlice, IoSliceMut};
+
+use matchwire::{Cells, ErrorKind, Fresh, Gather, Layout, Match, Op, Scatter};
+
+use crate::harness::*;
+
+on_every_provider! {
+    registered_and_ordinary_memory_mix_at_every_size: Job::of(2),
+    gathered_slices_scatter_at_other_boundaries: Job::of(2),
+    a_strided_source_lands_in_a_different_layout: Job::of(2),
+    interleaved_columns_of_one_grid_are_sent_and_received_at_once: Job::of(3),
+    a_layout_that_does_not_fit_or_overlaps_is_refused: Job::of(1),
+    a_fresh_buffer_has_the_length_and_type_asked_for: Job::of(2),
+    a_frozen_buffer_feeds_many_sends_and_thaws: Job::of(3),
+    memory_allocated_again_sends_its_new_contents: Job::of(2).seeds(2),
+}
+
+fn registered_and_ordinary_memory_mix_at_every_size(mut r: Rank) {
+    for (mark, len) in (0..).zip(SIZES) {
+        let mut whole = r.registered(&[&[0; 3][..], &pattern(len, mark)].concat());
+        let (source, mut sink) = (whole.split_off(3).unwrap(), r.ep.alloc(len).unwrap());
+        let (plain, mut plain_sink) = (pattern(len, mark), vec![0u8; len]);
+        r.ep.send_recv(Op::send(r.other, 1, &source), Op::recv(r.from(1), &mut plain_sink))
+            .unwrap();
+        assert!(plain_sink == plain);
+        r.ep.send_recv(Op::send(r.other, 1, &plain), Op::recv(r.from(1), &mut sink)).unwrap();
+        assert!(sink[..] == plain);
+        // One way at a time, so that the sender is free to copy its half.
+        for turn in 0..6 {
+            sink.fill(0);
+            if turn % 2 == r.rank {
+                r.ep.send(r.other, 1, &source).unwrap();
+            } else {
+                r.ep.recv(r.from(1), &mut sink).unwrap();
+                assert!(sink[..] == plain);
+            }
+        }
+    }
+}
+
+fn gathered_slices_scatter_at_other_boundaries(mut r: Rank) {
+    for (peer, len) in
+        [r.other, r.ep.me()].into_iter().flat_map(|peer| [(peer, SHORT), (peer, LONG)])
+    {
+        let (source, mut sink) = (pattern(len, 1), vec![0u8; len]);
+        let slices: Vec<_> =
+            source.chunks(len / 7).flat_map(|chunk| [chunk, &[]]).map(IoSlice::new).collect();
+        let mut sinks: Vec<_> = sink.chunks_mut(33).map(IoSliceMut::new).collect();
+        let recv = Op::recv(Match::tag(1).from(peer), Scatter::new(&mut sinks));
+        assert_eq!(
+            r.ep.send_recv(Op::send(peer, 1, Gather::new(&slices)), recv).unwrap().len(),
+            len
+        );
+        assert!(sink == source);
+    }
+}
+
+fn a_strided_source_lands_in_a_different_layout(mut r: Rank) {
+    for (peer, rows) in [r.other, r.ep.me()].into_iter().flat_map(|peer| [(peer, 4), (peer, 3000)])
+    {
+        let grid: Vec<u32> = (0..rows as u32 * 10).collect();
+        let from = Layout::strided::<u32>(1, 2, &[(3, 3), (rows, 10)]).unwrap();
+        let into = Layout::pieces::<u32>((0..rows * 2).rev().map(|n| n * 4..n * 4 + 3)).unwrap();
+        let recv =
+            r.ep.post(Op::recv(Match::tag(1).from(peer), into.over(vec![0u32; rows * 8]))).unwrap();
+        r.ep.send(peer, 1, from.over(&grid)).unwrap();
+        let sink = r.ep.wait(recv).unwrap().take_vec::<u32>().unwrap();
+        let sent = grid.iter().filter(|&n| [1, 2, 4, 5, 7, 8].contains(&(n % 10)));
+        assert!(sink.chunks(4).rev().flat_map(|piece| &piece[..3]).eq(sent));
+        assert!(sink.chunks(4).all(|piece| piece[3] == 0));
+    }
+}
+
+fn interleaved_columns_of_one_grid_are_sent_and_received_at_once(mut r: Rank) {
+    const ROWS: usize = 3000;
+    let value = |rank: usize, at: usize| (rank * 1_000_000 + at) as f64;
+    let mut grid: Vec<_> = (0..ROWS * 5).map(|at| value(r.rank, at)).collect();
+    let column = |n| Layout::strided::<f64>(n, 1, &[(ROWS, 5)]).unwrap();
+    let (left, right) = ((r.rank + 2) % 3, (r.rank + 1) % 3);
+    let (cells, world) = (Cells::new(&mut grid), &r.world);
+    r.ep.scope(|scope| {
+        scope.post(Op::recv(Match::tag(1).from(world.peer(left)), column(0).over(cells)))?;
+        scope.post(Op::recv(Match::tag(2).from(world.peer(right)), column(4).over(cells)))?;
+        scope.post(Op::send(world.peer(right), 1, column(3).over(cells)))?;
+        scope.post(Op::send(world.peer(left), 2, column(1).over(cells)))?;
+        cells.iter().skip(2).step_by(5).for_each(|interior| interior.set(-1.0));
+        Ok(())
+    })
+    .unwrap();
+    for (at, row) in (0..).step_by(5).zip(grid.chunks(5)) {
+        assert_eq!(
+            row,
+            [
+                value(left, at + 3),
+                value(r.rank, at + 1),
+                -1.0,
+                value(r.rank, at + 3),
+                value(right, at + 1)
+            ]
+        );
+    }
+}
+
+fn a_layout_that_does_not_fit_or_overlaps_is_refused(mut r: Rank) {
+    let overlapping = Layout::pieces::<u8>([0..4, 3..6]).unwrap();
+    let error = r.ep.send(r.other, 1, overlapping.over(&[0u8; 5])).unwrap_err();
+    assert!(error.to_string().contains("6 bytes, and this one has 5"), "{error}");
+    let (result, sink) = r.ep.run(Op::recv(Match::any(), overlapping.over(vec![9u8; 6])));
+    assert_eq!((kind_of(result), sink), (ErrorKind::InvalidInput, vec![9; 6]));
+    r.ep.send(r.other, 1, overlapping.over(b"abcdef")).unwrap();
+    assert_eq!(r.ep.recv_vec::<u8>(Match::any()).unwrap().0, b"abcddef");
+}
+
+fn a_fresh_buffer_has_the_length_and_type_asked_for(mut r: Rank) {
+    r.ep.send(r.other, 1, &[1.5f64, 2.5]).unwrap();
+    r.ep.send(r.other, 2, "abc").unwrap();
+    r.ep.send(r.other, 3, &pattern(SHORT, 1)).unwrap();
+    assert_eq!(r.ep.recv_vec::<f64>(r.from(1)).unwrap().0, [1.5, 2.5]);
+    assert_eq!(r.ep.recv_vec::<[u8; 2]>(r.from(2)).unwrap().0, [*b"ab", *b"c\0"]);
+    let (result, bytes) = r.ep.run(Op::recv(r.from(3), Fresh::<u8>::up_to(10)));
+    assert_eq!(kind_of(result), ErrorKind::Truncated { message: SHORT, buffer: 10 });
+    assert_eq!(bytes, pattern(SHORT, 1)[..10]);
+}
+
+fn a_frozen_buffer_feeds_many_sends_and_thaws(mut r: Rank) {
+    let frozen = r.registered(&pattern(LONG, r.rank as u64)).freeze();
+    for rank in 0..3 {
+        r.ep.post(Op::send(r.world.peer(rank), 1, frozen.clone())).unwrap();
+    }
+    let frozen = frozen.thaw().unwrap_err();
+    (0..3).for_each(|rank| _ = r.expect(Match::tag(1).from(r.world.peer(rank)), LONG, rank as u64));
+    (0..3).for_each(|_| assert!(r.ep.wait_next().unwrap().take_shared().is_some()));
+    assert_eq!(frozen.thaw().unwrap().len(), LONG);
+}
+
+/// At this size, the allocator and the endpoint both unmap what is freed.
+fn memory_allocated_again_sends_its_new_contents(mut r: Rank) {
+    const LEN: usize = 33 << 20;
+    let head = Layout::contiguous::<u8>(0..LONG).unwrap();
+    for round in 0..4 {
+        if r.rank == 0 {
+            let (mut plain, mut buf) = (vec![0u8; LEN], r.ep.alloc(LEN).unwrap());
+            plain[..LONG].copy_from_slice(&pattern(LONG, round));
+            buf[..LONG].copy_from_slice(&pattern(LONG, round));
+            drop(buf.split_off(LONG));
+            r.ep.send(r.other, 1, head.over(&plain)).unwrap();
+            r.ep.send(r.other, 1, &plain[..LONG]).unwrap();
+            r.ep.send(r.other, 1, &buf).unwrap();
+        } else {
+            (0..3).for_each(|_| _ = r.expect(r.from(1), LONG, round));
+        }
+    }
+}

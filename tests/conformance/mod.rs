@@ -1,0 +1,13 @@
+//! What every provider must do, written once.
+
+mod budget;
+mod buffers;
+mod cancel;
+mod closing;
+mod forms;
+mod levels;
+mod loss;
+mod matching;
+mod persistent;
+mod probe;
+pub mod traffic;

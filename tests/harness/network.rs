@@ -1,0 +1,279 @@
+//! An in-memory provider. Its seed chooses its limits, its delays and the order of its completions.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    ptr::NonNull,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use fastrand::Rng;
+use matchwire_core::provider::{
+    Admission, Arena, Bytes, Connection, EndpointId, Event, Limits, LinkId, MIN_FRAME, Provider,
+    Region,
+};
+
+use super::simulation::Seat;
+
+/// What happens to the step with a given number. A step is a connection, a frame or a read.
+#[derive(Clone, Copy, Debug)]
+pub enum Fault {
+    /// It fails, and takes its link with it.
+    Break(u64),
+    /// If it is a frame, it is damaged.
+    Damage(u64),
+}
+
+enum Item {
+    Event(Event),
+    Frame(Vec<u8>),
+}
+
+struct Read {
+    due: Duration,
+    peer: usize,
+    from: Region,
+    into: Bytes,
+    token: u64,
+}
+
+/// One rank's view of its link with another. The link's id is the other's rank.
+#[derive(Default)]
+struct End {
+    inbox: VecDeque<(Duration, Item)>,
+    has_connected: bool,
+    is_broken: bool,
+    is_disconnected: bool,
+}
+
+pub struct Network {
+    pub rng: Rng,
+    pub now: Duration,
+    pub steps: u64,
+    pub fault: Option<Fault>,
+    limits: Limits,
+    /// The most frames or reads under way on a link.
+    depth: usize,
+    longest_delay: u64,
+    /// Absent once a rank has closed or died.
+    pub admissions: Vec<Option<Admission>>,
+    ends: Vec<Vec<End>>,
+    reads: Vec<Vec<Read>>,
+    arenas: HashMap<u64, Weak<Arena>>,
+}
+
+impl Network {
+    pub fn new(seed: u64, admissions: Vec<Admission>) -> Self {
+        let (mut rng, ranks) = (Rng::with_seed(seed), admissions.len());
+        let mut pick = |choices: &[usize]| choices[rng.usize(..choices.len())];
+        Self {
+            limits: Limits {
+                frame: pick(&[MIN_FRAME, 1000, 8192, 65536]),
+                read: pick(&[0, 500, 4096, 1 << 30]),
+            },
+            depth: pick(&[1, 3, 16, 1024]),
+            longest_delay: pick(&[0, 2_000, 20_000]) as u64,
+            rng,
+            now: Duration::ZERO,
+            steps: 0,
+            fault: None,
+            admissions: admissions.into_iter().map(Some).collect(),
+            ends: (0..ranks).map(|_| (0..ranks).map(|_| End::default()).collect()).collect(),
+            reads: (0..ranks).map(|_| Vec::new()).collect(),
+            arenas: HashMap::new(),
+        }
+    }
+
+    fn later(&mut self) -> Duration {
+        self.now + Duration::from_nanos(self.rng.u64(..=self.longest_delay))
+    }
+
+    fn send(&mut self, to: usize, from: usize, item: Item) {
+        let (due, end) = (self.later(), &mut self.ends[to][from]);
+        if !end.is_broken && !end.is_disconnected {
+            end.inbox.push_back((due, item));
+        }
+    }
+
+    fn step_breaks(&mut self) -> bool {
+        self.steps += 1;
+        matches!(self.fault, Some(Fault::Break(step)) if step == self.steps)
+    }
+
+    fn break_link(&mut self, a: usize, b: usize, reason: &str) {
+        for (to, from) in [(a, b), (b, a)] {
+            if self.ends[to][from].has_connected {
+                self.send(
+                    to,
+                    from,
+                    Item::Event(Event::Lost(LinkId(from as u32), reason.to_owned())),
+                );
+                self.ends[to][from].is_broken = true;
+                self.reads[to].retain(|read| read.peer != from);
+            }
+        }
+    }
+
+    pub fn remove(&mut self, rank: usize) {
+        self.admissions[rank] = None;
+        (0..self.ends.len()).for_each(|peer| self.break_link(rank, peer, "it has gone"));
+    }
+
+    /// When a rank next has news.
+    pub fn next_news(&self, rank: usize) -> Option<Duration> {
+        let frames = self.ends[rank].iter().filter_map(|end| Some(end.inbox.front()?.0));
+        frames.chain(self.reads[rank].iter().map(|read| read.due)).min()
+    }
+
+    fn connect(&mut self, me: usize, peer: usize, id: EndpointId) {
+        if self.ends[me][peer].has_connected {
+            return;
+        }
+        let fails = self.step_breaks();
+        let (Some(ours), Some(theirs), false) =
+            (&self.admissions[me], &self.admissions[peer], fails)
+        else {
+            return self.send(
+                me,
+                peer,
+                Item::Event(Event::Unreachable(id, "it does not answer".to_owned())),
+            );
+        };
+        let grants = [ours.budget.grant(), theirs.budget.grant()];
+        let sides =
+            [(me, peer, theirs.id, grants[1].bytes()), (peer, me, ours.id, grants[0].bytes())];
+        for ((to, from, peer, credit), granted) in sides.into_iter().zip(grants) {
+            self.ends[to][from].has_connected = true;
+            let connection =
+                Connection { peer, link: LinkId(from as u32), granted, credit, lane: None };
+            self.send(to, from, Item::Event(Event::Connected(Box::new(connection))));
+        }
+    }
+
+    /// A read takes its bytes at the last moment, when a sender that reused them would be caught.
+    fn finish_read(&mut self, me: usize) -> Option<Event> {
+        let reads = &mut self.reads[me];
+        let read = reads.swap_remove(reads.iter().position(|read| read.due <= self.now)?);
+        let arena = self.arenas.get(&read.from.key).and_then(Weak::upgrade);
+        let source =
+            arena.as_ref().and_then(|arena| arena.bytes().range(read.from.at, read.into.len));
+        let Some(source) = source.filter(|_| !self.step_breaks()) else {
+            self.break_link(me, read.peer, "a read failed");
+            return None;
+        };
+        // SAFETY: the source is inside a live arena, and the core vouched for the sink.
+        unsafe { read.into.ptr.copy_from(source.ptr, source.len) };
+        Some(Event::Read(LinkId(read.peer as u32), read.token))
+    }
+
+    fn damage(&mut self, frame: &mut Vec<u8>) {
+        let at = self.rng.usize(..frame.len().min(56));
+        match self.rng.u8(..5) {
+            0 => frame.truncate(at),
+            1 => frame[2] = self.rng.u8(..14),
+            2 => frame[at] ^= 1 << self.rng.u8(..8),
+            3 => frame.iter_mut().skip(at & !7).take(8).for_each(|byte| *byte = 0xff),
+            _ => frame.extend([0; 9]),
+        }
+    }
+}
+
+pub struct Port {
+    pub seat: Seat,
+    pub outgoing: Vec<u8>,
+    pub incoming: Vec<u8>,
+}
+
+// SAFETY: `outgoing` and `incoming` change only in the calls that end their pointers' validity.
+unsafe impl Provider for Port {
+    fn name(&self) -> &'static str {
+        "simulated"
+    }
+
+    fn limits(&self) -> Limits {
+        self.seat.network().limits
+    }
+
+    fn address(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn reaches(&self, _: &[u8]) -> bool {
+        true
+    }
+
+    fn connect(&mut self, peer: EndpointId, _: &[u8]) {
+        self.seat.network().connect(self.seat.rank, peer.rank as usize, peer);
+    }
+
+    fn disconnect(&mut self, link: LinkId) {
+        let (mut network, me, peer) = (self.seat.network(), self.seat.rank, link.0 as usize);
+        assert!(!std::mem::replace(&mut network.ends[me][peer].is_disconnected, true));
+        network.ends[me][peer].inbox.clear();
+        network.break_link(me, peer, "it disconnected");
+    }
+
+    fn poll(&mut self) -> Option<Event> {
+        self.seat.maybe_switch();
+        let (mut network, me) = (self.seat.network(), self.seat.rank);
+        if let Some(event) = network.finish_read(me) {
+            return Some(event);
+        }
+        let (ranks, now) = (network.ends.len(), network.now);
+        let first = network.rng.usize(..ranks);
+        (0..ranks).map(|n| (first + n) % ranks).find_map(|peer| {
+            Some(match network.ends[me][peer].inbox.pop_front_if(|(due, _)| *due <= now)?.1 {
+                Item::Event(event) => event,
+                Item::Frame(bytes) => {
+                    self.seat.nudge(peer);
+                    self.incoming = bytes;
+                    Event::Frame(LinkId(peer as u32), Bytes::of(&self.incoming))
+                }
+            })
+        })
+    }
+
+    fn reserve(&mut self, link: LinkId, len: usize) -> Option<NonNull<u8>> {
+        let network = self.seat.network();
+        assert!(len <= network.limits.frame);
+        if network.ends[link.0 as usize][self.seat.rank].inbox.len() >= network.depth + 1 {
+            return None;
+        }
+        self.outgoing = vec![0xee; len];
+        NonNull::new(self.outgoing.as_mut_ptr())
+    }
+
+    fn commit(&mut self, link: LinkId, len: usize) {
+        let (mut network, me, peer) = (self.seat.network(), self.seat.rank, link.0 as usize);
+        let mut frame = std::mem::take(&mut self.outgoing);
+        frame.truncate(len);
+        if network.step_breaks() {
+            return network.break_link(me, peer, "a frame failed");
+        }
+        if matches!(network.fault, Some(Fault::Damage(step)) if step == network.steps) {
+            network.damage(&mut frame);
+        }
+        network.send(peer, me, Item::Frame(frame));
+    }
+
+    fn expose(&mut self, arena: &Arc<Arena>) -> Option<Region> {
+        self.seat.network().arenas.insert(arena.id(), Arc::downgrade(arena));
+        Some(Region { key: arena.id(), at: 0 })
+    }
+
+    unsafe fn read(&mut self, link: LinkId, from: Region, into: Bytes, token: u64) -> bool {
+        let (mut network, me, peer) = (self.seat.network(), self.seat.rank, link.0 as usize);
+        assert!(into.len <= network.limits.read);
+        let (due, has_room) = (network.later(), network.reads[me].len() < network.depth);
+        if has_room && !network.ends[me][peer].is_broken {
+            network.reads[me].push(Read { due, peer, from, into, token });
+        }
+        has_room
+    }
+}
+
+impl Drop for Port {
+    fn drop(&mut self) {
+        self.seat.network().remove(self.seat.rank);
+    }
+}

@@ -1,0 +1,5 @@
+//! What only real processes on a real kernel can show.
+
+mod machine;
+mod steady;
+mod strangers;

@@ -1,0 +1,133 @@
+//! Endpoints that meet by address, and those that must not.
+
+use std::{
+    os::unix::fs::FileExt,
+    sync::atomic::{AtomicBool, Ordering},
+    time::Duration,
+};
+
+use matchwire::{Address, Builder, Endpoint, ErrorKind, Fresh, Match, Op};
+
+use crate::harness::*;
+
+in_processes! {
+    a_peer_that_scribbles_on_its_lane_loses_only_that_connection: Job::of(3),
+}
+
+fn open(secret: &str) -> Endpoint {
+    Builder::new().secret(secret).open().unwrap()
+}
+
+#[test]
+fn endpoints_in_two_threads_meet_by_an_address_in_text() {
+    let (mut server, mut client) = (open("s"), open("s"));
+    let peer = client.connect(&server.address().to_string().parse::<Address>().unwrap());
+    let echo = std::thread::spawn(move || {
+        let (bytes, envelope) = server.recv_vec::<u8>(Match::any()).unwrap();
+        server.send(envelope.source(), 2, &bytes).unwrap();
+    });
+    client.send(peer, 1, &pattern(LONG, 1)).unwrap();
+    assert!(client.recv_vec::<u8>(Match::tag(2).from(peer)).unwrap().0 == pattern(LONG, 1));
+    echo.join().unwrap();
+}
+
+#[test]
+fn calls_that_cross_make_one_connection() {
+    for _ in 0..200 {
+        let (mut a, mut b) = (open("s"), open("s"));
+        let (to_b, to_a) = (a.connect(&b.address()), b.connect(&a.address()));
+        a.send(to_b, 1, "a").unwrap();
+        b.send(to_a, 1, "b").unwrap();
+        assert_eq!(a.recv_vec::<u8>(Match::any().from(to_b)).unwrap().0, b"b");
+        assert_eq!(b.recv_vec::<u8>(Match::any().from(to_a)).unwrap().0, b"a");
+    }
+}
+
+#[test]
+fn a_wrong_secret_is_refused_and_never_shown() {
+    let (server, mut client) = (open("right"), open("wrong"));
+    let peer = client.connect(&server.address());
+    let error = client.send(peer, 1, &NOTHING).unwrap_err();
+    assert!(error.to_string().contains("different secrets"), "{error}");
+    assert!(!format!("{:?}", Builder::new().secret("right")).contains("right"));
+}
+
+#[test]
+fn handles_mean_nothing_to_another_endpoint() {
+    let (mut a, mut b) = (open("s"), open("s"));
+    assert_eq!(kind_of(b.send(a.me(), 1, &NOTHING)), ErrorKind::InvalidInput);
+    a.send(a.me(), 1, &NOTHING).unwrap();
+    let claim = a.claim(Match::any()).unwrap();
+    assert_eq!(
+        kind_of(b.run(Op::recv_claimed(claim, Fresh::<u8>::new())).0),
+        ErrorKind::InvalidInput
+    );
+    let [id, _] = [&mut a, &mut b].map(|ep| ep.post(Op::recv(Match::any(), vec![0u8])).unwrap());
+    assert_eq!(kind_of(b.test(id)), ErrorKind::InvalidInput);
+    let mut prepared = a.prepare(Op::recv(Match::any(), vec![0u8])).unwrap();
+    assert_eq!(kind_of(b.start(&mut prepared)), ErrorKind::InvalidInput);
+}
+
+/// The sender may be anywhere in its half of the copy when it is cut off.
+#[test]
+fn a_buffer_that_a_cut_off_peer_may_be_writing_is_withheld() {
+    const LEN: usize = 8 << 20;
+    for _ in 0..20 {
+        let (mut sender, mut receiver) = (open("s"), open("s"));
+        let (to, stop) = (sender.connect(&receiver.address()), AtomicBool::new(false));
+        let mut source = sender.alloc(LEN).unwrap();
+        source.fill(1);
+        std::thread::scope(|threads| {
+            threads.spawn(|| {
+                while !stop.load(Ordering::Relaxed) && sender.send(to, 1, &source).is_ok() {}
+            });
+            let mut sink = receiver.alloc(LEN).unwrap();
+            let from = (0..3)
+                .map(|_| receiver.recv(Match::any(), &mut sink).unwrap().source())
+                .last()
+                .unwrap();
+            receiver.probe(Match::any()).unwrap();
+            let id = receiver.post(Op::recv(Match::any(), sink)).unwrap();
+            receiver.disconnect(from).unwrap();
+            let mut done = receiver.wait(id).unwrap();
+            let mut sink = done.take_buf().unwrap();
+            assert_eq!(
+                sink.is_empty(),
+                done.result().is_err_and(|error| error.to_string().contains("withheld"))
+            );
+            sink.fill(2);
+            stop.store(true, Ordering::Relaxed);
+            std::thread::sleep(Duration::from_millis(2));
+            assert!(!sink.contains(&1));
+        });
+    }
+}
+
+fn a_peer_that_scribbles_on_its_lane_loses_only_that_connection(mut r: Rank) {
+    let peers = [0, 1, 2].map(|rank| r.world.peer(rank));
+    match r.rank {
+        0 => {
+            r.expect(Match::tag(1).from(peers[2]), 8, 1);
+            r.stage.raise("connected");
+            r.stage.await_flag("scribbled");
+            let error = r.ep.recv(Match::tag(2).from(peers[2]), &mut [0u8; 8]).unwrap_err();
+            assert!(error.to_string().starts_with("rank 2 was disconnected: it sent"), "{error}");
+            r.expect(Match::tag(1).from(peers[1]), LONG, 1);
+            r.stage.raise("finished");
+        }
+        1 => r.ep.send(peers[0], 1, &pattern(LONG, 1)).unwrap(),
+        _ => {
+            r.ep.send(peers[0], 1, &pattern(8, 1)).unwrap();
+            r.stage.await_flag("connected");
+            let maps = procfs::process::Process::myself().unwrap().maps().unwrap();
+            let is_pair = |map: &&procfs::process::MemoryMap| {
+                format!("{:?}", map.pathname).contains("matchwire-pair")
+            };
+            let (start, end) = maps.iter().find(is_pair).unwrap().address;
+            let memory = std::fs::File::options().write(true).open("/proc/self/mem").unwrap();
+            memory.write_all_at(&vec![0x7f; (end - start) as usize], start).unwrap();
+            r.stage.raise("scribbled");
+            r.stage.await_flag("finished");
+        }
+    }
+}
