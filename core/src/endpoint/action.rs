@@ -5,7 +5,7 @@ use crate::{
     Envelope, Error, Level, Match, Result,
     engine::{Engine, Place},
     memory::Span,
-    protocol::{arrival, packed, receive, send},
+    protocol::{packed, receive, send, shortcut},
 };
 
 /// Any of the actions in this module.
@@ -89,7 +89,7 @@ impl sealed::Start for Send {
 impl sealed::Start for Recv {
     #[inline(always)]
     fn at_once(&self, e: &mut Engine, span: &Span, may_spin: bool) -> Option<Envelope> {
-        may_spin.then(|| arrival::receive_directly(e, &self.0, span)).flatten()
+        may_spin.then(|| shortcut::receive_directly(e, &self.0, span)).flatten()
     }
 
     #[inline(always)]

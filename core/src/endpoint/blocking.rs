@@ -66,7 +66,10 @@ impl Endpoint {
     ) -> (Result<Envelope>, B::Returned) {
         let e = self.engine();
         let ((result, held), loan) = match op.accept(e, Owner::Private, true) {
-            Ok((Accepted::Done(envelope, held), loan)) => ((Ok(envelope), held), loan),
+            Ok((Accepted::Done(envelope), loan)) => {
+                // SAFETY: this is the whole of a borrowed buffer, and its operation has ended.
+                return (Ok(envelope), unsafe { B::reclaim(loan, None) });
+            }
             Ok((Accepted::Started(index), loan)) => (see_through(e, index, deadline.into()), loan),
             Err(refused) => return (Err(refused.error), refused.op.buffer.give_back()),
         };

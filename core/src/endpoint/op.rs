@@ -1,15 +1,15 @@
 //! The description of an operation, and how the engine comes to accept one.
 
-use std::fmt;
+use std::{fmt, mem::ManuallyDrop};
 
 use super::{
     Claim,
     action::{Action, Recv, RecvClaimed, RecvMany, Send},
 };
 use crate::{
-    Buffer, Channel, Envelope, Error, Level, Match, Peer, Sink, Source, Tag,
+    Buffer, Channel, Envelope, Error, Level, Match, OpId, Peer, Sink, Source, Tag,
     engine::{Engine, Owner},
-    memory::{Held, Lent},
+    memory::Lent,
 };
 
 /// An action, a buffer and options. It does nothing until an [`Endpoint`](crate::Endpoint) runs it.
@@ -93,9 +93,19 @@ impl<A, B> Op<A, B> {
 
 /// What became of an operation that was accepted.
 pub(super) enum Accepted {
-    /// It is over, and took no slot.
-    Done(Envelope, Option<Held>),
+    /// It is over, and took no slot. Its buffer was only borrowed.
+    Done(Envelope),
     Started(u32),
+}
+
+impl Accepted {
+    /// The id of an operation that owns its buffer, and so always has a slot.
+    pub(super) fn id(self, e: &Engine) -> OpId {
+        match self {
+            Self::Done(_) => unreachable!("an owned buffer is kept in a slot"),
+            Self::Started(index) => e.ops[index].id,
+        }
+    }
 }
 
 impl<A: Action, B: Buffer> Op<A, B> {
@@ -114,14 +124,23 @@ impl<A: Action, B: Buffer> Op<A, B> {
             return Err(Refused { op: self, error });
         }
         let Lent { span, held, loan } = self.buffer.lend();
-        if let Some(envelope) = self.action.at_once(e, &span, may_spin) {
-            return Ok((Accepted::Done(envelope, held), loan));
+        // Kept out of unwinding's sight, so that it vanishes when the buffer is only borrowed.
+        let held = ManuallyDrop::new(held);
+        let done = self.action.at_once(e, &span, may_spin);
+        if let (Some(envelope), None, Owner::Private) = (done, &*held, owner) {
+            return Ok((Accepted::Done(envelope), loan));
         }
-        let index = e.ops.open(owner, span, held);
+        let index = e.ops.open(owner, span, ManuallyDrop::into_inner(held));
         if owner == Owner::Queue {
             e.ops[index].token = self.token;
         }
-        self.action.start(e, index);
+        match done {
+            Some(envelope) => {
+                e.ops[index].envelope = envelope;
+                e.ops.finish(index);
+            }
+            None => self.action.start(e, index),
+        }
         Ok((Accepted::Started(index), loan))
     }
 }

@@ -4,12 +4,11 @@ use super::{
     Completion, Endpoint, Op, Refused,
     action::Action,
     blocking::{wait_for, wait_for_any},
-    op::Accepted,
 };
 use crate::{
     Deadline, Error, OpId, OwnedBuffer, Result,
     engine::{Engine, Owner, progress, wait},
-    memory::{Shape, Span},
+    memory::Shape,
     protocol::cancel,
 };
 
@@ -28,17 +27,8 @@ impl Endpoint {
         &mut self,
         op: Op<A, B>,
     ) -> Result<OpId, Refused<Op<A, B>>> {
-        let (e, token) = (self.engine(), op.token);
-        let index = match op.accept(e, Owner::Queue, false)?.0 {
-            Accepted::Started(index) => index,
-            Accepted::Done(envelope, held) => {
-                let index = e.ops.open(Owner::Queue, Span::EMPTY, held);
-                (e.ops[index].envelope, e.ops[index].token) = (envelope, token);
-                e.ops.finish(index);
-                index
-            }
-        };
-        Ok(e.ops[index].id)
+        let e = self.engine();
+        Ok(op.accept(e, Owner::Queue, false)?.0.id(e))
     }
 
     /// The oldest completion, if there is one now.

@@ -2,11 +2,11 @@
 
 use std::{fmt, sync::Arc};
 
-use super::{Endpoint, Op, Refused, action::Single, blocking::wait_for, op::Accepted};
+use super::{Endpoint, Op, Refused, action::Single, blocking::wait_for};
 use crate::{
     Buffer, Deadline, Envelope, Error, Layout, OpId, OwnedBuffer, Result,
     engine::{Engine, Orphan, Orphans, Owner, progress},
-    memory::{Held, Lent},
+    memory::Lent,
     protocol::cancel,
 };
 
@@ -17,13 +17,8 @@ pub struct Prepared<A, B> {
     layout: Option<Layout>,
     /// Absent during a run.
     buffer: Option<B>,
-    run: Option<Run>,
+    run: Option<OpId>,
     orphans: Arc<Orphans>,
-}
-
-enum Run {
-    Done(Envelope, Option<Held>),
-    Started(OpId),
 }
 
 impl<A, B> Prepared<A, B> {
@@ -47,7 +42,7 @@ impl<A, B> Prepared<A, B> {
 
 impl<A, B> Drop for Prepared<A, B> {
     fn drop(&mut self) {
-        if let Some(Run::Started(id)) = self.run {
+        if let Some(id) = self.run {
             self.orphans.push(Orphan::Operation(id));
         }
     }
@@ -64,10 +59,9 @@ fn begin<A: Single, B: OwnedBuffer>(
     e: &mut Engine,
     action: A,
     buffer: B,
-) -> Result<Run, (Error, B)> {
+) -> Result<OpId, (Error, B)> {
     match (Op { action, buffer, token: 0 }).accept(e, Owner::Private, false) {
-        Ok((Accepted::Done(envelope, held), ())) => Ok(Run::Done(envelope, held)),
-        Ok((Accepted::Started(index), ())) => Ok(Run::Started(e.ops[index].id)),
+        Ok((accepted, ())) => Ok(accepted.id(e)),
         Err(refused) => Err((refused.error, refused.op.buffer)),
     }
 }
@@ -137,16 +131,13 @@ impl Endpoint {
     {
         let e = self.engine();
         prepared.check_owner(e)?;
-        if let Some(Run::Started(id)) = prepared.run
-            && !wait_for(e, id.index(), deadline.into())
-        {
+        let idle = || Error::invalid("the prepared operation has not been started");
+        let index = prepared.run.ok_or_else(idle)?.index();
+        if !wait_for(e, index, deadline.into()) {
             return Err(Error::TIMED_OUT);
         }
-        let (result, held) = match prepared.run.take() {
-            Some(Run::Done(envelope, held)) => (Ok(envelope), held),
-            Some(Run::Started(id)) => e.ops.collect(id.index()),
-            None => return Err(Error::invalid("the prepared operation has not been started")),
-        };
+        let (result, held) = e.ops.collect(index);
+        prepared.run = None;
         // SAFETY: these are the buffer's parts, and its operation has ended.
         prepared.buffer = Some(unsafe { B::reclaim((), held) });
         result
@@ -156,7 +147,7 @@ impl Endpoint {
     /// tells whether it was.
     pub fn stop<A, B>(&mut self, prepared: &Prepared<A, B>) {
         let e = self.engine();
-        if let (Ok(()), Some(Run::Started(id))) = (prepared.check_owner(e), &prepared.run) {
+        if let (Ok(()), Some(id)) = (prepared.check_owner(e), &prepared.run) {
             cancel::request(e, id.index());
             progress::advance(e);
         }

@@ -10,9 +10,8 @@ use super::{
     probe,
 };
 use crate::{
-    Buffer, Deadline, Envelope, Error, ErrorKind, Match, OpId, Result,
+    Buffer, Deadline, Envelope, Error, Match, OpId, Result,
     engine::{Engine, Owner, progress},
-    memory::Held,
     protocol::cancel,
 };
 
@@ -32,7 +31,7 @@ pub struct Scope<'scope, 'env> {
 pub struct Ticket<'scope, B: Buffer> {
     id: OpId,
     /// The outcome of an operation that took no slot.
-    done: (Envelope, Option<Held>),
+    done: Envelope,
     loan: B::Loan,
     brand: Brand<'scope>,
 }
@@ -105,23 +104,12 @@ fn abandon_all(e: &mut Engine) {
 }
 
 fn collect_all(e: &mut Engine) -> Result<()> {
-    let mut at = 0;
-    while let Some(&index) = e.ops.scoped.get(at) {
-        wait_for(e, index, Deadline::NEVER);
-        at += 1;
+    let mut ended = 0;
+    while let Some(position) = e.ops.first_unfinished_in_scope(ended) {
+        wait_for(e, e.ops.scoped[position], Deadline::NEVER);
+        ended = position + 1;
     }
-    let mut first = None;
-    // Last first, so that the next scope gets the same slots in the same order.
-    while let Some(index) = e.ops.scoped.pop() {
-        let slot = &mut e.ops[index];
-        if slot.error.is_some() || slot.held.is_some() {
-            slot.held = None;
-            first =
-                slot.error.take().filter(|error| error.kind() != ErrorKind::Cancelled).or(first);
-        }
-        e.ops.release(index);
-    }
-    first.map_or(Ok(()), Err)
+    e.ops.release_scope().map_or(Ok(()), Err)
 }
 
 impl<'scope, 'env> Scope<'scope, 'env> {
@@ -134,8 +122,8 @@ impl<'scope, 'env> Scope<'scope, 'env> {
         let e = &mut *self.engine;
         let (accepted, loan) = op.accept(e, Owner::Private, false)?;
         let (id, done) = match accepted {
-            Accepted::Done(envelope, held) => (OpId::NONE, (envelope, held)),
-            Accepted::Started(index) => (e.ops.enlist(index), (Envelope::NULL, None)),
+            Accepted::Done(envelope) => (OpId::NONE, envelope),
+            Accepted::Started(index) => (e.ops.enlist(index), Envelope::NULL),
         };
         Ok(Ticket { id, done, loan, brand: PhantomData })
     }
@@ -148,7 +136,7 @@ impl<'scope, 'env> Scope<'scope, 'env> {
     ) -> (Result<Envelope>, B::Returned) {
         let (e, index) = (&mut *self.engine, ticket.id.index());
         let (result, held) = if ticket.id == OpId::NONE {
-            (Ok(ticket.done.0), ticket.done.1)
+            (Ok(ticket.done), None)
         } else {
             wait_for(e, index, Deadline::NEVER);
             e.ops.delist(index);

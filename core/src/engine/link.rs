@@ -26,6 +26,8 @@ pub(crate) struct Link {
     /// The peer's sends that wait on a message in the inbox.
     pub(crate) held_sends: usize,
     pub(crate) assembly: Option<Assembly>,
+    /// The bytes that have been pulled and have not come.
+    pub(crate) inbound: u128,
     /// Receives that wait for a provider's `Mapped` event.
     pub(crate) unmapped: Vec<OpId>,
     /// Whether it is in the list of lanes that are polled.

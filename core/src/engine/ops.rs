@@ -81,6 +81,8 @@ pub(crate) enum Owner {
     Abandoned,
 }
 
+/// All that a short message needs is in the first two cache lines.
+#[repr(C, align(64))]
 pub(crate) struct Slot {
     pub(crate) id: OpId,
     pub(crate) state: State,
@@ -92,9 +94,9 @@ pub(crate) struct Slot {
     pub(crate) span: Span,
     /// Until a receive matches, only `peer` is set: the source that it names, or the null peer.
     pub(crate) envelope: Envelope,
-    pub(crate) token: u64,
     pub(crate) error: Option<Error>,
     pub(crate) held: Option<Held>,
+    pub(crate) token: u64,
     pub(crate) transfer: Transfer,
 }
 
@@ -118,17 +120,17 @@ pub(crate) struct Transfer {
 }
 
 impl Slot {
-    /// The outcome of a finished operation.
-    #[inline(always)]
-    pub(crate) fn take_result(&mut self) -> Result<Envelope> {
-        self.error.take().map_or(Ok(self.envelope), Err)
+    #[inline(never)]
+    fn empty_into(&mut self, failure: &mut Option<Error>) {
+        self.held = None;
+        let error = self.error.take().filter(|error| error.kind() != ErrorKind::Cancelled);
+        *failure = error.or(failure.take());
     }
 }
 
 pub(crate) struct Ops {
     slots: Vec<Slot>,
     free: u32,
-    live: usize,
     serial: u64,
     /// The completion queue, which is linked through the slots and so cannot overflow.
     oldest: u32,
@@ -146,7 +148,6 @@ impl Ops {
         Self {
             slots: Vec::new(),
             free: NONE,
-            live: 0,
             serial: serial << INDEX_BITS,
             oldest: NONE,
             newest: NONE,
@@ -158,7 +159,7 @@ impl Ops {
 
     #[inline(always)]
     pub(crate) fn check_room(&self) -> Result<()> {
-        if self.live < MAX_OPERATIONS { Ok(()) } else { Err(full()) }
+        if self.free != NONE || self.slots.len() < MAX_OPERATIONS { Ok(()) } else { Err(full()) }
     }
 
     /// Takes a slot. The caller gives it a state, which is `Free` until then.
@@ -170,12 +171,10 @@ impl Ops {
         let index = self.free;
         let slot = &mut self.slots[index as usize];
         self.free = slot.after;
-        self.live += 1;
         self.serial = self.serial.wrapping_add(1 << INDEX_BITS);
         (slot.id, slot.owner, slot.span) = (OpId(self.serial | u64::from(index)), owner, span);
-        if held.is_some() {
-            slot.held = held;
-        }
+        // A free slot holds nothing, so there is nothing to drop.
+        std::mem::forget(held.map(|held| slot.held.replace(held)));
         self.queue_bound += usize::from(matches!(owner, Owner::Queue | Owner::Event));
         index
     }
@@ -214,6 +213,7 @@ impl Ops {
         self.finish(index);
     }
 
+    #[inline(never)]
     fn hand_over(&mut self, index: u32) {
         if self[index].owner == Owner::Abandoned {
             return self.discard(index);
@@ -251,23 +251,13 @@ impl Ops {
         self.queue_bound != 0
     }
 
-    /// Frees the slot of a finished operation, whose error and buffer have been taken.
-    #[inline(always)]
-    pub(crate) fn release(&mut self, index: u32) {
-        let slot = &mut self.slots[index as usize];
-        debug_assert!(slot.state == State::Finished && slot.error.is_none() && slot.held.is_none());
-        (slot.state, slot.after) = (State::Free, self.free);
-        self.free = index;
-        self.live -= 1;
-    }
-
     /// Frees the slot of a finished operation, and returns its outcome and buffer.
     #[inline(always)]
     pub(crate) fn collect(&mut self, index: u32) -> (Result<Envelope>, Option<Held>) {
-        let slot = &mut self[index];
-        let outcome = (slot.take_result(), slot.held.take());
-        self.release(index);
-        outcome
+        let slot = &mut self.slots[index as usize];
+        debug_assert!(slot.state == State::Finished);
+        (slot.state, slot.after, self.free) = (State::Free, self.free, index);
+        (slot.error.take().map_or(Ok(slot.envelope), Err), slot.held.take())
     }
 
     pub(crate) fn discard(&mut self, index: u32) {
@@ -281,6 +271,28 @@ impl Ops {
         slot.before = self.scoped.len() as u32;
         self.scoped.push(index);
         slot.id
+    }
+
+    /// The position in the open scope, from `start` on, of the first operation that has not ended.
+    #[inline]
+    pub(crate) fn first_unfinished_in_scope(&self, start: usize) -> Option<usize> {
+        Some(start + self.scoped[start..].iter().position(|&index| !self.is_finished(index))?)
+    }
+
+    /// Frees the open scope's operations, all of which have ended, and returns the first failure
+    /// that is not a cancellation.
+    pub(crate) fn release_scope(&mut self) -> Option<Error> {
+        let (slots, mut free, mut first) = (&mut self.slots[..], self.free, None);
+        // Last first, so that the next scope gets the same slots in the same order.
+        for index in self.scoped.drain(..).rev() {
+            let slot = &mut slots[index as usize];
+            if slot.error.is_some() || slot.held.is_some() {
+                slot.empty_into(&mut first);
+            }
+            (slot.state, slot.after, free) = (State::Free, free, index);
+        }
+        self.free = free;
+        first
     }
 
     pub(crate) fn is_enlisted(&self, index: u32) -> bool {
@@ -316,8 +328,8 @@ impl Ops {
 
     /// The operations that have not ended and that `wanted` accepts, oldest first.
     pub(crate) fn unfinished(&self, wanted: impl Fn(&Slot) -> bool) -> Vec<OpId> {
-        let slots = if self.live == 0 { &[] } else { &self.slots[..] };
-        let open = slots.iter().filter(|slot| !matches!(slot.state, State::Free | State::Finished));
+        let open =
+            self.slots.iter().filter(|slot| !matches!(slot.state, State::Free | State::Finished));
         let mut ids: Vec<_> = open.filter(|slot| wanted(slot)).map(|slot| slot.id).collect();
         ids.sort_unstable_by_key(|id| id.0);
         ids

@@ -217,6 +217,11 @@ impl Lane {
         self.rx.peek()
     }
 
+    #[inline(always)]
+    pub(crate) fn burst(&mut self) -> Burst<'_> {
+        Burst { rx: self.rx.duplicate(), lane: self }
+    }
+
     /// A frame's payload, unless the frame places it outside the shared memory.
     #[inline(always)]
     pub(crate) fn payload(&self, slot: &Slot) -> Option<Bytes> {
@@ -231,7 +236,13 @@ impl Lane {
 
     #[inline(always)]
     pub(crate) fn consume(&mut self, slot: &Slot) {
-        self.rx.consume(slot.len);
+        self.rx.pass(slot.len);
+        self.release();
+    }
+
+    #[inline(always)]
+    fn release(&mut self) {
+        self.rx.release();
         if self.theirs().wants_room.may_be_raised() {
             self.call(&self.theirs().wants_room);
         }
@@ -285,6 +296,40 @@ impl Lane {
     pub(crate) fn close(self) {
         self.ours().gone.store(1, Ordering::Release);
         fence(Ordering::SeqCst);
+    }
+}
+
+/// Reads a run of frames, and gives their room back together.
+pub(crate) struct Burst<'a> {
+    rx: Consumer,
+    lane: &'a mut Lane,
+}
+
+impl Burst<'_> {
+    #[inline(always)]
+    pub(crate) fn peek(&self) -> Option<Slot> {
+        self.rx.peek()
+    }
+
+    #[inline(always)]
+    pub(crate) fn payload(&self, slot: &Slot) -> Option<Bytes> {
+        self.lane.payload(slot)
+    }
+
+    /// A long frame is given back at once, since the sender may well be waiting for its room.
+    #[inline(always)]
+    pub(crate) fn pass(&mut self, slot: &Slot) {
+        self.rx.pass(slot.len);
+        if slot.words[0] & STAGED != 0 || slot.len > 8 {
+            self.end();
+        }
+    }
+
+    /// Gives back the frames that have been passed. Without this they would be read again.
+    #[inline(always)]
+    pub(crate) fn end(&mut self) {
+        self.lane.rx = self.rx.duplicate();
+        self.lane.release();
     }
 }
 

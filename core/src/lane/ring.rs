@@ -167,8 +167,26 @@ impl Consumer {
     /// Gives back the frame that `peek` returned, whose length was `len`.
     #[inline(always)]
     pub fn consume(&mut self, len: usize) {
+        self.pass(len);
+        self.release();
+    }
+
+    /// Moves past the frame that `peek` returned, without giving it back yet.
+    #[inline(always)]
+    pub(super) fn pass(&mut self, len: usize) {
         self.position = after(self.position, len);
+    }
+
+    /// Gives back the frames that have been passed.
+    #[inline(always)]
+    pub(super) fn release(&self) {
         self.memory.consumed().store(self.position, Ordering::Release);
+    }
+
+    /// A copy, for a loop to keep in registers and then write back.
+    #[inline(always)]
+    pub(super) fn duplicate(&self) -> Self {
+        Self { memory: self.memory, position: self.position }
     }
 
     /// The position after the last frame that was consumed.

@@ -36,6 +36,12 @@ impl Pattern {
         Self { key: Key::new(channel, source.unwrap_or(0), bits).masked(mask), mask }
     }
 
+    /// The one key that matches, if there is no wildcard.
+    #[inline(always)]
+    pub(crate) fn only_key(&self) -> Option<Key> {
+        (self.mask.origin & self.mask.bits == u64::MAX).then_some(self.key)
+    }
+
     /// Whether a message with this key matches.
     #[inline(always)]
     pub fn matches(&self, key: Key) -> bool {

@@ -20,10 +20,18 @@ pub struct Posted {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Entry {
+pub(crate) struct Entry {
     pattern: Pattern,
     id: u32,
     persistent: bool,
+}
+
+impl Entry {
+    /// Its number, if it matches `key` and is used up by that.
+    #[inline(always)]
+    pub(crate) fn takes_once(&self, key: Key) -> Option<u32> {
+        (self.pattern.matches(key) && !self.persistent).then_some(self.id)
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -62,27 +70,22 @@ impl Posted {
     /// Uses the oldest entry that matches `key`.
     #[inline(always)]
     pub fn take(&mut self, key: Key) -> Option<u32> {
-        match self.oldest_if(key) {
-            Some(id) => {
-                self.pop_oldest();
-                Some(id)
-            }
-            None if self.indexed == 0 && self.recent.is_empty() => None,
-            None => self.take_deeper(key),
+        if self.indexed == 0 && self.recent.front()?.takes_once(key).is_some() {
+            return self.recent.pop_front().map(|entry| entry.id);
         }
+        self.take_deeper(key)
     }
 
-    /// The oldest entry, if it is used once, is not indexed, and matches `key`.
+    /// Some of the oldest entries in order, for a run of arrivals that may take one each.
     #[inline(always)]
-    pub(crate) fn oldest_if(&self, key: Key) -> Option<u32> {
-        let oldest = self.recent.front().filter(|_| self.indexed == 0)?;
-        (oldest.pattern.matches(key) && !oldest.persistent).then_some(oldest.id)
+    pub(crate) fn oldest(&self) -> &[Entry] {
+        if self.indexed == 0 { self.recent.as_slices().0 } else { &[] }
     }
 
-    /// Uses the entry that `oldest_if` gave.
+    /// Uses the first `count` of the entries that `oldest` gave.
     #[inline(always)]
-    pub(crate) fn pop_oldest(&mut self) {
-        self.recent.pop_front();
+    pub(crate) fn use_oldest(&mut self, count: usize) {
+        self.recent.drain(..count);
     }
 
     fn take_deeper(&mut self, key: Key) -> Option<u32> {

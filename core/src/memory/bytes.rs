@@ -71,3 +71,43 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
         }
     }
 }
+
+/// A copy that does not bring `to` into the cache, which saves reading it from memory first.
+///
+/// # Safety
+///
+/// `from` must be readable and `to` writable for `len` bytes, and they must not overlap.
+pub(crate) unsafe fn copy_past_cache(from: *const u8, to: *mut u8, len: usize) {
+    let head = to.align_offset(64).min(len);
+    let body = if cfg!(target_arch = "x86_64") { (len - head) & !63 } else { 0 };
+    // SAFETY: the three parts add up to `len`, and the middle one is whole aligned lines of `to`.
+    unsafe {
+        copy(from, to, head);
+        #[cfg(target_arch = "x86_64")]
+        {
+            use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+            let (from, to) = (from.add(head).cast::<__m128i>(), to.add(head).cast::<__m128i>());
+            for line in (0..body / 16).step_by(4) {
+                let parts = [0, 1, 2, 3].map(|n| _mm_loadu_si128(from.add(line + n)));
+                (0..4).for_each(|n| _mm_stream_si128(to.add(line + n), parts[n]));
+            }
+            _mm_sfence();
+        }
+        copy(from.add(head + body), to.add(head + body), len - head - body);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_copy_past_the_cache_is_exact_at_every_alignment() {
+        let source: Vec<u8> = (1..=255).collect();
+        for (start, len) in (0..70).flat_map(|start| (0..255).map(move |len| (start, len))) {
+            let (mut sink, mut model) = ([0; 400], [0; 400]);
+            model[start..start + len].copy_from_slice(&source[..len]);
+            // SAFETY: both have room.
+            unsafe { super::copy_past_cache(source.as_ptr(), sink[start..].as_mut_ptr(), len) };
+            assert_eq!(sink, model);
+        }
+    }
+}

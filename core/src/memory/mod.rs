@@ -16,7 +16,7 @@ pub use buf::{Buf, SharedBuf};
 pub use buffer::{Buffer, OwnedBuffer, Sink, Source};
 pub(crate) use buffer::{Lend, Lent};
 pub use bytes::Bytes;
-pub(crate) use bytes::copy;
+pub(crate) use bytes::{copy, copy_past_cache};
 pub(crate) use held::{AnyVec, Held, Owned};
 pub use layout::Layout;
 pub use shared_file::{Mapping, SharedFile};

@@ -1,21 +1,14 @@
 //! Takes frames from lanes and providers, and hands each to its protocol.
 
 use super::{
-    Fault, Header, MAX_OPEN_SENDS, cancel, charge, connection, eager,
+    Fault, Header, MAX_OPEN_SENDS, cancel, connection, eager,
     frame::{ANSWER, Kind, REFUSED},
-    receive, rendezvous, send, shared_copy, transmit,
+    receive, rendezvous, send, shared_copy, shortcut, transmit,
 };
-use crate::{
-    Envelope, Match, Peer,
-    engine::{Engine, State, progress},
-    lane::ring,
-    memory::{Bytes, Span, copy},
-};
+use crate::{Envelope, Peer, engine::Engine, memory::Bytes};
 
 /// The most frames taken from one lane in one pass.
 const BATCH: usize = 256;
-/// A blocking receive leaves other work aside for at most this many calls in a row.
-const SHORTCUT_TICKS: u32 = 1024;
 /// Each answer that waits for room belongs to an open send at one end or the other.
 const MAX_CONTROL_FRAMES: usize = 3 * MAX_OPEN_SENDS;
 
@@ -27,8 +20,10 @@ const MAX_CONTROL_FRAMES: usize = 3 * MAX_OPEN_SENDS;
 pub(crate) fn drain(e: &mut Engine, peer: Peer) {
     let endings = e.ops.endings;
     for _ in 0..BATCH {
-        let Some((slot, payload)) = take_expected(e, peer) else { return };
-        let header = Header(slot.words);
+        shortcut::take_expected(e, peer);
+        let Some(lane) = e.peers.link(peer).and_then(|link| link.lane.as_mut()) else { return };
+        let Some(slot) = lane.peek() else { return };
+        let (header, payload) = (Header(slot.words), lane.payload(&slot));
         if e.ops.endings != endings
             && header.is(Kind::Message)
             && !e.posted.wants(header.envelope(peer, 0).key())
@@ -43,81 +38,6 @@ pub(crate) fn drain(e: &mut Engine, peer: Peer) {
             lane.consume(&slot);
         }
     }
-}
-
-/// Completes receives for as long as whole messages meet the oldest entry and fit its buffer.
-/// Returns the first frame that needs more than that.
-#[inline(always)]
-fn take_expected(e: &mut Engine, peer: Peer) -> Option<(ring::Slot, Option<Bytes>)> {
-    let link = e.peers.link(peer)?;
-    let lane = link.lane.as_mut()?;
-    loop {
-        let frame = lane.peek()?;
-        let (header, payload) = (Header(frame.words), lane.payload(&frame));
-        let Some(bytes) = payload.filter(|_| header.is(Kind::Message)) else {
-            return Some((frame, payload));
-        };
-        let envelope = header.envelope(peer, bytes.len);
-        let Some(index) = e.posted.oldest_if(envelope.key()) else { return Some((frame, payload)) };
-        let slot = &mut e.ops[index];
-        debug_assert!(slot.state == State::Posted);
-        if !fits(&slot.span, bytes.len) || !link.window.covers(charge(bytes.len)) {
-            return Some((frame, payload));
-        }
-        link.window.spend(charge(bytes.len));
-        slot.envelope = envelope;
-        // SAFETY: the payload is readable until it is consumed, and the sink has room for it.
-        unsafe { copy(bytes.ptr, slot.span.ptr, bytes.len) };
-        lane.consume(&frame);
-        e.posted.pop_oldest();
-        e.ops.finish(index);
-    }
-}
-
-#[inline(always)]
-fn fits(span: &Span, len: usize) -> bool {
-    span.is_contiguous() && len <= span.len
-}
-
-/// Spins for a message and receives it straight from its lane, without posting an entry. Gives up
-/// at the first sign of anything else to do, having changed nothing.
-#[inline(always)]
-pub(crate) fn receive_directly(e: &mut Engine, selector: &Match, span: &Span) -> Option<Envelope> {
-    let pattern = selector.pattern();
-    if e.ticks.wrapping_add(1).is_multiple_of(SHORTCUT_TICKS)
-        || !e.net.backlog.is_empty()
-        || selector.source.is_some_and(|source| e.peers.link(source).is_none())
-        || e.inbox.unexpected.find(&pattern).is_some()
-    {
-        return None;
-    }
-    e.ticks = e.ticks.wrapping_add(1);
-    for _ in 0..=e.pace.spins {
-        for &peer in &e.net.hot {
-            let link = e.peers.link(peer)?;
-            let lane = link.lane.as_mut()?;
-            let Some(frame) = lane.peek() else { continue };
-            let (header, bytes) = (Header(frame.words), lane.payload(&frame)?);
-            let envelope = header.envelope(peer, bytes.len);
-            if !header.is(Kind::Message)
-                || !pattern.matches(envelope.key())
-                || !fits(span, bytes.len)
-                || !link.window.covers(charge(bytes.len))
-                || e.posted.wants(envelope.key())
-            {
-                return None;
-            }
-            link.window.spend(charge(bytes.len));
-            // SAFETY: the payload is readable until it is consumed, and the sink has room for it.
-            unsafe { copy(bytes.ptr, span.ptr, bytes.len) };
-            lane.consume(&frame);
-            return Some(envelope);
-        }
-        if progress::has_chores(e) {
-            break;
-        }
-    }
-    None
 }
 
 /// Handles a frame from a link that has no lane.

@@ -118,10 +118,14 @@ impl Window {
         Self { outstanding: bytes, low: bytes / 2, reserved: bytes }
     }
 
-    /// Whether an arrival that costs `charge` is within its credit and leaves plenty.
+    pub(crate) fn is_low(&self) -> bool {
+        self.outstanding < self.low
+    }
+
+    /// How much arrivals can spend before more credit must be sent.
     #[inline(always)]
-    pub(crate) fn covers(&self, charge: u64) -> bool {
-        self.outstanding >= self.low + charge
+    pub(crate) fn slack(&self) -> u64 {
+        self.outstanding.saturating_sub(self.low)
     }
 
     /// Accounts for an arrival, and returns false if the peer had no credit for it.

@@ -26,7 +26,7 @@ fn admit(e: &mut Engine, envelope: &Envelope) -> Result<(), Fault> {
 /// Sends more credit if the peer is running low, or has asked for `need`.
 pub(super) fn supply_credit(e: &mut Engine, peer: Peer, need: Option<u64>) {
     let window = &mut e.peers.open_link(peer).window;
-    if need.is_none() && window.covers(0) {
+    if need.is_none() && !window.is_low() {
         return;
     }
     let credit = window.refill(&mut e.inbox.purse, need.unwrap_or(0));

@@ -17,6 +17,7 @@ pub(crate) mod receive;
 pub(crate) mod rendezvous;
 pub(crate) mod send;
 mod shared_copy;
+pub(crate) mod shortcut;
 pub(crate) mod transmit;
 
 pub(crate) use credit::{Allowance, Purse, Window, charge};

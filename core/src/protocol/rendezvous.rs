@@ -13,9 +13,13 @@ use super::{
 use crate::{
     Peer,
     engine::{Engine, Link, Net, Offer, Slot, State},
-    memory::{Bytes, Shape},
+    memory::{Bytes, Shape, copy_past_cache},
     provider::{Mapped, Region},
 };
+
+/// About as much of the last-level cache as one core keeps. Data with more than this still to come
+/// behind it would be evicted before the program could read it.
+const CACHE_SHARE: u128 = 8 << 20;
 
 pub(super) fn start(e: &mut Engine, index: u32, offer: Offer) {
     let (peer, transfer) = (e.ops[index].envelope.peer, &mut e.ops[index].transfer);
@@ -106,6 +110,7 @@ fn pull(e: &mut Engine, index: u32) {
     slot.state = State::Pulling;
     let header = Header::new(Kind::Pull, slot.transfer.other, slot.id.0);
     let (peer, field) = (slot.envelope.peer, Some(slot.transfer.total as u64));
+    e.peers.open_link(peer).inbound += slot.transfer.total as u128;
     transmit::control(e, peer, Control { header, field });
 }
 
@@ -131,8 +136,16 @@ pub(super) fn data(e: &mut Engine, frame: Frame) -> Result<(), Fault> {
     if frame.payload.len > transfer.total - transfer.cursor.done {
         return Err(Fault("it sent more data than was asked for"));
     }
-    // SAFETY: a frame's payload is readable, and a receive's span is a sink.
-    unsafe { span.write(&mut transfer.cursor, frame.payload) };
+    let (Bytes { ptr, len }, link) = (frame.payload, e.peers.open_link(frame.peer));
+    link.inbound -= len as u128;
+    if link.inbound > CACHE_SHARE && span.is_contiguous() {
+        // SAFETY: a frame's payload is readable and is no part of the sink, which has room for it.
+        unsafe { copy_past_cache(ptr, span.ptr.add(transfer.cursor.done), len) };
+        transfer.cursor.done += len;
+    } else {
+        // SAFETY: a frame's payload is readable, and a receive's span is a sink.
+        unsafe { span.write(&mut transfer.cursor, frame.payload) };
+    }
     match transfer.cursor.done == transfer.total {
         true if transfer.acknowledge => landed(e, index),
         true => receive::complete(e, index),
