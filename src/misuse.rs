@@ -1,1 +1,124 @@
-//! Misuse of buffers that must not compile.
+//! Misuse of buffers does not compile. Each case follows its nearest correct form, which does, so
+//! that none can fail for an unrelated reason.
+
+/// Makes a pair of doctests from the text before a difference, its two forms, and the text after.
+macro_rules! case {
+    ($name:ident, $before:literal, $right:literal, $wrong:literal, $after:literal) => {
+        #[doc = case!(@test "no_run", $before, $right, $after)]
+        #[doc = case!(@test "compile_fail", $before, $wrong, $after)]
+        mod $name {}
+    };
+    (@test $kind:literal, $($code:literal),*) => {
+        concat!(
+            "```", $kind, "\nuse matchwire::*;\n",
+            "fn case(ep: &mut Endpoint, other: &mut Endpoint, peer: Peer) -> Result<()> {\n",
+            "let (any, mut bytes) = (Match::any(), vec![0u8; 8]);\n",
+            $($code, "\n",)*
+            "Ok(()) }\n```",
+        )
+    };
+}
+
+case!(
+    a_sink_cannot_be_read_until_it_is_given_back,
+    "ep.scope(|s| { let ticket = s.post(Op::recv(any, &mut bytes))?;",
+    "Ok(s.wait(ticket).1[0])",
+    "Ok(bytes[0])",
+    "})?;"
+);
+
+case!(
+    forgetting_a_ticket_does_not_free_its_source,
+    "ep.scope(|s| { std::mem::forget(s.post(Op::send(peer, 1, &bytes))?);",
+    "Ok(()) })?; bytes.clear();",
+    "bytes.clear(); Ok(()) })?;",
+    ""
+);
+
+case!(
+    a_buffer_must_outlive_its_scope,
+    "ep.scope(|s| { let mut inner = vec![0u8; 8];",
+    "s.post(Op::recv(any, inner))?;",
+    "s.post(Op::recv(any, &mut inner))?;",
+    "Ok(()) })?;"
+);
+
+case!(
+    two_receives_cannot_share_a_slice,
+    "let (a, b) = bytes.split_at_mut(4); ep.scope(|s| { s.post(Op::recv(any, &mut *a))?;",
+    "s.post(Op::recv(any, b))?;",
+    "s.post(Op::recv(any, a))?;",
+    "Ok(()) })?;"
+);
+
+case!(
+    a_ticket_cannot_leave_its_scope,
+    "ep.scope(|s| { let ticket = s.post(Op::recv(any, &mut bytes))?;",
+    "Ok(ticket.id())",
+    "Ok(ticket)",
+    "})?;"
+);
+
+case!(
+    a_ticket_cannot_be_used_in_another_scope,
+    "ep.scope(|a| other.scope(|b| { let ticket = a.post(Op::recv(any, &mut bytes))?;",
+    "a.wait(ticket).0",
+    "b.wait(ticket).0",
+    "}))?;"
+);
+
+case!(
+    a_scope_stays_on_its_thread,
+    "ep.scope(|s| std::thread::scope(|threads| {",
+    "s.progress();",
+    "threads.spawn(|| s.progress());",
+    "Ok(()) }))?;"
+);
+
+case!(
+    a_posted_operation_cannot_borrow,
+    "",
+    "ep.post(Op::recv(any, bytes))?;",
+    "ep.post(Op::recv(any, &mut bytes))?;",
+    ""
+);
+
+case!(
+    a_posted_buffer_is_gone_until_its_completion,
+    "let id = ep.post(Op::send(peer, 1, bytes))?;",
+    "ep.wait(id)?.take_vec::<u8>().unwrap().clear();",
+    "bytes.clear();",
+    ""
+);
+
+case!(
+    a_frozen_buffer_is_no_sink,
+    "let buf = ep.alloc(8)?;",
+    "ep.post(Op::recv(any, buf))?;",
+    "ep.post(Op::recv(any, buf.freeze()))?;",
+    ""
+);
+
+case!(
+    only_plain_data_is_received,
+    "",
+    "ep.recv(any, &mut [0u8])?;",
+    "ep.recv(any, &mut [false])?;",
+    ""
+);
+
+case!(
+    a_claim_is_used_once,
+    "let claim = ep.claim(any)?;",
+    "",
+    "drop(claim);",
+    "ep.post(Op::recv_claimed(claim, bytes))?;"
+);
+
+case!(
+    a_packed_message_cannot_be_read_during_progress,
+    "let event = ep.wait_next()?; let message = ep.packed(&event);",
+    "message.map(<[u8]>::len); ep.progress();",
+    "ep.progress(); message.map(<[u8]>::len);",
+    ""
+);

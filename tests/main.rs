@@ -1,5 +1,8 @@
 //! Every test that needs a job: the conformance suite, faults, and the command.
 
+// A borrowed buffer and an owned one take different paths.
+#![allow(clippy::needless_borrows_for_generic_args)]
+
 #[macro_use]
 mod harness;
 

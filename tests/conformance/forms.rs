@@ -78,6 +78,7 @@ fn leaving_a_scope_early_cancels_what_is_left(mut r: Rank) {
     }
 }
 
+#[allow(clippy::forget_non_drop)]
 fn a_forgotten_ticket_is_still_waited_for(mut r: Rank) {
     let (source, mut sink, other, from) = (pattern(LONG, 1), vec![0u8; LONG], r.other, r.from(1));
     r.ep.scope(|scope| {

@@ -124,7 +124,7 @@ fn an_arrival_takes_the_oldest_entry_whatever_its_mask(mut r: Rank) {
         r.ep.post(Op::recv(Match::tag(tag), Vec::<u8>::new())).unwrap();
     }
     let selector =
-        |n: u64| if n % 2 == 0 { r.from(1) } else { Match::tag(1) }.ignore((n % 12) << 32);
+        |n: u64| if n.is_multiple_of(2) { r.from(1) } else { Match::tag(1) }.ignore((n % 12) << 32);
     let selectors: Vec<_> = (0..30).map(selector).collect();
     let ids: Vec<_> =
         selectors.into_iter().map(|s| r.ep.post(Op::recv(s, vec![0u64])).unwrap()).collect();

@@ -236,7 +236,7 @@ unsafe impl Provider for Port {
     fn reserve(&mut self, link: LinkId, len: usize) -> Option<NonNull<u8>> {
         let network = self.seat.network();
         assert!(len <= network.limits.frame);
-        if network.ends[link.0 as usize][self.seat.rank].inbox.len() >= network.depth + 1 {
+        if network.ends[link.0 as usize][self.seat.rank].inbox.len() > network.depth {
             return None;
         }
         self.outgoing = vec![0xee; len];

@@ -120,7 +120,7 @@ fn a_handshake_that_runs_out_of_descriptors_fails_on_both_sides(mut r: Rank) {
     if r.rank != 0 {
         let n = r.rank;
         r.stage.await_flag(&format!("turn-{n}"));
-        let outcome = shake(&mut r, 0, n % 2 == 0, n);
+        let outcome = shake(&mut r, 0, n.is_multiple_of(2), n);
         r.stage.raise(&format!("ended-{n}-{}", outcome.is_ok()));
         if outcome.is_ok() {
             r.stage.await_flag("finished");
@@ -184,7 +184,7 @@ fn forbid_on_even_ranks(rank: usize) {
         refuse,
         std::env::consts::ARCH.try_into().unwrap(),
     );
-    if rank % 2 == 0 {
+    if rank.is_multiple_of(2) {
         seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
         assert!(
             rustix::thread::membarrier(rustix::thread::MembarrierCommand::GlobalExpedited).is_err()

@@ -1,10 +1,6 @@
 //! Endpoints that meet by address, and those that must not.
 
-use std::{
-    os::unix::fs::FileExt,
-    sync::atomic::{AtomicBool, Ordering},
-    time::Duration,
-};
+use std::os::unix::fs::FileExt;
 
 use matchwire::{Address, Builder, Endpoint, ErrorKind, Fresh, Match, Op};
 
@@ -74,13 +70,11 @@ fn a_buffer_that_a_cut_off_peer_may_be_writing_is_withheld() {
     const LEN: usize = 8 << 20;
     for _ in 0..20 {
         let (mut sender, mut receiver) = (open("s"), open("s"));
-        let (to, stop) = (sender.connect(&receiver.address()), AtomicBool::new(false));
+        let to = sender.connect(&receiver.address());
         let mut source = sender.alloc(LEN).unwrap();
         source.fill(1);
         std::thread::scope(|threads| {
-            threads.spawn(|| {
-                while !stop.load(Ordering::Relaxed) && sender.send(to, 1, &source).is_ok() {}
-            });
+            let sending = threads.spawn(|| (0..10).all(|_| sender.send(to, 1, &source).is_ok()));
             let mut sink = receiver.alloc(LEN).unwrap();
             let from = (0..3)
                 .map(|_| receiver.recv(Match::any(), &mut sink).unwrap().source())
@@ -96,8 +90,7 @@ fn a_buffer_that_a_cut_off_peer_may_be_writing_is_withheld() {
                 done.result().is_err_and(|error| error.to_string().contains("withheld"))
             );
             sink.fill(2);
-            stop.store(true, Ordering::Relaxed);
-            std::thread::sleep(Duration::from_millis(2));
+            assert!(!sending.join().unwrap());
             assert!(!sink.contains(&1));
         });
     }

@@ -2,7 +2,7 @@
 //!
 //! A frame is three header words and a payload, rounded up to whole slots. The consumer polls the
 //! first word itself, so a small frame costs one cache line and nothing else. That word is valid
-//! when its [`LAP`] bit differs from that of its position. A frame may run past the end of the
+//! when its `LAP` bit differs from that of its position. A frame may run past the end of the
 //! ring into spare room, and the next one then starts at the beginning.
 
 use super::sync::{AtomicU64, Ordering};
