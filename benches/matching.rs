@@ -2,7 +2,7 @@
 
 use std::hint::black_box;
 
-use criterion::{BenchmarkId, Criterion, criterion_group, criterion_main};
+use criterion::{BenchmarkId, Criterion};
 use matchwire_core::matching::{Key, Pattern, Posted, Unexpected};
 
 const DEPTHS: [u32; 6] = [1, 10, 100, 1_000, 10_000, 100_000];
@@ -47,5 +47,8 @@ fn matching(criterion: &mut Criterion) {
     }
 }
 
-criterion_group!(benches, matching);
-criterion_main!(benches);
+fn main() {
+    let mut criterion = Criterion::default().configure_from_args();
+    matching(&mut criterion);
+    criterion.final_summary();
+}

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
+use criterion::{BenchmarkId, Criterion, Throughput};
 use matchwire_core::lane::ring::{Consumer, MAX_PAYLOAD, Producer, WORDS};
 
 #[repr(align(128))]
@@ -73,5 +73,8 @@ fn ring(criterion: &mut Criterion) {
     }
 }
 
-criterion_group!(benches, ring);
-criterion_main!(benches);
+fn main() {
+    let mut criterion = Criterion::default().configure_from_args();
+    ring(&mut criterion);
+    criterion.final_summary();
+}

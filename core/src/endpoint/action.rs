@@ -48,6 +48,9 @@ pub(super) mod sealed {
     use super::{Engine, Envelope, Result, Span};
 
     pub trait Start {
+        /// What `check` has found out, so that `start` need not look again.
+        type Checked;
+
         /// Whether it writes to its buffer.
         const WRITES: bool = true;
 
@@ -59,13 +62,15 @@ pub(super) mod sealed {
         }
 
         /// Refuses what `start` could not take, given the buffer's length if it is contiguous.
-        fn check(&self, e: &mut Engine, contiguous: Option<usize>) -> Result<()>;
+        fn check(&self, e: &mut Engine, contiguous: Option<usize>) -> Result<Self::Checked>;
 
-        fn start(self, e: &mut Engine, index: u32);
+        fn start(self, e: &mut Engine, index: u32, checked: Self::Checked);
     }
 }
 
 impl sealed::Start for Send {
+    type Checked = ();
+
     const WRITES: bool = false;
 
     #[inline(always)]
@@ -80,35 +85,39 @@ impl sealed::Start for Send {
     }
 
     #[inline(always)]
-    fn start(self, e: &mut Engine, index: u32) {
+    fn start(self, e: &mut Engine, index: u32, (): ()) {
         let envelope = Envelope { len: e.ops[index].span.len, ..self.envelope };
         send::start(e, index, envelope, self.level);
     }
 }
 
 impl sealed::Start for Recv {
+    type Checked = receive::Source;
+
     #[inline(always)]
     fn at_once(&self, e: &mut Engine, span: &Span, may_spin: bool) -> Option<Envelope> {
         may_spin.then(|| shortcut::receive_directly(e, &self.0, span)).flatten()
     }
 
     #[inline(always)]
-    fn check(&self, e: &mut Engine, _: Option<usize>) -> Result<()> {
+    fn check(&self, e: &mut Engine, _: Option<usize>) -> Result<receive::Source> {
         receive::check(e, &self.0)
     }
 
     #[inline(always)]
-    fn start(self, e: &mut Engine, index: u32) {
-        receive::start(e, index, &self.0);
+    fn start(self, e: &mut Engine, index: u32, source: receive::Source) {
+        receive::start(e, index, &self.0, source);
     }
 }
 
 impl sealed::Start for RecvClaimed {
+    type Checked = ();
+
     fn check(&self, e: &mut Engine, _: Option<usize>) -> Result<()> {
         self.0.check(e)
     }
 
-    fn start(self, e: &mut Engine, index: u32) {
+    fn start(self, e: &mut Engine, index: u32, (): ()) {
         match self.0.redeem() {
             Some(number) => receive::take(e, index, Place::Claimed(number)),
             None => receive::from_nobody(e, index),
@@ -117,6 +126,8 @@ impl sealed::Start for RecvClaimed {
 }
 
 impl sealed::Start for RecvMany {
+    type Checked = ();
+
     fn check(&self, e: &mut Engine, contiguous: Option<usize>) -> Result<()> {
         let min_free = self.min_free.max(1);
         match contiguous {
@@ -124,11 +135,11 @@ impl sealed::Start for RecvMany {
             Some(len) if len < min_free => Err(Error::invalid(format_args!(
                 "a persistent receive that keeps {min_free} bytes free cannot use a buffer of {len}"
             ))),
-            Some(_) => receive::check(e, &self.selector),
+            Some(_) => receive::check(e, &self.selector).map(drop),
         }
     }
 
-    fn start(self, e: &mut Engine, index: u32) {
+    fn start(self, e: &mut Engine, index: u32, (): ()) {
         packed::start(e, index, &self.selector, self.min_free);
     }
 }

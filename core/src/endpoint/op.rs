@@ -120,9 +120,10 @@ impl<A: Action, B: Buffer> Op<A, B> {
     ) -> Result<(Accepted, B::Loan), Refused<Self>> {
         let refusal = self.buffer.check(A::WRITES).and_then(|()| e.ops.check_room());
         let refusal = refusal.and_then(|()| self.action.check(e, self.buffer.contiguous_len()));
-        if let Err(error) = refusal {
-            return Err(Refused { op: self, error });
-        }
+        let checked = match refusal {
+            Ok(checked) => checked,
+            Err(error) => return Err(Refused { op: self, error }),
+        };
         let Lent { span, held, loan } = self.buffer.lend();
         // Kept out of unwinding's sight, so that it vanishes when the buffer is only borrowed.
         let held = ManuallyDrop::new(held);
@@ -139,7 +140,7 @@ impl<A: Action, B: Buffer> Op<A, B> {
                 e.ops[index].envelope = envelope;
                 e.ops.finish(index);
             }
-            None => self.action.start(e, index),
+            None => self.action.start(e, index, checked),
         }
         Ok((Accepted::Started(index), loan))
     }

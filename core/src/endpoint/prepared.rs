@@ -76,7 +76,7 @@ impl Endpoint {
         let e = self.engine();
         let checked = match B::IS_FRESH {
             true => Err(Error::invalid("a prepared receive needs a buffer of its own")),
-            false => op.buffer.check(A::WRITES).and_then(|()| op.action.check(e, None)),
+            false => op.buffer.check(A::WRITES).and_then(|()| op.action.check(e, None).map(drop)),
         };
         if let Err(error) = checked {
             return Err(Refused { op, error });

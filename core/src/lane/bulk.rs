@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{
     Port,
-    sync::{AtomicU64, Ordering},
+    sync::{AtomicU64, Ordering, prefetch_for_writing},
 };
 
 /// The size of a block, and so of the longest payload.
@@ -87,6 +87,11 @@ impl Pool {
         if let Some(lease) = &mut self.leases[fill.block] {
             lease.until = until;
         }
+        // The next payload is likely to be as long. The reader's cache still has its lines from the
+        // last time round, and taking them back now is off that payload's path.
+        let next = self.base.wrapping_add(fill.block * BLOCK + fill.used);
+        let ahead = len.min(BLOCK - fill.used);
+        (0..ahead).step_by(CACHE_LINE).for_each(|at| prefetch_for_writing(next.wrapping_add(at)));
     }
 
     #[inline]

@@ -320,6 +320,7 @@ impl Burst<'_> {
     #[inline(always)]
     pub(crate) fn pass(&mut self, slot: &Slot) {
         self.rx.pass(slot.len);
+        self.rx.prefetch();
         if slot.words[0] & STAGED != 0 || slot.len > 8 {
             self.end();
         }

@@ -5,7 +5,7 @@
 //! when its `LAP` bit differs from that of its position. A frame may run past the end of the
 //! ring into spare room, and the next one then starts at the beginning.
 
-use super::sync::{AtomicU64, Ordering};
+use super::sync::{AtomicU64, Ordering, prefetch};
 
 const SLOT: u64 = 32;
 const HEADER: usize = 24;
@@ -169,6 +169,12 @@ impl Consumer {
     pub fn consume(&mut self, len: usize) {
         self.pass(len);
         self.release();
+    }
+
+    /// Starts to fetch frames that are likely to be there already, in the middle of a burst.
+    #[inline(always)]
+    pub(super) fn prefetch(&self) {
+        prefetch(self.memory.word(self.position + 8 * SLOT, 0));
     }
 
     /// Moves past the frame that `peek` returned, without giving it back yet.

@@ -1,4 +1,4 @@
-//! The atomics of the lock-free code: the real ones, or loom's.
+//! The atomics of the lock-free code: the real ones, or loom's. And its hints to the cache.
 
 #[cfg(not(loom))]
 pub use std::sync::atomic::{AtomicU64, Ordering, fence};
@@ -15,5 +15,25 @@ pub(super) fn light_fence() {
     #[cfg(loom)]
     if super::models::HEAVY_BARRIER.get() {
         fence(Ordering::SeqCst);
+    }
+}
+
+/// Starts to fetch a cache line for reading. Any address will do.
+#[inline(always)]
+pub(super) fn prefetch<T>(_line: *const T) {
+    // SAFETY: a prefetch has no effect that a program can see, and never faults.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!("prefetcht0 [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
+    }
+}
+
+/// Starts to take a cache line from whichever core last read it. Any address will do.
+#[inline(always)]
+pub(super) fn prefetch_for_writing<T>(_line: *const T) {
+    // SAFETY: as in `prefetch`.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
     }
 }

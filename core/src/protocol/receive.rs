@@ -14,21 +14,33 @@ use crate::{
     provider::Region,
 };
 
+/// What is known of the source that a receive names, until the endpoint next makes progress.
+pub enum Source {
+    /// Any source, or a peer that is watched and not lost.
+    Ready,
+    Unlinked(Peer),
+}
+
 /// Refuses a selector that `start` could not take.
 #[inline(always)]
-pub(crate) fn check(e: &Engine, selector: &Match) -> Result<()> {
-    selector.source.map_or(Ok(()), |source| e.peers.check(source))
+pub(crate) fn check(e: &mut Engine, selector: &Match) -> Result<Source> {
+    match selector.source {
+        Some(source) if e.peers.link(source).is_none() => {
+            e.peers.check(source).map(|()| Source::Unlinked(source))
+        }
+        _ => Ok(Source::Ready),
+    }
 }
 
 #[inline(always)]
-pub(crate) fn start(e: &mut Engine, index: u32, selector: &Match) {
+pub(crate) fn start(e: &mut Engine, index: u32, selector: &Match, source: Source) {
     let (slot, pattern) = (&mut e.ops[index], selector.pattern());
     (slot.state, slot.envelope.peer) = (State::Posted, selector.source.unwrap_or(Peer::NULL));
     if let Some(id) = e.inbox.unexpected.find(&pattern) {
         return take(e, index, Place::Unexpected(id));
     }
-    match selector.source {
-        Some(source) if e.peers.link(source).is_none() && !await_unlinked(e, index, source) => {}
+    match source {
+        Source::Unlinked(source) if !await_unlinked(e, index, source) => {}
         _ => e.posted.push(index, pattern, false),
     }
 }
