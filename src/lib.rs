@@ -27,10 +27,11 @@ mod settings;
 
 pub use builder::Builder;
 pub use matchwire_core::{
-    Address, Buf, Buffer, Cells, Channel, Claim, Completion, Deadline, Endpoint, Envelope, Error,
-    ErrorKind, Fresh, Gather, Group, Layout, Level, MAX_OPEN_SENDS, MAX_OPERATIONS, Match, Op,
-    OpId, OwnedBuffer, Peer, Prepared, Refused, Result, Scatter, Scope, Shaped, SharedBuf, Sink,
-    Source, Tag, Ticket, Undelivered, action,
+    Address, Atomics, Buf, Buffer, Cells, Channel, Claim, Completion, Complex32, Complex64, Count,
+    Counter, Deadline, Endpoint, Envelope, Error, ErrorKind, Flush, Fresh, Gather, Group, Key,
+    Layout, Level, MAX_OPEN_SENDS, MAX_OPERATIONS, Match, Number, Op, OpId, OwnedBuffer, Peer,
+    Prepared, Reduce, Refused, Remote, Result, Rights, Scatter, Scope, Segment, SegmentRange,
+    Shaped, SharedBuf, Sharing, Sink, Source, Tag, Target, Ticket, Undelivered, Unit, Word, action,
 };
 pub use settings::{SETTINGS, Setting, parse_size};
 

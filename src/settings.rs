@@ -72,6 +72,24 @@ pub const SETTINGS: &[Setting] = &[
         },
     },
     Setting {
+        name: "one_sided",
+        default: "auto",
+        accepts: "auto or emulated",
+        meaning: "With emulated, accesses to a peer's segments go by messages even where they could be direct.",
+        apply: |values, text| {
+            let choice =
+                ["auto", "emulated"].iter().position(|choice| choice.eq_ignore_ascii_case(text));
+            choice.map(|choice| values.config.emulate_one_sided = choice == 1)
+        },
+    },
+    Setting {
+        name: "max_pending",
+        default: "4096",
+        accepts: "a number from 1 up, such as 256 or 4k",
+        meaning: "The most one-sided operations under way at once. Beyond it a scope waits, and a post is refused.",
+        apply: |values, text| size(text).filter(|&n| n > 0).map(|n| values.config.max_pending = n),
+    },
+    Setting {
         name: "grace",
         default: "5s",
         accepts: TIME,

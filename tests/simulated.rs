@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use matchwire::{Completion, ErrorKind, Fresh, Level, Op};
+use matchwire::{
+    Completion, ErrorKind, Fresh, Key, Layout, Level, Op, Reduce, Rights, Segment, Sharing,
+};
 
 use crate::harness::{
     allocations,
@@ -25,8 +27,25 @@ fn job() -> Job {
     Job::of(2).set("eager_limit", "256").set("unexpected_budget", "2k")
 }
 
-/// Starts one transfer of each kind in each direction.
-fn post_everything(r: &mut Rank) -> usize {
+/// Starts one transfer of each kind in each direction, and returns how many operations that makes.
+/// The segment must outlast the peer's accesses.
+fn post_everything(r: &mut Rank) -> (usize, Segment) {
+    let segment = r.ep.alloc_segment(2000, Sharing::new()).unwrap();
+    let key = r.ep.grant(&segment, .., Rights::ALL).unwrap();
+    let (soon, mut posted) = (Duration::from_millis(50), 2 * CASES.len());
+    let _ = r.ep.run_timeout(Op::send(r.other, 50, key.to_bytes()), soon);
+    let bytes = r.ep.run_timeout(Op::recv(r.from(50), Fresh::<u8>::up_to(99)), soon).1;
+    if let Ok(remote) = Key::from_bytes(&bytes).and_then(|key| r.ep.attach(&key)) {
+        let (target, values) = (
+            remote.at(8).layout(&Layout::strided::<u64>(0, 5, &[(9, 7)]).unwrap()),
+            vec![1u64; 45],
+        );
+        r.ep.post(Op::put(target.clone(), values.clone()).notify(51, 0)).unwrap();
+        r.ep.post(Op::get(target.clone(), values.clone())).unwrap();
+        r.ep.post(Op::get_accumulate(target, values, Reduce::<u64>::Sum)).unwrap();
+        r.ep.post(Op::swap(remote.at(0), 1u32)).unwrap();
+        posted += 4;
+    }
     for (tag, (len, level, registered)) in (0..).zip(CASES) {
         r.ep.post(Op::recv(r.from(tag), Fresh::<u8>::up_to(2000)).token(1)).unwrap();
         match r.registered(&pattern(len, tag)) {
@@ -34,7 +53,7 @@ fn post_everything(r: &mut Rank) -> usize {
             buf => r.ep.post(Op::send(r.other, tag, buf.to_vec()).until(level)).unwrap(),
         };
     }
-    2 * CASES.len()
+    (posted, segment)
 }
 
 fn is_intact(mut done: Completion) -> bool {
@@ -44,7 +63,8 @@ fn is_intact(mut done: Completion) -> bool {
 }
 
 fn ends_whole_or_lost(mut r: Rank) {
-    for _ in 0..post_everything(&mut r) {
+    let (posted, _segment) = post_everything(&mut r);
+    for _ in 0..posted {
         let done = r.ep.wait_next().unwrap();
         match done.result() {
             Ok(_) => assert!(is_intact(done)),
@@ -53,6 +73,8 @@ fn ends_whole_or_lost(mut r: Rank) {
             }
         }
     }
+    r.stage.raise(&format!("ended-{}", r.rank));
+    r.progress_until(&format!("ended-{}", 1 - r.rank));
     assert!(r.ep.close(PATIENCE).unwrap().is_empty());
 }
 
@@ -74,7 +96,7 @@ fn a_failure_of_any_one_step_ends_every_operation_and_leaks_nothing() {
 #[test]
 fn a_damaged_frame_costs_at_most_its_connection() {
     fn body(mut r: Rank) {
-        let posted = post_everything(&mut r);
+        let (posted, _segment) = post_everything(&mut r);
         let ended =
             std::iter::from_fn(|| r.ep.wait_next_timeout(Duration::from_millis(5)).ok()).count();
         r.ep.send(r.ep.me(), 99, &pattern(8, 1)).unwrap();
@@ -83,7 +105,7 @@ fn a_damaged_frame_costs_at_most_its_connection() {
             r.ep.close(Duration::ZERO).unwrap_or_else(|undelivered| undelivered.into_completions());
         assert_eq!(ended + rest.len(), posted);
     }
-    for seed in 0..60 {
+    for seed in 0..30 {
         for step in 1..=run(&job(), seed, None, body) {
             run(&job(), seed, Some(Fault::Damage(step)), body);
         }

@@ -11,7 +11,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// The operation was cancelled before it matched, and moved no data.
+    /// The operation was cancelled.
     Cancelled,
     /// A deadline passed.
     TimedOut,
@@ -24,6 +24,18 @@ pub enum ErrorKind {
     },
     /// The peer died, closed, was disconnected or could not be reached.
     PeerLost,
+    /// A one-sided access reaches outside its key's range or its segment.
+    OutOfRange,
+    /// An atomic or accumulate would touch elements that are not whole and aligned.
+    Misaligned,
+    /// The key or its segment does not allow the access.
+    Forbidden,
+    /// The key has been revoked.
+    Revoked,
+    /// A peer was lost while it held the segment's lock, so some elements may be half updated.
+    Poisoned,
+    /// What a triggered operation waited for failed, so it never started.
+    NotTriggered,
     /// The call cannot work with these arguments.
     InvalidInput,
     /// A setting has a value that it does not accept.

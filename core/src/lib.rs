@@ -2,6 +2,7 @@
 //!
 //! A message goes from `endpoint` (the API) through `protocol` to a lane or a provider, and at the
 //! other end through `protocol` and `matching` into a buffer. `engine` holds the state they share.
+//! One-sided operations go through `rma` instead, which uses `reduce`.
 
 mod address;
 mod endpoint;
@@ -11,6 +12,8 @@ mod group;
 mod memory;
 mod message;
 mod protocol;
+mod reduce;
+mod rma;
 
 #[doc(hidden)]
 pub mod lane;
@@ -25,12 +28,14 @@ pub use address::Address;
 pub use endpoint::{
     Claim, Completion, Endpoint, Op, Prepared, Refused, Scope, Ticket, Undelivered, action,
 };
-pub use engine::{Deadline, MAX_OPERATIONS, OpId};
+pub use engine::{Count, Counter, Deadline, MAX_OPERATIONS, OpId, Unit};
 pub use error::{Error, ErrorKind, Result};
 pub use group::Group;
 pub use memory::{
-    Buf, Buffer, Cells, Fresh, Gather, Layout, OwnedBuffer, Scatter, Shaped, SharedBuf, Sink,
-    Source,
+    Atomics, Buf, Buffer, Cells, Fresh, Gather, Layout, OwnedBuffer, Scatter, Segment,
+    SegmentRange, Shaped, SharedBuf, Sharing, Sink, Source,
 };
 pub use message::{Channel, Envelope, Level, Match, Peer, Tag};
 pub use protocol::MAX_OPEN_SENDS;
+pub use reduce::{Complex32, Complex64, Number, Reduce, Word};
+pub use rma::{Key, Remote, Rights, Target, flush::Flush};

@@ -187,6 +187,12 @@ impl Envelope {
         self.len == 0
     }
 
+    /// For an atomic operation on a `T`, the value that the word had before.
+    #[inline]
+    pub fn fetched<T: crate::Word>(&self) -> T {
+        bytemuck::pod_read_unaligned(&self.data.to_ne_bytes()[..size_of::<T>()])
+    }
+
     /// The channel that it came on.
     #[inline]
     pub fn channel(&self) -> Channel {

@@ -13,7 +13,7 @@ pub use crate::{
 pub const WIRE_VERSION: u32 = 1;
 
 /// The least that [`Limits::frame`] may be.
-pub const MIN_FRAME: usize = 96;
+pub const MIN_FRAME: usize = 128;
 
 /// One incarnation of an endpoint. When two connect to each other at once, the lower one wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -70,6 +70,13 @@ pub struct Region {
     pub at: u64,
 }
 
+impl Region {
+    /// The place that is `bytes` further on.
+    pub fn offset(self, bytes: u64) -> Self {
+        Self { at: self.at.wrapping_add(bytes), ..self }
+    }
+}
+
 /// A provider's limits and abilities.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Limits {
@@ -112,9 +119,9 @@ pub enum Event {
 
 /// Whether a peer's arena can be reached by loads and stores.
 #[derive(Clone, Copy)]
-pub enum Mapped {
-    /// These are its bytes, until the next call to `map`, `poll` or `disconnect`.
-    Ready(Bytes),
+pub enum Mapped<'a> {
+    /// This is its mapping, which the provider keeps until its next `poll` or `disconnect`.
+    Ready(&'a Arc<Mapping>),
     /// It has been asked for, and [`Event::Mapped`] will follow.
     Pending,
     /// It cannot.
@@ -172,7 +179,7 @@ pub unsafe trait Provider: Send {
     fn expose(&mut self, arena: &Arc<Arena>) -> Option<Region>;
 
     /// Maps the arena that the peer exposed under `key`.
-    fn map(&mut self, _link: LinkId, _key: u64) -> Mapped {
+    fn map(&mut self, _link: LinkId, _key: u64) -> Mapped<'_> {
         Mapped::No
     }
 

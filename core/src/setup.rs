@@ -31,6 +31,8 @@ pub struct Config {
     pub wait: WaitMode,
     pub grace: Duration,
     pub linger: Duration,
+    pub emulate_one_sided: bool,
+    pub max_pending: usize,
 }
 
 /// Time and the scheduler, which a simulation replaces.

@@ -185,6 +185,7 @@ impl Control {
     fn remove(&mut self, number: u32) {
         let Some(line) = self.lines.remove(&number) else { return };
         self.unwatch(&line);
+        self.home.bury(LinkId(number));
         self.vacant.push(number);
         if let Some(peer) = line.peer.filter(|peer| self.by_peer.get(peer) == Some(&number)) {
             self.by_peer.remove(&peer);
@@ -339,7 +340,9 @@ impl Control {
         let peer = line.peer.filter(|peer| self.by_peer.get(peer) == Some(&number));
         if let Stage::Open(port, _) = std::mem::replace(&mut line.stage, Stage::Lost) {
             self.unwatch(&self.lines[&number]);
-            return self.tell(News::Lost(LinkId(number), port.bury_peer()));
+            let reason = port.bury_peer();
+            self.home.bury(LinkId(number));
+            return self.tell(News::Lost(LinkId(number), reason));
         }
         self.remove(number);
         if let Some(peer) = peer {

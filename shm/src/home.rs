@@ -9,8 +9,8 @@ use std::{
 use hashbrown::HashMap;
 use matchwire_core::{
     Error, Result,
-    lane::{Doorbell, HOME_BYTES, Hub, NEWS},
-    provider::{Admission, Arena, Mapping, SharedFile},
+    lane::{Doorbell, Graves, HOME_BYTES, Hub, NEWS, bell_of},
+    provider::{Admission, Arena, LinkId, Mapping, SharedFile},
 };
 use rustix::{
     event::{EventfdFlags, eventfd},
@@ -85,6 +85,11 @@ impl Home {
     /// The arenas that peers may ask for, by id.
     pub(crate) fn exposed(&self) -> MutexGuard<'_, HashMap<u64, Weak<Arena>>> {
         self.exposed.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Tells every peer that the one on this link holds no lock any more, or never will let go.
+    pub(crate) fn bury(&self, link: LinkId) {
+        Graves::in_home(&self.mapping).dig(bell_of(link));
     }
 
     /// Tells the application's thread that there is news.

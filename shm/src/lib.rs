@@ -34,7 +34,7 @@ const MAX_ARENAS: usize = 4096;
 /// What is known of one of a peer's arenas.
 enum Foreign {
     Asked,
-    Mapped(Mapping),
+    Mapped(Arc<Mapping>),
     Refused,
 }
 
@@ -70,8 +70,7 @@ impl Shm {
     }
 }
 
-// SAFETY: the only pointers given out are those of mappings, which are dropped in `poll` and
-// `disconnect` alone.
+// SAFETY: it gives out only mappings, which it drops in `poll` and `disconnect` alone.
 unsafe impl Provider for Shm {
     fn name(&self) -> &'static str {
         "shm"
@@ -116,7 +115,7 @@ unsafe impl Provider for Shm {
                     Foreign::Mapped(mapping) => !Arena::is_retired(mapping),
                     Foreign::Refused => mapping.is_none(),
                 });
-                arenas.insert(key, mapping.map_or(Foreign::Refused, Foreign::Mapped));
+                arenas.insert(key, mapping.map(Arc::new).map_or(Foreign::Refused, Foreign::Mapped));
                 Some(Event::Mapped(link))
             }
         })
@@ -135,18 +134,17 @@ unsafe impl Provider for Shm {
         Some(Region { key: arena.id(), at: 0 })
     }
 
-    fn map(&mut self, link: LinkId, key: u64) -> Mapped {
-        let Some(arenas) = self.links.get_mut(&link) else { return Mapped::No };
-        match arenas.get(&key) {
-            Some(Foreign::Mapped(mapping)) => Mapped::Ready(mapping.bytes()),
+    fn map(&mut self, link: LinkId, key: u64) -> Mapped<'_> {
+        let is_new =
+            |arenas: &&mut HashMap<_, _>| !arenas.contains_key(&key) && arenas.len() < MAX_ARENAS;
+        if let Some(arenas) = self.links.get_mut(&link).filter(is_new) {
+            arenas.insert(key, Foreign::Asked);
+            self.command(Command::Fetch(link, key));
+        }
+        match self.links.get(&link).and_then(|arenas| arenas.get(&key)) {
+            Some(Foreign::Mapped(mapping)) => Mapped::Ready(mapping),
             Some(Foreign::Asked) => Mapped::Pending,
-            Some(Foreign::Refused) => Mapped::No,
-            None if arenas.len() >= MAX_ARENAS => Mapped::No,
-            None => {
-                arenas.insert(key, Foreign::Asked);
-                self.command(Command::Fetch(link, key));
-                Mapped::Pending
-            }
+            Some(Foreign::Refused) | None => Mapped::No,
         }
     }
 

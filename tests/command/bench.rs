@@ -16,6 +16,10 @@ fn every_test_verifies_and_prints_its_fields() {
         ("latency", "64 KiB", 65536, "ns", "registered"),
         ("rate", "9", 9, "Mmsg/s", "registered"),
         ("bandwidth", "20k", 20480, "GB/s", "heap"),
+        ("put", "9", 9, "ns", "heap"),
+        ("get", "1M", 1 << 20, "ns", "registered"),
+        ("fetch-add", "4", 4, "ns", "heap"),
+        ("acc-strided", "64k", 65536, "ns", "registered"),
         ("posted", "100", 100, "ns", "heap"),
         ("posted-any", "100", 100, "ns", "heap"),
         ("unexpected", "100", 100, "ns", "heap"),
@@ -51,6 +55,7 @@ fn what_cannot_be_measured_is_an_error() {
         (&["bench", "latency", "lots"], "is not a size"),
         (&["bench", "latency", "4000T"], "MiB of memory"),
         (&["bench", "posted", "1G"], "depth must be less"),
+        (&["bench", "fetch-add", "3"], "4 or 8 bytes"),
         (&["bench", "--ranks", "1"], "--ranks"),
     ] {
         let ended = output(arguments);

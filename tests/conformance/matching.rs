@@ -219,7 +219,7 @@ fn the_null_peer_completes_at_once(mut r: Rank) {
 fn a_rank_that_does_not_exist_is_refused_with_its_buffer(mut r: Rank) {
     let refused = r.ep.post(Op::send(r.world.peer(2), 1, vec![5u32])).unwrap_err();
     assert!(refused.to_string().contains("no rank 2"), "{refused}");
-    assert_eq!(refused.into_op().into_buffer(), [5]);
+    assert_eq!(refused.into_inner().into_buffer(), [5]);
     let nowhere = Match::any().from(r.world.peer(usize::MAX));
     assert_eq!(kind_of(r.ep.recv(nowhere, &mut [0u8])), ErrorKind::InvalidInput);
 }

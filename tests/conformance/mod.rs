@@ -8,6 +8,7 @@ mod forms;
 mod levels;
 mod loss;
 mod matching;
+mod one_sided;
 mod persistent;
 mod probe;
 pub mod traffic;

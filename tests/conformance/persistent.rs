@@ -25,7 +25,7 @@ fn each_packed_message_is_readable_at_once(mut r: Rank) {
         ranges.push(event.packed_range().unwrap());
         r.barrier();
     }
-    assert_eq!(ranges[..3], [0..3, 8..8, 16..16 + LONG]);
+    assert_eq!(ranges[..3], [0..3, 8..8, 8..8 + LONG]);
     r.ep.cancel(id);
     let mut end = r.ep.wait_next().unwrap();
     assert!(end.is_final() && kind_of(end.result()) == ErrorKind::Cancelled);

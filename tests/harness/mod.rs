@@ -3,11 +3,13 @@
 pub mod allocations;
 pub mod network;
 pub mod processes;
+mod rank;
 pub mod simulation;
 
 use std::time::Duration;
 
-use matchwire::{Channel, Endpoint, Envelope, ErrorKind, Group, Match, Op, Peer, Result};
+use matchwire::{ErrorKind, Result, SegmentRange};
+pub use rank::Rank;
 
 /// Longer than any step of a healthy test takes on a busy machine.
 pub const PATIENCE: Duration = Duration::from_secs(120);
@@ -38,6 +40,19 @@ macro_rules! on_every_provider {
     )*};
 }
 
+/// The same, and also with one-sided operations emulated where they could be direct.
+macro_rules! on_every_path {
+    ($($body:ident: $job:expr,)*) => {
+        on_every_provider! { $($body: $job,)* }
+
+        mod emulated {
+            use super::*;
+
+            in_processes! { $($body: $job.set("provider", "shm").set("one_sided", "emulated"),)* }
+        }
+    };
+}
+
 /// Makes each listed function a test in real processes.
 macro_rules! in_processes {
     ($($body:ident: $job:expr,)*) => {$(
@@ -55,7 +70,8 @@ macro_rules! in_processes {
 #[derive(Clone)]
 pub struct Job {
     pub ranks: usize,
-    pub settings: Vec<(&'static str, &'static str)>,
+    /// Each with the one rank that it is for, if it is not for all.
+    settings: Vec<(Option<usize>, &'static str, &'static str)>,
     /// The rank that is meant to die.
     pub victim: Option<usize>,
     /// Runs in each real process before it joins.
@@ -70,7 +86,12 @@ impl Job {
     }
 
     pub fn set(mut self, name: &'static str, value: &'static str) -> Self {
-        self.settings.push((name, value));
+        self.settings.push((None, name, value));
+        self
+    }
+
+    pub fn set_on(mut self, rank: usize, name: &'static str, value: &'static str) -> Self {
+        self.settings.push((Some(rank), name, value));
         self
     }
 
@@ -86,10 +107,11 @@ impl Job {
         Self { seeds, ..self }
     }
 
-    fn builder(&self) -> matchwire::Builder {
-        self.settings
-            .iter()
-            .fold(matchwire::Builder::new(), |builder, (name, value)| builder.set(name, value))
+    fn builder(&self, rank: usize) -> matchwire::Builder {
+        let settings =
+            self.settings.iter().filter(|setting| setting.0.is_none_or(|only| only == rank));
+        settings
+            .fold(matchwire::Builder::new(), |builder, (_, name, value)| builder.set(name, value))
     }
 }
 
@@ -112,74 +134,10 @@ pub trait Backstage {
     }
 }
 
-pub struct Rank {
-    pub ep: Endpoint,
-    pub world: Group,
-    pub rank: usize,
-    /// The next rank, round the ring.
-    pub other: Peer,
-    pub stage: Box<dyn Backstage>,
-    /// The same on every rank.
-    pub seed: u64,
-}
-
-impl Rank {
-    fn new((ep, world): (Endpoint, Group), stage: Box<dyn Backstage>, seed: u64) -> Self {
-        let (rank, other) = (world.rank(), world.peer((world.rank() + 1) % world.size()));
-        Self { ep, world, rank, other, stage, seed }
-    }
-
-    /// When it returns, every message posted before it has arrived.
-    pub fn barrier(&mut self) {
-        let (channel, world) = (Channel::new(u16::MAX), &self.world);
-        let peers = (0..world.size()).map(|rank| world.peer(rank));
-        self.ep
-            .scope(|scope| {
-                for peer in peers {
-                    scope.post(Op::recv(
-                        Match::tag(0).from(peer).channel(channel),
-                        Vec::<u8>::new(),
-                    ))?;
-                    scope.post(Op::send(peer, 0, &NOTHING).channel(channel))?;
-                }
-                Ok(())
-            })
-            .unwrap();
-    }
-
-    /// Makes progress, and receives nothing, until a flag is raised.
-    pub fn progress_until(&mut self, flag: &str) {
-        for _ in 0..1000 * PATIENCE.as_millis() {
-            if !self.ep.progress() {
-                if self.stage.is_raised(flag) {
-                    return;
-                }
-                let _ = self.ep.probe_timeout(
-                    Match::any().channel(Channel::new(9999)),
-                    Duration::from_millis(1),
-                );
-            }
-        }
-        panic!("{flag} was never raised");
-    }
-
-    /// Selects `tag` from the next rank.
-    pub fn from(&self, tag: u64) -> Match {
-        Match::tag(tag).from(self.other)
-    }
-
-    /// Receives `pattern(len, mark)`, whatever its length.
-    pub fn expect(&mut self, selector: Match, len: usize, mark: u64) -> Envelope {
-        let (bytes, envelope) = self.ep.recv_vec::<u8>(selector).unwrap();
-        assert!(bytes == pattern(len, mark), "{envelope:?} is not {len} bytes marked {mark}");
-        envelope
-    }
-
-    pub fn registered(&mut self, bytes: &[u8]) -> matchwire::Buf {
-        let mut buf = self.ep.alloc(bytes.len()).unwrap();
-        buf.copy_from_slice(bytes);
-        buf
-    }
+pub fn contents(range: &SegmentRange) -> Vec<u8> {
+    let mut bytes = vec![0; range.len()];
+    range.read(0, &mut bytes).unwrap();
+    bytes
 }
 
 /// Bytes that depend on their position and on `mark`.

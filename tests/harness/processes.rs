@@ -102,9 +102,9 @@ pub fn run(path: &str, job: Job, body: fn(Rank)) {
         let rank: usize = std::env::var("PMI_RANK").unwrap().parse().unwrap();
         (job.prelude)(rank);
         body(Rank::new(
-            job.builder().init().unwrap(),
+            job.builder(rank).init().unwrap(),
             Box::new(Flags(directory.clone().into())),
-            0,
+            None,
         ));
         return Flags(directory.into()).raise(&format!("passed-{rank}"));
     }

@@ -15,7 +15,7 @@ use corosensei::{Coroutine, CoroutineResult, Yielder};
 use matchwire::{Address, Endpoint, Result};
 use matchwire_core::{
     provider::{Admission, Budget, EndpointId, Provider, Secret},
-    setup::{Directory, Host, Setup, WaitMode},
+    setup::{Config, Directory, Host, Setup, WaitMode},
 };
 
 use super::{
@@ -138,12 +138,12 @@ pub fn run_seeds(job: &Job, body: fn(Rank)) {
 
 /// Returns how many steps the network took.
 pub fn run(job: &Job, seed: u64, fault: Option<Fault>, body: fn(Rank)) -> u64 {
-    let mut config = job.builder().config().unwrap();
-    config.wait = if seed % 4 == 3 { WaitMode::Auto } else { WaitMode::Sleep };
+    let wait = if seed % 4 == 3 { WaitMode::Auto } else { WaitMode::Sleep };
+    let config = |rank| Config { wait, ..job.builder(rank).config().unwrap() };
     let admission = |rank| Admission {
         id: EndpointId { job: seed, rank },
         secret: Secret::new(b""),
-        budget: Budget::new(config.unexpected_budget),
+        budget: Budget::new(config(rank as usize).unexpected_budget),
     };
     let admissions: Vec<_> = (0..job.ranks as u32).map(admission).collect();
     let mut network = Network::new(seed, admissions.clone());
@@ -154,14 +154,14 @@ pub fn run(job: &Job, seed: u64, fault: Option<Fault>, body: fn(Rank)) -> u64 {
         Rc::new(World { network: network.into(), epoch: Instant::now(), flags, addresses, nudged });
     let start = |(rank, admission)| {
         let (world, config, size, is_victim) =
-            (world.clone(), config.clone(), job.ranks as u32, job.victim == Some(rank));
+            (world.clone(), config(rank), job.ranks as u32, job.victim == Some(rank));
         let coroutine = Coroutine::new(move |yielder: &Yielder<(), Wait>, ()| {
             let seat = Seat { world, rank, yielder };
             let port = Port { seat: seat.clone(), outgoing: vec![], incoming: vec![] };
             let (directory, host) = (Some(Box::new(seat.clone()) as _), Box::new(seat.clone()));
             let setup =
                 Setup { config, admission, size, directory, providers: vec![Box::new(port)], host };
-            let rank = Rank::new(Endpoint::open(setup).unwrap(), Box::new(seat), seed);
+            let rank = Rank::new(Endpoint::open(setup).unwrap(), Box::new(seat), Some(seed));
             match catch_unwind(AssertUnwindSafe(|| body(rank))) {
                 Ok(()) => !is_victim,
                 Err(panic) => is_victim && panic.is::<Died>(),

@@ -1,5 +1,6 @@
 //! What only real processes on a real kernel can show.
 
+mod interrupted;
 mod machine;
 mod steady;
 mod strangers;

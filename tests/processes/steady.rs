@@ -1,11 +1,12 @@
 //! The steady state allocates nothing.
 
-use matchwire::{Level, Op};
+use matchwire::{Flush, Layout, Level, Op, Reduce, Sharing, Unit};
 
 use crate::harness::{allocations, *};
 
 in_processes! {
     no_form_of_operation_allocates_once_warm: Job::of(2),
+    one_sided_operations_allocate_nothing_on_either_path: Job::of(2).set_on(1, "one_sided", "emulated"),
     sleeping_allocates_nothing: Job::of(2).set("wait", "sleep"),
 }
 
@@ -31,15 +32,43 @@ fn no_form_of_operation_allocates_once_warm(mut r: Rank) {
             owned = r.ep.wait(id).unwrap().take_vec().unwrap();
             r.ep.finish(&mut prepared).unwrap();
         };
-        // A queue grows when it is first as long as it will ever be, which is a matter of timing.
-        // So some stretches may allocate, but nearly all must not.
-        let quiet = (0..20).filter(|_| {
-            let before = allocations::calls();
-            (0..50).for_each(|_| round(&mut r));
-            allocations::calls() == before
-        });
-        assert!(quiet.count() >= 12, "at {len} bytes");
+        assert_steady(|| round(&mut r));
     }
+}
+
+/// A queue grows when it is first as long as it will ever be, which is a matter of timing. So some
+/// stretches may allocate, but most must not.
+#[track_caller]
+fn assert_steady(mut round: impl FnMut()) {
+    let quiet = (0..20).filter(|_| {
+        let before = allocations::calls();
+        (0..50).for_each(|_| round());
+        allocations::calls() == before
+    });
+    assert!(quiet.count() >= 12);
+}
+
+fn one_sided_operations_allocate_nothing_on_either_path(mut r: Rank) {
+    let (segment, remote) = r.neighbours(2 * LONG, Sharing::new());
+    let (mut values, layout) =
+        (vec![1u32; LONG / 4], Layout::strided::<u32>(0, 5, &[(LONG / 20, 10)]).unwrap());
+    let (counter, range) = (r.ep.counter(Unit::Operations), segment.range(..LONG).unwrap());
+    assert_steady(|| {
+        r.ep.post_to(counter, Op::put(remote.at(0), range.clone()).after(counter, 1).notify(2, 0))
+            .unwrap();
+        r.ep.run(
+            Op::get_accumulate(remote.at(0).layout(&layout), &mut values, Reduce::<u32>::Max)
+                .count(counter),
+        )
+        .0
+        .unwrap();
+        r.ep.get(remote.at(0), &mut values).unwrap();
+        r.ep.fetch_add(remote.at(0), 1u64).unwrap();
+        r.ep.recv(r.from(2), &mut [0u8; 0]).unwrap();
+        r.ep.flush(Flush::All).unwrap();
+        r.ep.reset_counter(counter).unwrap();
+    });
+    r.barrier();
 }
 
 fn sleeping_allocates_nothing(r: Rank) {

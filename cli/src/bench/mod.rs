@@ -1,6 +1,7 @@
 //! `matchwire bench`: what to measure, and the job that measures it. It uses only the public API.
 
 mod memory;
+mod one_sided;
 mod pair;
 mod report;
 mod timing;
@@ -57,9 +58,21 @@ enum Test {
     PostedAny,
     /// Latency behind ARG messages that have not been received
     Unexpected,
+    /// A put, until it is visible at its target
+    Put,
+    /// A get
+    Get,
+    /// A fetch-and-add on a word of 4 or 8 bytes
+    FetchAdd,
+    /// A sum of doubles into every other run of 8 at the target
+    AccStrided,
 }
 
 impl Test {
+    fn is_one_sided(self) -> bool {
+        matches!(self, Self::Put | Self::Get | Self::FetchAdd | Self::AccStrided)
+    }
+
     fn takes_depth(self) -> bool {
         matches!(self, Self::Posted | Self::PostedAny | Self::Unexpected)
     }
@@ -81,6 +94,8 @@ impl Options {
             (Some(test), None) if test.takes_depth() => {
                 (0..6).map(|n| case(test, 10usize.pow(n))).collect()
             }
+            (Some(FetchAdd), None) => vec![case(FetchAdd, 4), case(FetchAdd, 8)],
+            (Some(AccStrided), None) => (6..=22).map(|n| case(AccStrided, 1 << n)).collect(),
             (Some(test), None) => (0..=22).map(|n| case(test, 1 << n)).collect(),
             (None, _) => {
                 let mut cases = Vec::new();
@@ -91,6 +106,10 @@ impl Options {
                     (Posted, &[10_000]),
                     (PostedAny, &[10_000]),
                     (Unexpected, &[10_000]),
+                    (Put, &[8, 1 << 20]),
+                    (Get, &[8]),
+                    (FetchAdd, &[8]),
+                    (AccStrided, &[64 << 10]),
                 ] {
                     cases.extend(args.iter().map(|&arg| case(test, arg)));
                     if self.memory.is_none() && matches!(test, Latency | Bandwidth) {
@@ -114,6 +133,7 @@ pub fn main(options: &Options) -> Result<u8> {
     }
     // A bad setting is reported once here, and not by every rank.
     options.builder().check()?;
+    options.cases().into_iter().try_for_each(one_sided::check)?;
     let program = std::env::current_exe().context("cannot find this program's own file")?;
     let command: Vec<OsString> =
         [program.into()].into_iter().chain(std::env::args_os().skip(1)).collect();

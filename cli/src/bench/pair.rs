@@ -8,6 +8,7 @@ use matchwire::{Endpoint, ErrorKind, MAX_OPERATIONS, Match, Op, Peer};
 use super::{
     Case, Test,
     memory::{self, Memory, Piece},
+    one_sided,
     timing::{self, Timing},
     verify,
 };
@@ -27,14 +28,15 @@ pub(super) struct Measured {
     /// Messages in flight.
     pub(super) window: usize,
     pub(super) batches: usize,
+    pub(super) is_emulated: bool,
 }
 
 pub(super) struct Pair<'a> {
-    ep: &'a mut Endpoint,
-    other: Peer,
+    pub(super) ep: &'a mut Endpoint,
+    pub(super) other: Peer,
     /// Whether this is the rank that sends first, and keeps the time.
     leads: bool,
-    verify: bool,
+    pub(super) verify: bool,
     /// Payloads so far, when verifying. Both ranks count those of both directions.
     messages: u64,
     pub(super) provider: &'static str,
@@ -70,14 +72,19 @@ impl<'a> Pair<'a> {
         let available = memory::available();
         let available = available.min(self.exchange(available)?);
         let needed = |copies: usize| (copies * (sources + window)) as u128 * len as u128;
-        memory::check(needed(1), available)?;
+        one_sided::check(case)?;
+        memory::check(
+            if case.test.is_one_sided() { 3 * len as u128 } else { needed(1) },
+            available,
+        )?;
         // With no memory for two buffers each, a ping-pong sends back the one that it received into.
         let (outgoing, incoming) = match (streams, self.leads) {
+            _ if case.test.is_one_sided() => (usize::from(self.leads), 0),
             (true, true) => (sources, 0),
             (true, false) => (0, window),
             (false, _) => (usize::from(needed(2) <= u128::from(available / 4 * 3)), 1),
         };
-        let Timing { seconds_per_step: seconds, batches } = match case.memory {
+        let Timing { seconds_per_step: seconds, batches, is_emulated } = match case.memory {
             Memory::Heap => {
                 let (mut first, mut second) = (Vec::new(), Vec::new());
                 let outgoing = memory::on_heap(&mut first, outgoing, len)?;
@@ -92,9 +99,10 @@ impl<'a> Pair<'a> {
         let (value, unit) = match case.test {
             Test::Rate => (window as f64 / seconds / 1e6, "Mmsg/s"),
             Test::Bandwidth => ((window * len) as f64 / seconds / 1e9, "GB/s"),
+            test if test.is_one_sided() => (seconds * 1e9, "ns"),
             _ => (seconds / 2.0 * 1e9, "ns"),
         };
-        Ok(Measured { value, unit, window, batches })
+        Ok(Measured { value, unit, window, batches, is_emulated })
     }
 
     fn run<P: Piece>(
@@ -104,6 +112,9 @@ impl<'a> Pair<'a> {
         mut outgoing: Vec<P>,
         mut incoming: Vec<P>,
     ) -> Result<Timing> {
+        if case.test.is_one_sided() {
+            return one_sided::run(self, case, outgoing.first_mut());
+        }
         if matches!(case.test, Test::Rate | Test::Bandwidth) {
             return match self.leads {
                 true => self.time(|pair| pair.send_window(&mut outgoing, window)),
@@ -126,7 +137,7 @@ impl<'a> Pair<'a> {
         }
     }
 
-    fn time(&mut self, mut step: impl FnMut(&mut Self) -> Result<()>) -> Result<Timing> {
+    pub(super) fn time(&mut self, mut step: impl FnMut(&mut Self) -> Result<()>) -> Result<Timing> {
         timing::measure(|steps| {
             self.exchange(0)?;
             let start = Instant::now();

@@ -38,7 +38,7 @@ impl Report {
         provider: &str,
         measured: &Measured,
     ) -> io::Result<()> {
-        let Measured { value, unit, window, batches } = *measured;
+        let Measured { value, unit, window, batches, is_emulated } = *measured;
         let (test, memory, mut out) = (name(case.test), name(case.memory), io::stdout().lock());
         // Two decimals, or three significant digits if that is more.
         let decimals = (2.0 - value.log10().floor()).clamp(2.0, 9.0) as usize;
@@ -48,7 +48,7 @@ impl Report {
                 "test": test, "arg": case.arg, "ranks": self.ranks,
                 "value": (value * scale).round() / scale, "unit": unit,
                 "provider": provider, "memory": memory, "verified": self.verified,
-                "window": window, "batches": batches, "format": FORMAT,
+                "emulated": is_emulated, "window": window, "batches": batches, "format": FORMAT,
             });
             return writeln!(out, "{line}");
         }
@@ -62,6 +62,7 @@ impl Report {
             )?;
         }
         let arg = if case.test.takes_depth() { case.arg.to_string() } else { size(case.arg) };
-        writeln!(out, "{test:<11}{arg:>14}  {memory:<11}{value:>14.decimals$} {unit}")
+        let note = if is_emulated { " (emulated)" } else { "" };
+        writeln!(out, "{test:<11}{arg:>14}  {memory:<11}{value:>14.decimals$} {unit}{note}")
     }
 }

@@ -2,10 +2,18 @@
 
 use super::Claim;
 use crate::{
-    Envelope, Error, Level, Match, Result,
+    Counter, Envelope, Error, Key, Level, Match, Result,
     engine::{Engine, Place},
-    memory::Span,
-    protocol::{packed, receive, send, shortcut},
+    memory::{Lend, Span},
+    protocol::{
+        packed, receive, send, shortcut,
+        trigger::{self, Deferred},
+    },
+    rma::{
+        access::{self, Access},
+        direct,
+        grants::{self, Keys},
+    },
 };
 
 /// Any of the actions in this module.
@@ -13,6 +21,9 @@ pub trait Action: sealed::Start {}
 
 /// An action with one completion, which any of the ways to run an operation can take.
 pub trait Single: Action {}
+
+/// An action that can wait for a counter.
+pub trait Triggered: Single {}
 
 /// Sends a message.
 #[derive(Clone, Copy, Debug)]
@@ -40,19 +51,22 @@ impl Action for Send {}
 impl Action for Recv {}
 impl Action for RecvClaimed {}
 impl Action for RecvMany {}
+impl Triggered for Send {}
 impl Single for Send {}
 impl Single for Recv {}
 impl Single for RecvClaimed {}
 
 pub(super) mod sealed {
-    use super::{Engine, Envelope, Result, Span};
+    use super::{Deferred, Engine, Envelope, Lend, Result, Span};
 
-    pub trait Start {
+    pub trait Start: Sized {
         /// What `check` has found out, so that `start` need not look again.
         type Checked;
 
         /// Whether it writes to its buffer.
         const WRITES: bool = true;
+        /// Whether it is one-sided.
+        const IS_ACCESS: bool = false;
 
         /// Does the whole operation, if that is possible without a slot. `may_spin` tells that the
         /// caller would wait for it anyway.
@@ -61,10 +75,15 @@ pub(super) mod sealed {
             None
         }
 
-        /// Refuses what `start` could not take, given the buffer's length if it is contiguous.
-        fn check(&self, e: &mut Engine, contiguous: Option<usize>) -> Result<Self::Checked>;
+        /// Refuses what `start` could not take.
+        fn check<B: Lend>(&self, e: &mut Engine, buffer: &B) -> Result<Self::Checked>;
 
         fn start(self, e: &mut Engine, index: u32, checked: Self::Checked);
+
+        /// What it is to do later. Only a [`Triggered`](super::Triggered) action is asked.
+        fn defer(self) -> Deferred {
+            unreachable!("the action cannot be triggered")
+        }
     }
 }
 
@@ -80,7 +99,7 @@ impl sealed::Start for Send {
     }
 
     #[inline(always)]
-    fn check(&self, e: &mut Engine, _: Option<usize>) -> Result<()> {
+    fn check<B: Lend>(&self, e: &mut Engine, _: &B) -> Result<()> {
         send::check(e, self.envelope.peer)
     }
 
@@ -88,6 +107,10 @@ impl sealed::Start for Send {
     fn start(self, e: &mut Engine, index: u32, (): ()) {
         let envelope = Envelope { len: e.ops[index].span.len, ..self.envelope };
         send::start(e, index, envelope, self.level);
+    }
+
+    fn defer(self) -> Deferred {
+        Deferred::Send(self.envelope, self.level)
     }
 }
 
@@ -100,7 +123,7 @@ impl sealed::Start for Recv {
     }
 
     #[inline(always)]
-    fn check(&self, e: &mut Engine, _: Option<usize>) -> Result<receive::Source> {
+    fn check<B: Lend>(&self, e: &mut Engine, _: &B) -> Result<receive::Source> {
         receive::check(e, &self.0)
     }
 
@@ -113,7 +136,7 @@ impl sealed::Start for Recv {
 impl sealed::Start for RecvClaimed {
     type Checked = ();
 
-    fn check(&self, e: &mut Engine, _: Option<usize>) -> Result<()> {
+    fn check<B: Lend>(&self, e: &mut Engine, _: &B) -> Result<()> {
         self.0.check(e)
     }
 
@@ -128,9 +151,9 @@ impl sealed::Start for RecvClaimed {
 impl sealed::Start for RecvMany {
     type Checked = ();
 
-    fn check(&self, e: &mut Engine, contiguous: Option<usize>) -> Result<()> {
-        let min_free = self.min_free.max(1);
-        match contiguous {
+    fn check<B: Lend>(&self, e: &mut Engine, buffer: &B) -> Result<()> {
+        let min_free = self.min_free;
+        match buffer.contiguous_len() {
             None => Err(Error::invalid("a persistent receive needs one contiguous buffer")),
             Some(len) if len < min_free => Err(Error::invalid(format_args!(
                 "a persistent receive that keeps {min_free} bytes free cannot use a buffer of {len}"
@@ -141,5 +164,114 @@ impl sealed::Start for RecvMany {
 
     fn start(self, e: &mut Engine, index: u32, (): ()) {
         packed::start(e, index, &self.selector, self.min_free);
+    }
+}
+
+/// Defines a one-sided action, given whether it writes to its buffer.
+macro_rules! one_sided {
+    ($(#[$meaning:meta] $name:ident: $writes:literal,)*) => {$(
+        #[$meaning]
+        #[derive(Clone, Debug)]
+        pub struct $name(pub(super) Access);
+
+        impl Action for $name {}
+        impl Single for $name {}
+        impl Triggered for $name {}
+
+        impl sealed::Start for $name {
+            type Checked = ();
+
+            const WRITES: bool = $writes;
+            const IS_ACCESS: bool = true;
+
+            #[inline(always)]
+            fn at_once(&self, e: &mut Engine, span: &Span, _: bool) -> Option<Envelope> {
+                direct::at_once(e, &self.0, span)
+            }
+
+            #[inline(always)]
+            fn check<B: Lend>(&self, e: &mut Engine, buffer: &B) -> Result<()> {
+                if B::IS_FRESH {
+                    return Err(Error::invalid("a one-sided operation needs a buffer of its own"));
+                }
+                self.0.check(e, buffer.byte_len())
+            }
+
+            #[inline(always)]
+            fn start(self, e: &mut Engine, index: u32, (): ()) {
+                access::start(e, index, self.0);
+            }
+
+            fn defer(self) -> Deferred {
+                Deferred::Access(self.0)
+            }
+        }
+    )*};
+}
+
+one_sided! {
+    /// Writes to a segment.
+    Put: false,
+    /// Reads from a segment.
+    Get: true,
+    /// Combines elements into a segment.
+    Accumulate: false,
+    /// Combines elements into a segment, and fetches the old ones.
+    GetAccumulate: true,
+    /// Updates one word of a segment, and fetches its old value.
+    Atomic: false,
+}
+
+/// Adds to a counter.
+#[derive(Clone, Copy, Debug)]
+pub struct Increment(pub(super) Counter, pub(super) u64);
+
+impl Action for Increment {}
+impl Single for Increment {}
+impl Triggered for Increment {}
+
+impl sealed::Start for Increment {
+    type Checked = ();
+
+    fn check<B: Lend>(&self, e: &mut Engine, _: &B) -> Result<()> {
+        e.ops.counters.count(self.0).map(drop)
+    }
+
+    fn start(self, e: &mut Engine, index: u32, (): ()) {
+        trigger::increment(e, index, self.0, self.1);
+        trigger::fire(e);
+    }
+
+    fn defer(self) -> Deferred {
+        Deferred::Increment(self.0, self.1)
+    }
+}
+
+/// Revokes keys.
+#[derive(Clone, Debug)]
+pub struct Revoke(pub(super) Revoked);
+
+#[derive(Clone, Debug)]
+pub(super) enum Revoked {
+    Key(Key),
+    /// All the keys of the segment with this id.
+    Segment(usize),
+}
+
+impl Action for Revoke {}
+impl Single for Revoke {}
+
+impl sealed::Start for Revoke {
+    type Checked = Keys;
+
+    fn check<B: Lend>(&self, e: &mut Engine, _: &B) -> Result<Keys> {
+        match &self.0 {
+            Revoked::Key(key) => grants::own(e, key),
+            Revoked::Segment(id) => Ok(Keys::Of(*id)),
+        }
+    }
+
+    fn start(self, e: &mut Engine, index: u32, keys: Keys) {
+        grants::start_revoking(e, index, keys);
     }
 }

@@ -5,11 +5,11 @@ use bytemuck::Pod;
 use super::{
     Endpoint, Op,
     action::{self, Single},
-    op::Accepted,
+    op::{Accepted, Caller},
 };
 use crate::{
     Buffer, Deadline, Envelope, Error, ErrorKind, Fresh, Match, Peer, Result, Sink, Source, Tag,
-    engine::{Engine, Owner, wait},
+    engine::{Engine, wait},
     memory::Held,
     protocol::{cancel, local},
 };
@@ -64,13 +64,14 @@ impl Endpoint {
         op: Op<A, B>,
         deadline: impl Into<Deadline>,
     ) -> (Result<Envelope>, B::Returned) {
-        let e = self.engine();
-        let ((result, held), loan) = match op.accept(e, Owner::Private, true) {
+        // The conversion is the caller's code, and must not panic while the buffer is lent.
+        let (e, deadline) = (self.engine(), deadline.into());
+        let ((result, held), loan) = match op.accept(e, Caller::Blocking) {
             Ok((Accepted::Done(envelope), loan)) => {
                 // SAFETY: this is the whole of a borrowed buffer, and its operation has ended.
                 return (Ok(envelope), unsafe { B::reclaim(loan, None) });
             }
-            Ok((Accepted::Started(index), loan)) => (see_through(e, index, deadline.into()), loan),
+            Ok((Accepted::Started(id), loan)) => (see_through(e, id.index(), deadline), loan),
             Err(refused) => return (Err(refused.error), refused.op.buffer.give_back()),
         };
         // SAFETY: these are the buffer's parts, and its operation has ended.

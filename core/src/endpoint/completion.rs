@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytemuck::Pod;
 
 use crate::{
-    Buf, Envelope, OpId, Result, SharedBuf,
+    Buf, Envelope, OpId, Result, SegmentRange, SharedBuf,
     engine::{Ops, Owner},
     memory::Owned,
 };
@@ -73,6 +73,11 @@ impl Completion {
     /// Takes the buffer, if it is a [`Buf`].
     pub fn take_buf(&mut self) -> Option<Buf> {
         self.buffer.take_buf()
+    }
+
+    /// Takes the buffer, if it is a [`SegmentRange`].
+    pub fn take_range(&mut self) -> Option<SegmentRange> {
+        self.buffer.take_range()
     }
 
     /// Takes the buffer, if it is a [`SharedBuf`].

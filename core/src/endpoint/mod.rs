@@ -4,11 +4,14 @@ pub mod action;
 mod blocking;
 mod close;
 mod completion;
+mod counters;
+mod one_sided;
 mod op;
 mod posted;
 mod prepared;
 mod probe;
 mod scope;
+mod segments;
 
 use std::{fmt, mem::ManuallyDrop};
 

@@ -7,9 +7,12 @@ use super::{
     action::{Action, Recv, RecvClaimed, RecvMany, Send},
 };
 use crate::{
-    Buffer, Channel, Envelope, Error, Level, Match, OpId, Peer, Sink, Source, Tag,
-    engine::{Engine, Owner},
+    Buffer, Channel, Counter, Deadline, Envelope, Error, Level, Match, OpId, Peer, Sink, Source,
+    Tag,
+    engine::{Engine, Owner, progress, wait},
     memory::Lent,
+    protocol::trigger,
+    rma::access,
 };
 
 /// An action, a buffer and options. It does nothing until an [`Endpoint`](crate::Endpoint) runs it.
@@ -18,7 +21,14 @@ use crate::{
 pub struct Op<A, B> {
     pub(super) action: A,
     pub(super) buffer: B,
-    pub(super) token: u64,
+    pub(super) options: Options,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Options {
+    token: u64,
+    pub(super) counter: Option<Counter>,
+    pub(super) trigger: Option<(Counter, u64)>,
 }
 
 impl<B: Source> Op<Send, B> {
@@ -26,7 +36,7 @@ impl<B: Source> Op<Send, B> {
     #[inline(always)]
     pub fn send(peer: Peer, tag: impl Into<Tag>, source: B) -> Self {
         let envelope = Envelope { peer, tag: tag.into(), ..Envelope::NULL };
-        Self { action: Send { envelope, level: Level::Reusable }, buffer: source, token: 0 }
+        Self::new(Send { envelope, level: Level::Reusable }, source)
     }
 
     /// Completes at `level`, and not as soon as the buffer is reusable.
@@ -55,34 +65,40 @@ impl<B: Sink> Op<Recv, B> {
     /// Receives the oldest message that `selector` matches into `sink`.
     #[inline(always)]
     pub fn recv(selector: Match, sink: B) -> Self {
-        Self { action: Recv(selector), buffer: sink, token: 0 }
+        Self::new(Recv(selector), sink)
     }
 }
 
 impl<B: Sink> Op<RecvClaimed, B> {
     /// Receives a claimed message into `sink`.
     pub fn recv_claimed(claim: Claim, sink: B) -> Self {
-        Self { action: RecvClaimed(claim), buffer: sink, token: 0 }
+        Self::new(RecvClaimed(claim), sink)
     }
 }
 
 impl<B: Sink> Op<RecvMany, B> {
     /// A persistent receive, to be [posted](crate::Endpoint::post). It packs matching messages into
-    /// `sink` until fewer than `min_free` bytes are left. Each starts at a multiple of 8 bytes and
-    /// takes at least 8; one that is longer than the room left is truncated.
+    /// `sink` until fewer than `min_free` bytes are left. With 0 it stays until it is cancelled.
+    /// Each starts at a multiple of 8 bytes; one that is longer than the room left is truncated.
     ///
     /// Each message has a [`Completion`](crate::Completion) of its own, and can be read at once
     /// through [`Endpoint::packed`](crate::Endpoint::packed). The final one returns the buffer.
     pub fn recv_many(selector: Match, sink: B, min_free: usize) -> Self {
-        Self { action: RecvMany { selector, min_free }, buffer: sink, token: 0 }
+        Self::new(RecvMany { selector, min_free }, sink)
     }
 }
 
 impl<A, B> Op<A, B> {
+    #[inline(always)]
+    pub(super) fn new(action: A, buffer: B) -> Self {
+        Self { action, buffer, options: Options::default() }
+    }
+
     /// Attaches a number that comes back in [`Completion::token`](crate::Completion::token).
     #[inline(always)]
-    pub fn token(self, token: u64) -> Self {
-        Self { token, ..self }
+    pub fn token(mut self, token: u64) -> Self {
+        self.options.token = token;
+        self
     }
 
     /// Gives the buffer back.
@@ -91,62 +107,119 @@ impl<A, B> Op<A, B> {
     }
 }
 
+/// The way in which an operation is run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Caller {
+    Blocking,
+    Scope,
+    Prepared,
+    Queue,
+    Counter,
+}
+
 /// What became of an operation that was accepted.
 pub(super) enum Accepted {
-    /// It is over, and took no slot. Its buffer was only borrowed.
+    /// It is over, and took no slot. Only a blocking call or a scope is told so.
     Done(Envelope),
-    Started(u32),
+    Started(OpId),
 }
 
 impl Accepted {
-    /// The id of an operation that owns its buffer, and so always has a slot.
-    pub(super) fn id(self, e: &Engine) -> OpId {
+    pub(super) fn id(self) -> OpId {
         match self {
-            Self::Done(_) => unreachable!("an owned buffer is kept in a slot"),
-            Self::Started(index) => e.ops[index].id,
+            Self::Done(_) => OpId::NONE,
+            Self::Started(id) => id,
         }
     }
 }
 
 impl<A: Action, B: Buffer> Op<A, B> {
+    /// Refuses an operation that could never start.
+    #[inline(always)]
+    pub(super) fn check(&self, e: &mut Engine) -> Result<A::Checked, Error> {
+        self.buffer.check(A::WRITES)?;
+        for counter in
+            self.options.counter.into_iter().chain(self.options.trigger.map(|trigger| trigger.0))
+        {
+            e.ops.counters.count(counter)?;
+        }
+        self.action.check(e, &self.buffer)
+    }
+
+    /// Holds a caller back while too many one-sided operations are pending.
+    #[inline(always)]
+    fn await_room(&self, e: &mut Engine, caller: Caller) -> Result<(), Error> {
+        if A::IS_ACCESS
+            && caller != Caller::Blocking
+            && self.options.trigger.is_none()
+            && access::is_full(e)
+        {
+            match caller {
+                Caller::Scope => wait::until(e, Deadline::NEVER, |e| !access::is_full(e)),
+                _ => progress::advance(e),
+            };
+            if access::is_full(e) {
+                return Err(access::full(e));
+            }
+        }
+        e.ops.check_room()
+    }
+
     /// Starts the operation. Unless it is done, the caller must keep its buffer's borrow in force
     /// until it has ended.
     #[inline(always)]
     pub(super) fn accept(
         self,
         e: &mut Engine,
-        owner: Owner,
-        may_spin: bool,
+        caller: Caller,
     ) -> Result<(Accepted, B::Loan), Refused<Self>> {
-        let refusal = self.buffer.check(A::WRITES).and_then(|()| e.ops.check_room());
-        let refusal = refusal.and_then(|()| self.action.check(e, self.buffer.contiguous_len()));
-        let checked = match refusal {
+        let checked = match self.await_room(e, caller).and_then(|()| self.check(e)) {
             Ok(checked) => checked,
             Err(error) => return Err(Refused { op: self, error }),
         };
+        let Options { token, counter, trigger } = self.options;
         let Lent { span, held, loan } = self.buffer.lend();
         // Kept out of unwinding's sight, so that it vanishes when the buffer is only borrowed.
         let held = ManuallyDrop::new(held);
-        let done = self.action.at_once(e, &span, may_spin);
-        if let (Some(envelope), None, Owner::Private) = (done, &*held, owner) {
+        let done = match trigger {
+            None => self.action.at_once(e, &span, caller == Caller::Blocking),
+            Some(_) => None,
+        };
+        if let (Some(envelope), None, None, Caller::Blocking | Caller::Scope) =
+            (done, &*held, counter, caller)
+        {
             return Ok((Accepted::Done(envelope), loan));
         }
+        let owner = match caller {
+            Caller::Blocking | Caller::Scope | Caller::Prepared => Owner::Private,
+            Caller::Queue => Owner::Queue,
+            Caller::Counter => Owner::Abandoned,
+        };
         let index = e.ops.open(owner, span, ManuallyDrop::into_inner(held));
+        let slot = &mut e.ops[index];
+        let id = slot.id;
         if owner == Owner::Queue {
-            e.ops[index].token = self.token;
+            slot.token = token;
         }
-        match done {
-            Some(envelope) => {
-                e.ops[index].envelope = envelope;
+        if counter.is_some() {
+            (slot.is_counted, slot.counter) = (true, counter);
+        }
+        match (done, trigger) {
+            (Some(envelope), _) => {
+                slot.envelope = envelope;
                 e.ops.finish(index);
             }
-            None => self.action.start(e, index, checked),
+            (None, Some(trigger)) => trigger::defer(e, index, self.action.defer(), trigger),
+            (None, None) => self.action.start(e, index, checked),
         }
-        Ok((Accepted::Started(index), loan))
+        if counter.is_some() || trigger.is_some() {
+            trigger::fire(e);
+        }
+        Ok((Accepted::Started(id), loan))
     }
 }
 
-/// An operation that was not accepted, whole, with the reason. `?` turns it into its [`Error`].
+/// An operation, buffer or segment that was not accepted, whole, with the reason. `?` turns it into its [`Error`].
 pub struct Refused<O> {
     pub(super) op: O,
     pub(super) error: Error,
@@ -158,8 +231,8 @@ impl<O> Refused<O> {
         &self.error
     }
 
-    /// The operation, to try again or to take the buffer from.
-    pub fn into_op(self) -> O {
+    /// What was refused, to try again or to take the buffer from.
+    pub fn into_inner(self) -> O {
         self.op
     }
 }

@@ -4,12 +4,13 @@ use super::{
     Completion, Endpoint, Op, Refused,
     action::Action,
     blocking::{wait_for, wait_for_any},
+    op::Caller,
 };
 use crate::{
     Deadline, Error, OpId, OwnedBuffer, Result,
-    engine::{Engine, Owner, progress, wait},
-    memory::Shape,
-    protocol::cancel,
+    engine::{Engine, Owner, Slot, progress, wait},
+    memory::{Owned, Shape},
+    protocol::{cancel, trigger},
 };
 
 fn find(e: &Engine, id: OpId) -> Result<u32> {
@@ -27,8 +28,7 @@ impl Endpoint {
         &mut self,
         op: Op<A, B>,
     ) -> Result<OpId, Refused<Op<A, B>>> {
-        let e = self.engine();
-        Ok(op.accept(e, Owner::Queue, false)?.0.id(e))
+        Ok(op.accept(self.engine(), Caller::Queue)?.0.id())
     }
 
     /// The oldest completion, if there is one now.
@@ -99,21 +99,26 @@ impl Endpoint {
     ///
     /// A receive is cancelled if it has not matched, and leaves its buffer untouched. A send is
     /// cancelled if it has not completed and no receive or claim has taken it, which the receiving
-    /// endpoint decides when it next makes progress.
+    /// endpoint decides when it next makes progress. A one-sided operation is cancelled if none of it
+    /// has been done or sent, and a put that notifies also while only its notice is left.
     pub fn cancel(&mut self, id: OpId) {
         let e = self.engine();
-        if let Ok(index) = find(e, id) {
+        let is_posted = |slot: &Slot| slot.owner == Owner::Queue || slot.owner == Owner::Abandoned;
+        if let Some(index) = e.ops.find(id).filter(|&index| is_posted(&e.ops[index])) {
             cancel::request(e, index);
+            trigger::fire(e);
         }
     }
 
     /// One message of a [persistent receive](Op::recv_many), while the endpoint holds the buffer.
-    /// After the final completion has been collected, use [`Completion::packed_range`].
+    /// After the final completion has been collected, and for a segment, which gives no
+    /// references, use [`Completion::packed_range`].
     pub fn packed(&self, event: &Completion) -> Option<&[u8]> {
         let (e, range) = (&**self.engine, event.packed_range()?);
         let slot = &e.ops[find(e, event.id()).ok()?];
         // An event from another endpoint could name any operation here.
-        if !matches!(slot.span.shape, Shape::Aliased) {
+        let is_owned = matches!(slot.held.as_ref()?.buffer, Owned::Vec(_) | Owned::Buf(_));
+        if !is_owned || !matches!(slot.span.shape, Shape::Aliased) {
             return None;
         }
         let bytes = slot.span.bytes()?.range(range.start as u64, range.len())?;

@@ -2,18 +2,24 @@
 
 use std::{fmt, sync::Arc};
 
-use super::{Endpoint, Op, Refused, action::Single, blocking::wait_for};
+use super::{
+    Endpoint, Op, Refused,
+    action::Single,
+    blocking::wait_for,
+    op::{Caller, Options},
+};
 use crate::{
     Buffer, Deadline, Envelope, Error, Layout, OpId, OwnedBuffer, Result,
-    engine::{Engine, Orphan, Orphans, Owner, progress},
+    engine::{Engine, Orphan, Orphans, progress},
     memory::Lent,
     protocol::cancel,
 };
 
-/// A send or receive with its buffer, from [`Endpoint::prepare`]. Dropping it cancels a run that is
+/// An operation with its buffer, from [`Endpoint::prepare`]. Dropping it cancels a run that is
 /// under way; the endpoint keeps the buffer until that has ended.
 pub struct Prepared<A, B> {
     action: A,
+    options: Options,
     layout: Option<Layout>,
     /// Absent during a run.
     buffer: Option<B>,
@@ -55,28 +61,24 @@ impl<A: fmt::Debug, B> fmt::Debug for Prepared<A, B> {
     }
 }
 
-fn begin<A: Single, B: OwnedBuffer>(
-    e: &mut Engine,
-    action: A,
-    buffer: B,
-) -> Result<OpId, (Error, B)> {
-    match (Op { action, buffer, token: 0 }).accept(e, Owner::Private, false) {
-        Ok((accepted, ())) => Ok(accepted.id(e)),
-        Err(refused) => Err((refused.error, refused.op.buffer)),
-    }
+fn begin<A: Single, B: OwnedBuffer>(e: &mut Engine, op: Op<A, B>) -> Result<OpId, (Error, B)> {
+    let accepted = op.accept(e, Caller::Prepared);
+    accepted
+        .map(|(accepted, ())| accepted.id())
+        .map_err(|refused| (refused.error, refused.op.buffer))
 }
 
 impl Endpoint {
-    /// Checks a send or a receive, and keeps it for [`start`](Self::start).
+    /// Checks an operation, and keeps it for [`start`](Self::start).
     #[allow(clippy::type_complexity)]
-    pub fn prepare<A: Single + Copy, B: OwnedBuffer>(
+    pub fn prepare<A: Single + Clone, B: OwnedBuffer>(
         &mut self,
         op: Op<A, B>,
     ) -> Result<Prepared<A, B::Returned>, Refused<Op<A, B>>> {
         let e = self.engine();
         let checked = match B::IS_FRESH {
             true => Err(Error::invalid("a prepared receive needs a buffer of its own")),
-            false => op.buffer.check(A::WRITES).and_then(|()| op.action.check(e, None).map(drop)),
+            false => op.check(e).map(drop),
         };
         if let Err(error) = checked {
             return Err(Refused { op, error });
@@ -85,22 +87,29 @@ impl Endpoint {
         let layout = held.as_mut().and_then(|held| held.layout.take());
         // SAFETY: these are the buffer's parts, and no operation has used them.
         let buffer = Some(unsafe { B::reclaim((), held) });
-        Ok(Prepared { action: op.action, layout, buffer, run: None, orphans: e.orphans.clone() })
+        Ok(Prepared {
+            action: op.action,
+            options: op.options,
+            layout,
+            buffer,
+            run: None,
+            orphans: e.orphans.clone(),
+        })
     }
 
     /// Starts a run of a prepared operation, whose last run has been [finished](Self::finish).
-    pub fn start<A: Single + Copy, B: OwnedBuffer>(
+    pub fn start<A: Single + Clone, B: OwnedBuffer>(
         &mut self,
         prepared: &mut Prepared<A, B>,
     ) -> Result<()> {
-        let (e, action) = (self.engine(), prepared.action);
+        let (e, action, options) = (self.engine(), prepared.action.clone(), prepared.options);
         prepared.check_owner(e)?;
         let running = || Error::invalid("the prepared operation is already running");
         let buffer = prepared.buffer.take().ok_or_else(running)?;
         let begun = match &prepared.layout {
-            Some(layout) => begin(e, action, layout.over(buffer))
+            Some(layout) => begin(e, Op { action, buffer: layout.over(buffer), options })
                 .map_err(|(error, shaped)| (error, shaped.into_inner())),
-            None => begin(e, action, buffer),
+            None => begin(e, Op { action, buffer, options }),
         };
         match begun {
             Ok(run) => prepared.run = Some(run),

@@ -6,12 +6,13 @@ use super::{
     Claim, Endpoint, Op, Refused,
     action::Single,
     blocking::{wait_for, wait_for_any},
-    op::Accepted,
+    counters,
+    op::{Accepted, Caller},
     probe,
 };
 use crate::{
-    Buffer, Deadline, Envelope, Error, Match, OpId, Result,
-    engine::{Engine, Owner, progress},
+    Buffer, Counter, Deadline, Envelope, Error, Flush, Match, OpId, Result,
+    engine::{Engine, progress},
     protocol::cancel,
 };
 
@@ -113,17 +114,17 @@ fn collect_all(e: &mut Engine) -> Result<()> {
 }
 
 impl<'scope, 'env> Scope<'scope, 'env> {
-    /// Starts an operation.
+    /// Starts an operation. A one-sided one first waits while `max_pending` others are under way.
     #[inline(always)]
     pub fn post<A: Single, B: Buffer + 'env>(
         &mut self,
         op: Op<A, B>,
     ) -> Result<Ticket<'scope, B>, Refused<Op<A, B>>> {
         let e = &mut *self.engine;
-        let (accepted, loan) = op.accept(e, Owner::Private, false)?;
+        let (accepted, loan) = op.accept(e, Caller::Scope)?;
         let (id, done) = match accepted {
             Accepted::Done(envelope) => (OpId::NONE, envelope),
-            Accepted::Started(index) => (e.ops.enlist(index), Envelope::NULL),
+            Accepted::Started(id) => (e.ops.enlist(id.index()), Envelope::NULL),
         };
         Ok(Ticket { id, done, loan, brand: PhantomData })
     }
@@ -186,6 +187,31 @@ impl<'scope, 'env> Scope<'scope, 'env> {
     /// See [`Endpoint::try_claim`].
     pub fn try_claim(&mut self, selector: Match) -> Result<Option<Claim>> {
         probe::try_claim(self.engine, &selector)
+    }
+
+    /// See [`Endpoint::flush`].
+    pub fn flush(&mut self, which: Flush) -> Result<()> {
+        self.flush_timeout(which, Deadline::NEVER)
+    }
+
+    /// See [`Endpoint::flush_timeout`].
+    pub fn flush_timeout(&mut self, which: Flush, deadline: impl Into<Deadline>) -> Result<()> {
+        crate::rma::flush::flush(self.engine, which, deadline.into())
+    }
+
+    /// See [`Endpoint::wait_count`].
+    pub fn wait_count(&mut self, counter: Counter, threshold: u64) -> Result<()> {
+        self.wait_count_timeout(counter, threshold, Deadline::NEVER)
+    }
+
+    /// See [`Endpoint::wait_count_timeout`].
+    pub fn wait_count_timeout(
+        &mut self,
+        counter: Counter,
+        threshold: u64,
+        deadline: impl Into<Deadline>,
+    ) -> Result<()> {
+        counters::wait_count(self.engine, counter, threshold, deadline.into())
     }
 
     /// See [`Endpoint::progress`].

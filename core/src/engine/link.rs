@@ -6,8 +6,9 @@ use super::{OpId, payload::Payload};
 use crate::{
     Envelope, Level,
     lane::Lane,
-    protocol::{Allowance, Control, Window},
+    protocol::{Allowance, Control, Header, Window},
     provider::{Limits, LinkId},
+    rma::service::Request,
 };
 
 #[derive(Default)]
@@ -38,6 +39,16 @@ pub(crate) struct Link {
     pub(crate) activity: u64,
 }
 
+impl Link {
+    /// The most payload that a frame can have, when there is room.
+    pub(crate) fn longest_frame(&self) -> usize {
+        match (&self.lane, self.route) {
+            (None, Some(route)) => route.limits.frame - Header::BYTES,
+            _ => Lane::LONGEST,
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Route {
     pub(crate) provider: usize,
@@ -54,6 +65,10 @@ pub(crate) struct Outbox {
     pub(crate) heads: VecDeque<OpId>,
     /// Matched transfers that have data to send or reads to start.
     pub(crate) streams: VecDeque<OpId>,
+    /// The peer's one-sided requests that wait for room for their replies, or for a lock.
+    pub(crate) requests: VecDeque<Request>,
+    /// Emulated one-sided operations with requests to send.
+    pub(crate) accesses: VecDeque<OpId>,
 }
 
 impl Outbox {

@@ -1,5 +1,6 @@
 //! The state of one endpoint, in parts that the protocols act on, and the loop that drives them.
 
+mod counters;
 mod deadline;
 mod inbox;
 mod link;
@@ -13,6 +14,7 @@ pub(crate) mod wait;
 
 use std::sync::Arc;
 
+pub use counters::{Count, Counter, Unit};
 pub use deadline::Deadline;
 pub(crate) use inbox::{Body, Inbox, Message, Offer, Place};
 pub(crate) use link::{Assembly, Link, Route};
@@ -26,7 +28,9 @@ use crate::{
     Result,
     matching::Posted,
     memory::Heap,
+    protocol::trigger::Deferred,
     provider::random,
+    rma::Rma,
     setup::{Config, Directory, Host, Setup},
 };
 
@@ -38,6 +42,9 @@ pub struct Engine {
     pub(crate) peers: Peers,
     pub(crate) net: Net,
     pub(crate) heap: Heap,
+    pub(crate) rma: Rma,
+    /// What each triggered operation that has not started will do.
+    pub(crate) deferred: hashbrown::HashMap<OpId, Deferred>,
     pub(crate) orphans: Arc<Orphans>,
     pub(crate) pace: wait::Pace,
     /// Counts calls that look for frames, so that chores can be done once in so many.
@@ -49,8 +56,8 @@ pub struct Engine {
     pub(crate) host: Box<dyn Host>,
 }
 
-// SAFETY: the raw pointers are those of spans. One that outlives a call points into memory that the
-// engine owns; all others belong to a call or a scope, and neither leaves its thread.
+// SAFETY: a raw pointer that outlives a call points into memory that the engine keeps alive;
+// all others belong to a call or a scope, and neither leaves its thread.
 unsafe impl Send for Engine {}
 
 impl Engine {
@@ -65,6 +72,8 @@ impl Engine {
             peers: Peers::new(admission.id, size, stamp),
             net: Net::new(providers),
             heap: Heap::default(),
+            rma: Rma::default(),
+            deferred: hashbrown::HashMap::new(),
             orphans: Arc::default(),
             pace: wait::Pace::new(config.wait),
             ticks: 0,

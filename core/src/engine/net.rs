@@ -50,12 +50,9 @@ impl Net {
         Route { provider, id, limits: self.providers[provider].limits() }
     }
 
-    /// Ends a connection. The peer can tell from then on that this side's buffers may be reused.
-    pub(crate) fn detach(&mut self, peer: Peer, link: &mut Link) {
-        if let Some(lane) = link.lane.take() {
-            lane.close();
-            self.hub.pool.sweep();
-        }
+    /// Ends a connection, whose lane has been closed if it had one.
+    pub(crate) fn detach(&mut self, peer: Peer, link: &Link) {
+        self.hub.pool.sweep();
         if let Some(Route { provider, id, .. }) = link.route {
             self.routes[provider][id.0 as usize] = Peer::NULL;
             self.providers[provider].disconnect(id);
@@ -77,7 +74,7 @@ impl Net {
         Some(Room::new(Bytes { ptr: frame.as_ptr().wrapping_add(Header::BYTES), len }))
     }
 
-    /// Sends the room that was last reserved, all of which has been filled.
+    /// Sends the room that was last reserved, which may have been shortened to what was filled.
     #[inline]
     pub(crate) fn commit(&mut self, link: &mut Link, room: Room, header: Header) {
         if let Some(lane) = &mut link.lane {

@@ -2,6 +2,7 @@
 
 use std::ops::{Index, IndexMut};
 
+use super::counters::{Counter, Counters};
 use crate::{
     Envelope, Error, ErrorKind, Level, Peer, Result,
     memory::{Cursor, Held, Span},
@@ -59,9 +60,23 @@ pub(crate) enum State {
     Reading,
     /// A receive whose buffer the sender is writing to.
     Helped,
+    /// An emulated access with requests to send.
+    Requesting,
+    /// An emulated access that awaits its last replies.
+    Requested,
+    /// A direct access that waits for a segment's lock.
+    Stalled,
+    /// A revocation that waits for accesses under way.
+    Revoking,
+    /// A triggered operation that has not started.
+    Waiting,
 }
 
 impl State {
+    pub(crate) fn is_access(self) -> bool {
+        matches!(self, Self::Requesting | Self::Requested | Self::Stalled)
+    }
+
     pub(crate) fn is_send(self) -> bool {
         use State::*;
         matches!(self, Queued | Opening | Offered | Streaming | Sent | Local)
@@ -77,7 +92,7 @@ pub(crate) enum Owner {
     Queue,
     /// The completion queue, as one message of the persistent receive in `Transfer::parent`.
     Event,
-    /// Nobody, so it is dropped when it ends.
+    /// Nobody but perhaps a counter, so it is dropped when it ends.
     Abandoned,
 }
 
@@ -87,6 +102,8 @@ pub(crate) struct Slot {
     pub(crate) id: OpId,
     pub(crate) state: State,
     pub(crate) owner: Owner,
+    /// Whether its end is reported to `counter`.
+    pub(crate) is_counted: bool,
     /// The neighbours in the completion queue or the free list. In a scope, `before` is the
     /// operation's position in the scope's list.
     before: u32,
@@ -97,6 +114,7 @@ pub(crate) struct Slot {
     pub(crate) error: Option<Error>,
     pub(crate) held: Option<Held>,
     pub(crate) token: u64,
+    pub(crate) counter: Option<Counter>,
     pub(crate) transfer: Transfer,
 }
 
@@ -141,6 +159,7 @@ pub(crate) struct Ops {
     pub(crate) endings: u64,
     /// The uncollected operations of the scope that is open.
     pub(crate) scoped: Vec<u32>,
+    pub(crate) counters: Counters,
 }
 
 impl Ops {
@@ -154,6 +173,7 @@ impl Ops {
             queue_bound: 0,
             endings: 0,
             scoped: Vec::new(),
+            counters: Counters::new(serial as u32),
         }
     }
 
@@ -173,6 +193,7 @@ impl Ops {
         self.free = slot.after;
         self.serial = self.serial.wrapping_add(1 << INDEX_BITS);
         (slot.id, slot.owner, slot.span) = (OpId(self.serial | u64::from(index)), owner, span);
+        slot.is_counted = false;
         // A free slot holds nothing, so there is nothing to drop.
         std::mem::forget(held.map(|held| slot.held.replace(held)));
         self.queue_bound += usize::from(matches!(owner, Owner::Queue | Owner::Event));
@@ -191,6 +212,8 @@ impl Ops {
             span: Span::EMPTY,
             envelope: Envelope::NULL,
             token: 0,
+            is_counted: false,
+            counter: None,
             error: None,
             held: None,
             transfer: Transfer::default(),
@@ -203,7 +226,7 @@ impl Ops {
         let slot = &mut self.slots[index as usize];
         slot.state = State::Finished;
         self.endings += 1;
-        if slot.owner != Owner::Private {
+        if (slot.owner != Owner::Private) | slot.is_counted {
             self.hand_over(index);
         }
     }
@@ -215,8 +238,14 @@ impl Ops {
 
     #[inline(never)]
     fn hand_over(&mut self, index: u32) {
-        if self[index].owner == Owner::Abandoned {
-            return self.discard(index);
+        let slot = &self.slots[index as usize];
+        if let Some(counter) = slot.counter.filter(|_| slot.is_counted) {
+            self.counters.record(counter, slot.error.as_ref().map_or(Ok(slot.envelope.len), Err));
+        }
+        match slot.owner {
+            Owner::Private => return,
+            Owner::Abandoned => return self.discard(index),
+            Owner::Queue | Owner::Event => {}
         }
         let before = std::mem::replace(&mut self.newest, index);
         (self[index].before, self[index].after) = (before, NONE);

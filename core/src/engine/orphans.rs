@@ -1,15 +1,17 @@
 //! Handles that were dropped away from their endpoint, which cleans up at its next call.
 
 use std::sync::{
-    Mutex, PoisonError,
+    Mutex, PoisonError, Weak,
     atomic::{AtomicBool, Ordering},
 };
 
 use super::OpId;
+use crate::memory::Store;
 
 pub(crate) enum Orphan {
     Claim(u32),
     Operation(OpId),
+    Segment(Weak<Store>),
 }
 
 #[derive(Default)]

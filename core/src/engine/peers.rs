@@ -3,7 +3,7 @@
 use hashbrown::HashMap;
 
 use super::Link;
-use crate::{Error, Peer, Result, provider::EndpointId};
+use crate::{Error, Peer, Result, lane::Lane, provider::EndpointId};
 
 struct Entry {
     handle: Peer,
@@ -28,22 +28,25 @@ impl Peers {
         Self { entries, outsiders: HashMap::new(), id, me: Peer::new(id.rank, stamp), ranks }
     }
 
-    /// The handle of an endpoint, which is new if this is the first news of it.
-    pub(crate) fn meet(&mut self, id: EndpointId) -> Peer {
-        if id.job == self.id.job && id.rank < self.ranks {
-            return self.handle(id.rank);
-        }
-        let index = *self.outsiders.entry(id).or_insert_with(|| {
-            let handle = Peer::new(self.entries.len() as u32, self.me.stamp() + 1);
-            self.entries.push(Entry { handle, link: None, lost: None });
-            handle.index()
-        });
-        self.handle(index)
+    /// The handle of an endpoint that is of the job or has been met.
+    pub(crate) fn find(&self, id: EndpointId) -> Option<Peer> {
+        let is_rank = id.job == self.id.job && id.rank < self.ranks;
+        let index = if is_rank { id.rank } else { *self.outsiders.get(&id)? };
+        Some(self.entries[index as usize].handle)
     }
 
-    #[inline(always)]
-    pub(crate) fn handle(&self, index: u32) -> Peer {
-        self.entries[index as usize].handle
+    /// The handle of an endpoint, which is new if this is the first news of it.
+    pub(crate) fn meet(&mut self, id: EndpointId) -> Peer {
+        self.find(id).unwrap_or_else(|| {
+            let handle = Peer::new(self.entries.len() as u32, self.me.stamp() + 1);
+            self.entries.push(Entry { handle, link: None, lost: None });
+            self.outsiders.insert(id, handle.index());
+            handle
+        })
+    }
+
+    pub(crate) fn lanes(&self) -> impl Iterator<Item = &Lane> {
+        self.entries.iter().filter_map(|entry| entry.link.as_ref()?.lane.as_ref())
     }
 
     /// Refuses a handle that is neither the null peer nor one of this endpoint's.

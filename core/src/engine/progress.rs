@@ -4,7 +4,7 @@ use super::Engine;
 use crate::{
     Peer,
     lane::{self, NEWS},
-    protocol::{arrival, cancel, connection, rendezvous, transmit},
+    protocol::{arrival, cancel, connection, rendezvous, transmit, trigger},
     provider::Event,
 };
 
@@ -34,13 +34,17 @@ pub(crate) fn advance(e: &mut Engine) -> bool {
     if !e.net.backlog.is_empty() {
         moved |= transmit::flush_backlog(e);
     }
-    moved
+    moved | trigger::fire(e)
 }
 
 /// Whether there may be work that looking at the hot lanes would not find.
 #[inline(always)]
 pub(crate) fn has_chores(e: &Engine) -> bool {
-    e.net.hub.doorbell().is_rung() | e.net.polls | e.orphans.any()
+    e.net.hub.doorbell().is_rung()
+        | e.net.polls
+        | e.orphans.any()
+        | e.rma.polls
+        | e.ops.counters.is_stirred()
 }
 
 #[inline(always)]
@@ -65,7 +69,7 @@ fn do_chores(e: &mut Engine) -> bool {
     if e.ticks.is_multiple_of(PARKING_TICKS) && e.net.hot.len() > ALWAYS_HOT {
         park_idle_lanes(e);
     }
-    moved
+    moved | crate::rma::poll(e)
 }
 
 /// Makes the lanes that rang hot, and returns whether their provider has news.

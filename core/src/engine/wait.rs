@@ -113,7 +113,7 @@ fn sleep(e: &mut Engine, timeout: Option<Duration>) {
     e.net.hub.doorbell().set_asleep(true);
     // A bell that this pass answers has used up its request, so the next sleep starts afresh.
     if !e.net.hub.doorbell().is_rung() && !progress::advance(e) && (!sure || e.net.hot.is_empty()) {
-        let nap = (!sure).then_some(NAP);
+        let nap = (!sure || e.rma.polls).then_some(NAP);
         e.host.sleep(&e.net.providers, timeout.into_iter().chain(nap).min());
     }
     e.net.hub.doorbell().set_asleep(false);

@@ -43,7 +43,7 @@ impl Request {
 const GROUPS: usize = if cfg!(loom) { 1 } else { 64 };
 
 /// How many bells a doorbell has.
-const BELLS: u32 = GROUPS as u32 * 64;
+pub(super) const BELLS: u32 = GROUPS as u32 * 64;
 
 /// The bell that a provider rings when it has news. Each of the others belongs to a lane.
 pub const NEWS: u32 = 0;
@@ -92,6 +92,10 @@ impl Doorbell {
     #[inline(always)]
     pub(crate) fn is_rung(&self) -> bool {
         self.summary.load(Ordering::Relaxed) != 0
+    }
+
+    pub(crate) fn is_ringing(&self, bell: u32) -> bool {
+        self.groups[bell as usize / 64 % GROUPS].load(Ordering::Relaxed) & 1 << (bell % 64) != 0
     }
 
     /// Silences the bells that were rung, and visits each.

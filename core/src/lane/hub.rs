@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use super::{Doorbell, Pool, bulk};
+use super::{Doorbell, Graves, Pool, bulk};
 use crate::provider::Mapping;
 
-/// Where the staging memory starts. The doorbell comes before it.
-pub(super) const BULK_START: usize = 4096;
+/// A home is a doorbell, graves, and staging memory.
+const GRAVES_START: usize = 4096;
+pub(super) const BULK_START: usize = (GRAVES_START + size_of::<Graves>()).next_multiple_of(4096);
 
 /// The bytes of an endpoint's home.
 pub const HOME_BYTES: usize = BULK_START + bulk::BYTES;
@@ -14,6 +15,7 @@ pub const HOME_BYTES: usize = BULK_START + bulk::BYTES;
 /// An endpoint's own doorbell and staging memory.
 pub struct Hub {
     doorbell: *const Doorbell,
+    graves: *const Graves,
     pub(crate) pool: Pool,
     barrier: fn() -> bool,
     _memory: Arc<dyn Send + Sync>,
@@ -28,20 +30,32 @@ impl Hub {
     pub fn new(home: Arc<Mapping>, barrier: fn() -> bool) -> Self {
         let doorbell = std::ptr::from_ref(Doorbell::in_home(&home));
         let pool = Pool::new(home.bytes().ptr.wrapping_add(BULK_START));
-        Self { doorbell, pool, barrier, _memory: home }
+        Self { doorbell, graves: Graves::in_home(&home), pool, barrier, _memory: home }
     }
 
     /// The hub of an endpoint that has no lanes.
     pub(crate) fn unused() -> Self {
         let memory = Arc::new(Doorbell::default());
         let pool = Pool::new(std::ptr::null_mut());
-        Self { doorbell: Arc::as_ptr(&memory), pool, barrier: || true, _memory: memory }
+        Self {
+            doorbell: Arc::as_ptr(&memory),
+            graves: std::ptr::null(),
+            pool,
+            barrier: || true,
+            _memory: memory,
+        }
     }
 
     #[inline(always)]
     pub(crate) fn doorbell(&self) -> &Doorbell {
         // SAFETY: `_memory` keeps it alive.
         unsafe { &*self.doorbell }
+    }
+
+    #[inline(always)]
+    pub(crate) fn graves(&self) -> Option<&Graves> {
+        // SAFETY: `_memory` keeps them alive.
+        unsafe { self.graves.as_ref() }
     }
 
     /// Makes raised requests visible to peers, and their frames visible here.
@@ -58,5 +72,14 @@ impl Doorbell {
         assert!(home.bytes().len >= HOME_BYTES);
         // SAFETY: the mapping is long enough and page-aligned, and any bits are a valid doorbell.
         unsafe { &*home.bytes().ptr.cast() }
+    }
+}
+
+impl Graves {
+    /// The graves of a home, which must have [`HOME_BYTES`].
+    pub fn in_home(home: &Mapping) -> &Self {
+        assert!(home.bytes().len >= HOME_BYTES);
+        // SAFETY: the mapping is long enough and page-aligned, and any bits are valid counts.
+        unsafe { &*home.bytes().ptr.add(GRAVES_START).cast() }
     }
 }

@@ -5,6 +5,7 @@
 
 mod bell;
 mod bulk;
+mod graves;
 mod hub;
 #[cfg(loom)]
 mod models;
@@ -15,6 +16,8 @@ mod sync;
 pub(crate) use bell::links_of;
 pub use bell::{Doorbell, NEWS, bell_of};
 pub(crate) use bulk::Pool;
+pub use graves::Graves;
+pub(crate) use graves::OWNER;
 pub use hub::{HOME_BYTES, Hub};
 pub(crate) use pair::Room;
 pub use pair::{Lane, PAIR_BYTES, Port, Side, Wiring};

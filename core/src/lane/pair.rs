@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use super::{
-    Doorbell, Pool,
+    Doorbell, Graves, Pool,
     bell::Request,
     bulk::{self, Fill, Reader, Shortage},
     hub::BULK_START,
     ring::{self, Consumer, Producer, Slot},
-    sync::{AtomicU64, Ordering, fence},
+    sync::{AtomicU64, Ordering, fence, light_fence},
 };
 use crate::provider::{Bytes, Mapping};
 
@@ -24,7 +24,12 @@ struct Flags {
     /// This side will not touch the lane, or its peer's memory, again.
     gone: AtomicU64,
     offer: Offer,
+    visit: Visit,
 }
+
+/// The key through which this side is accessing its peer's memory, or zero.
+#[repr(C, align(128))]
+struct Visit(AtomicU64);
 
 /// On a line of its own, since the flags before it are read for every frame.
 #[repr(C, align(128))]
@@ -113,6 +118,10 @@ pub struct Lane {
     reader: Reader,
     fill: Fill,
     peer_bell: u32,
+    peer_graves: *const Graves,
+    /// What this side writes in the locks of its peer's segments.
+    pub(crate) signature: u64,
+    fenced: bool,
     port: Arc<dyn Port>,
 }
 
@@ -122,6 +131,9 @@ unsafe impl Send for Lane {}
 impl Lane {
     /// The longest payload that travels in the ring itself.
     pub(crate) const INLINE: usize = ring::MAX_PAYLOAD;
+
+    /// The longest payload.
+    pub(crate) const LONGEST: usize = bulk::BLOCK;
 
     /// Opens one side's end. Each side does so once.
     pub fn new(port: Arc<dyn Port>, wiring: Wiring) -> Self {
@@ -148,6 +160,9 @@ impl Lane {
             peer_bulk: peer_bulk.expect("the peer's home is whole"),
             fill: Fill::default(),
             peer_bell: wiring.peer_bell,
+            peer_graves: Graves::in_home(port.peer_home()),
+            signature: Graves::in_home(port.peer_home()).signature(wiring.peer_bell),
+            fenced: wiring.fenced,
             port: port.clone(),
         }
     }
@@ -285,6 +300,34 @@ impl Lane {
         self.theirs().offer.take(ticket)
     }
 
+    /// Tells the peer that one of its keys is in use until `leave`, and returns false if the peer has
+    /// let go. Of this and the peer's revoking or closing, at least one sees the other.
+    #[inline(always)]
+    pub(crate) fn enter(&self, key: u64) -> bool {
+        self.ours().visit.0.store(key, Ordering::Release);
+        match self.fenced {
+            true => fence(Ordering::SeqCst),
+            false => light_fence(),
+        }
+        self.theirs().gone.load(Ordering::Relaxed) == 0
+    }
+
+    #[inline(always)]
+    pub(crate) fn leave(&self) {
+        self.ours().visit.0.store(0, Ordering::Release);
+    }
+
+    /// The key that the peer is using, or zero. The hub's barrier must come before.
+    pub(crate) fn visitor(&self) -> u64 {
+        self.theirs().visit.0.load(Ordering::Acquire)
+    }
+
+    #[inline(always)]
+    pub(crate) fn peer_graves(&self) -> &Graves {
+        // SAFETY: `port` keeps the peer's home mapped.
+        unsafe { &*self.peer_graves }
+    }
+
     /// Whether the peer has let go. If it has not, all that was read from its memory before this
     /// call was read before it reused that memory.
     pub(crate) fn is_peer_gone(&self) -> bool {
@@ -293,7 +336,7 @@ impl Lane {
     }
 
     /// Tells the peer that this side has let go, before any buffer that it knows of is reused.
-    pub(crate) fn close(self) {
+    pub(crate) fn close(&self) {
         self.ours().gone.store(1, Ordering::Release);
         fence(Ordering::SeqCst);
     }

@@ -11,7 +11,10 @@ use std::{
 
 use rustix::fs::{FallocateFlags, fallocate};
 
-use super::{Bytes, Mapping, SharedFile};
+use super::{
+    Bytes, Mapping, SharedFile,
+    shared_file::{HUGE_PAGE, Pages},
+};
 use crate::{Error, Result, provider::random};
 
 const PAGE: usize = 4096;
@@ -19,9 +22,10 @@ const CACHE_LINE: usize = 64;
 /// Arenas grow with the memory in use, between these sizes, so that there are few to register.
 const SMALLEST: usize = 1 << 20;
 const LARGEST_SHARED: usize = 256 << 20;
+const SMALLEST_FOR_RECORDS: usize = 60 << 10;
+const LARGEST_BLOCK: usize = isize::MAX as usize / 2;
 
-/// Memory that providers register as a whole. Its first page is a header, which tells the peers
-/// that map it when it is no longer in use.
+/// Memory that providers register as a whole. Its first page is a header.
 #[derive(Debug)]
 pub struct Arena {
     id: u64,
@@ -30,9 +34,23 @@ pub struct Arena {
     free: Mutex<FreeList>,
 }
 
+/// What an arena tells the peers that map it.
+#[repr(C)]
+struct Header {
+    is_retired: AtomicU64,
+    holds_records: AtomicU64,
+}
+
+impl Header {
+    fn of(mapping: &Mapping) -> Option<&Self> {
+        // SAFETY: the header is mapped, is aligned to a page, and is only ever used atomically.
+        Some(unsafe { &*mapping.bytes().range(0, size_of::<Self>())?.ptr.cast() })
+    }
+}
+
 impl Arena {
-    fn create(usable: usize) -> Result<Self> {
-        let shared = SharedFile::create("matchwire-arena", usable + PAGE)?;
+    fn create(usable: usize, pages: Pages) -> Result<Self> {
+        let shared = SharedFile::with_pages("matchwire-arena", usable + PAGE, pages)?;
         let mut free = FreeList { untouched: PAGE, ..FreeList::default() };
         free.insert(PAGE, usable);
         let id = u64::from_le_bytes(random()?);
@@ -54,15 +72,22 @@ impl Arena {
         self.shared.mapping.bytes()
     }
 
-    /// Whether the owner of the arena behind `mapping` has dropped it.
-    pub fn is_retired(mapping: &Mapping) -> bool {
-        Self::retired(mapping).is_none_or(|flag| flag.load(Ordering::Relaxed) != 0)
+    #[inline]
+    pub(super) fn offset_of(&self, byte: *const u8) -> u64 {
+        (byte.addr() - self.bytes().ptr.addr()) as u64
     }
 
-    fn retired(mapping: &Mapping) -> Option<&AtomicU64> {
-        let word = mapping.bytes().range(0, 8)?;
-        // SAFETY: the word is mapped, is aligned to a page, and is only ever used atomically.
-        Some(unsafe { AtomicU64::from_ptr(word.ptr.cast()) })
+    /// Whether the owner of the arena behind `mapping` has dropped it.
+    pub fn is_retired(mapping: &Mapping) -> bool {
+        Header::of(mapping).is_none_or(|header| header.is_retired.load(Ordering::Relaxed) != 0)
+    }
+
+    /// Whether a byte of a mapping is among the records of keys, which no program can write to.
+    pub(crate) fn holds_records(mapping: &Mapping, byte: *const u8) -> bool {
+        let is_past_header = byte.addr() - mapping.bytes().ptr.addr() >= PAGE;
+        is_past_header
+            && Header::of(mapping)
+                .is_some_and(|header| header.holds_records.load(Ordering::Relaxed) != 0)
     }
 
     fn free_list(&self) -> MutexGuard<'_, FreeList> {
@@ -85,9 +110,8 @@ impl Drop for Arena {
         if self.creator != std::process::id() {
             return;
         }
-        if let Some(flag) = Self::retired(&self.shared.mapping) {
-            flag.store(1, Ordering::Relaxed);
-        }
+        Header::of(&self.shared.mapping)
+            .inspect(|header| header.is_retired.store(1, Ordering::Relaxed));
         let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         let _ = fallocate(self.file(), hole, PAGE as u64, (self.bytes().len - PAGE) as u64);
     }
@@ -152,6 +176,11 @@ pub struct Block {
 }
 
 impl Block {
+    /// Its arena, and its offset there.
+    pub(crate) fn place(&self) -> (&Arc<Arena>, u64) {
+        (&self.arena, self.start as u64)
+    }
+
     pub(crate) fn ptr(&self) -> *mut u8 {
         self.arena.bytes().ptr.wrapping_add(self.start)
     }
@@ -169,15 +198,34 @@ pub(crate) struct Heap {
     arenas: Vec<Weak<Arena>>,
     /// Kept, so that allocating and dropping one buffer in a loop does not make an arena each time.
     spare: Option<Arc<Arena>>,
+    holds_records: bool,
+}
+
+fn too_large(len: usize) -> Error {
+    Error::system(format_args!("allocate {len} bytes"), rustix::io::Errno::NOMEM)
 }
 
 impl Heap {
+    /// A heap for the records of keys, whose blocks never become buffers.
+    pub(crate) fn for_records() -> Self {
+        Self { holds_records: true, ..Self::default() }
+    }
+
+    /// Like `allocate`, in an arena of its own with huge pages if it is that long.
+    pub(crate) fn allocate_huge(&mut self, len: usize) -> Result<Block> {
+        if !(HUGE_PAGE..LARGEST_BLOCK).contains(&len) {
+            return self.allocate(len);
+        }
+        let usable = (len + PAGE).next_multiple_of(HUGE_PAGE) - PAGE;
+        let arena = Arena::create(usable, Pages::Reserved)
+            .or_else(|_| Arena::create(len.next_multiple_of(PAGE), Pages::Transparent))?;
+        Arc::new(arena).carve(len, PAGE).ok_or_else(|| too_large(len))
+    }
+
     /// A zeroed block, aligned to a cache line, and to a page if it is that long.
     pub(crate) fn allocate(&mut self, len: usize) -> Result<Block> {
-        let refused =
-            || Error::system(format_args!("allocate {len} bytes"), rustix::io::Errno::NOMEM);
-        if len > isize::MAX as usize / 2 {
-            return Err(refused());
+        if len > LARGEST_BLOCK {
+            return Err(too_large(len));
         }
         let align = if len >= PAGE { PAGE } else { CACHE_LINE };
         let len = len.max(1).next_multiple_of(align);
@@ -189,13 +237,17 @@ impl Heap {
             }
             total += arena.bytes().len;
         }
-        let usable = (total / 2).clamp(SMALLEST, LARGEST_SHARED).max(len).next_multiple_of(PAGE);
-        let arena = Arc::new(Arena::create(usable)?);
+        let smallest = if self.holds_records { SMALLEST_FOR_RECORDS } else { SMALLEST };
+        let usable = (total / 2).clamp(smallest, LARGEST_SHARED).max(len).next_multiple_of(PAGE);
+        let arena = Arc::new(Arena::create(usable, Pages::Small)?);
+        if let Some(header) = Header::of(&arena.shared.mapping) {
+            header.holds_records.store(self.holds_records.into(), Ordering::Relaxed);
+        }
         self.arenas.push(Arc::downgrade(&arena));
         if usable <= 16 * SMALLEST {
             self.spare = Some(arena.clone());
         }
-        arena.carve(len, align).ok_or_else(refused)
+        arena.carve(len, align).ok_or_else(|| too_large(len))
     }
 }
 

@@ -10,7 +10,7 @@ use std::{
 
 use bytemuck::Pod;
 
-use super::arena::Block;
+use super::{Block, Bytes};
 use crate::{Error, Result};
 
 /// Registered memory with one owner, from [`Endpoint::alloc`](crate::Endpoint::alloc). A large
@@ -70,6 +70,10 @@ impl Buf {
     /// Makes it read-only and shareable, so that many sends can use it at once.
     pub fn freeze(self) -> SharedBuf {
         SharedBuf(Arc::new(self))
+    }
+
+    pub(crate) fn bytes(&self) -> Bytes {
+        Bytes { ptr: self.ptr.as_ptr(), len: self.len }
     }
 
     pub(super) fn block_ptr(&self) -> *const Block {

@@ -11,20 +11,22 @@ pub trait Buffer: Lend {}
 impl<B: Lend> Buffer for B {}
 
 /// A buffer that a posted operation can keep: `Vec<T>`, [`Buf`], [`SharedBuf`],
-/// [`Fresh`](crate::Fresh), or a [`Layout`](crate::Layout) over one of the first three.
+/// [`SegmentRange`](crate::SegmentRange), a [`Layout`](crate::Layout) over one of those, or
+/// [`Fresh`](crate::Fresh).
 pub trait OwnedBuffer: Lend<Loan = ()> + 'static {}
 
 impl<B: Lend<Loan = ()> + 'static> OwnedBuffer for B {}
 
 /// What can be sent: `&[T]`, `&[T; N]`, `&Vec<T>` or `Vec<T>` of plain data ([`Pod`]); `&str`;
 /// [`Buf`], [`SharedBuf`] or a reference to either; [`Gather`](crate::Gather);
-/// [`Cells`](crate::Cells); or a [`Layout`](crate::Layout) over one of the contiguous ones.
+/// [`SegmentRange`](crate::SegmentRange); [`Cells`](crate::Cells); or a [`Layout`](crate::Layout)
+/// over one of the contiguous ones.
 pub trait Source: Buffer {}
 
 /// What can be received into: `&mut [T]`, `&mut [T; N]`, `&mut Vec<T>` or `Vec<T>` of plain data
 /// ([`Pod`]), up to its present length; [`Buf`] or `&mut Buf`; [`Fresh`](crate::Fresh);
-/// [`Scatter`](crate::Scatter); [`Cells`](crate::Cells); or a [`Layout`](crate::Layout) over one of
-/// the contiguous ones.
+/// [`Scatter`](crate::Scatter); [`SegmentRange`](crate::SegmentRange); [`Cells`](crate::Cells); or a
+/// [`Layout`](crate::Layout) over one of the contiguous ones.
 pub trait Sink: Buffer {}
 
 /// A buffer taken apart for the length of an operation.
@@ -47,6 +49,12 @@ pub trait Lend: Sized {
 
     /// The length in bytes, if the memory is one contiguous run.
     fn contiguous_len(&self) -> Option<usize>;
+
+    /// The bytes that it has, or has room for, once `check` has passed.
+    #[inline(always)]
+    fn byte_len(&self) -> usize {
+        self.contiguous_len().unwrap_or(0)
+    }
 
     /// Refuses a buffer whose span would be invalid. It is called before the span is used.
     #[inline(always)]
@@ -124,6 +132,25 @@ lend_reference!(Sink [T: Pod] &mut (Vec<T>), |s| plain(s.as_mut_ptr(), s.len()))
 lend_reference!(Sink [] &mut (Buf), |buf| {
     Span { ptr: buf.ptr.as_ptr(), len: buf.len, shape: Shape::Borrowed(buf) }
 });
+
+/// The buffer of an operation that has none.
+impl Lend for () {
+    type Returned = ();
+    type Loan = ();
+
+    #[inline(always)]
+    fn contiguous_len(&self) -> Option<usize> {
+        Some(0)
+    }
+
+    #[inline(always)]
+    fn lend(self) -> Lent<()> {
+        Lent { span: Span::EMPTY, held: None, loan: () }
+    }
+
+    #[inline(always)]
+    unsafe fn reclaim((): (), _: Option<Held>) {}
+}
 
 impl<T: Pod> Source for Vec<T> {}
 impl<T: Pod> Sink for Vec<T> {}

@@ -1,6 +1,6 @@
 //! Bytes that another process may change at any moment, and so are only ever copied.
 
-use std::ptr;
+use std::ffi::c_void;
 
 /// A run of bytes, with no claim to exclusive or unchanging access.
 #[derive(Clone, Copy, Debug)]
@@ -55,21 +55,38 @@ impl Bytes {
     }
 }
 
-/// `memmove`, without the call for the commonest small sizes.
+/// `memmove`, without the call for the commonest small size.
+///
+/// A peer or a device may write either side meanwhile. The compiler sees only volatile accesses or a
+/// call to unknown code, so it assumes nothing of the bytes, and a race costs only their values.
 ///
 /// # Safety
 ///
 /// `from` must be readable and `to` writable for `len` bytes.
 #[inline(always)]
 pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    unsafe extern "C" {
+        fn memmove(to: *mut c_void, from: *const c_void, len: usize) -> *mut c_void;
+    }
+    static MEMMOVE: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void =
+        memmove;
     // SAFETY: each access is within the `len` bytes that the caller vouches for.
     unsafe {
         if len == 8 {
-            to.cast::<u64>().write_unaligned(from.cast::<u64>().read_unaligned());
+            copy_word::<u64>(from, to);
         } else if len != 0 {
-            ptr::copy(from, to, len);
+            (&raw const MEMMOVE).read_volatile()(to.cast(), from.cast(), len);
         }
     }
+}
+
+/// [`copy`] for the size of `T`, in one piece.
+#[inline(always)]
+pub(super) unsafe fn copy_word<T: Copy>(from: *const u8, to: *mut u8) {
+    #[repr(C, packed)]
+    struct Unaligned<T>(T);
+    // SAFETY: the caller vouches for that many bytes, and the type needs no alignment.
+    unsafe { to.cast::<Unaligned<T>>().write_volatile(from.cast::<Unaligned<T>>().read_volatile()) }
 }
 
 /// A copy that does not bring `to` into the cache, which saves reading it from memory first.

@@ -4,7 +4,7 @@ use std::{any::TypeId, marker::PhantomData, mem::ManuallyDrop};
 
 use bytemuck::Pod;
 
-use super::{Buf, Bytes, Layout, SharedBuf};
+use super::{Buf, Bytes, Layout, SegmentRange, SharedBuf};
 
 /// An operation's buffer, if it gave one away, and the layout over it.
 #[derive(Debug, Default)]
@@ -27,6 +27,7 @@ pub(crate) enum Owned {
     Vec(AnyVec),
     Buf(Buf),
     Shared(SharedBuf),
+    Range(SegmentRange),
 }
 
 impl Owned {
@@ -55,6 +56,13 @@ impl Owned {
     pub(crate) fn take_shared(&mut self) -> Option<SharedBuf> {
         match std::mem::take(self) {
             Self::Shared(buf) => Some(buf),
+            other => self.put_back(other),
+        }
+    }
+
+    pub(crate) fn take_range(&mut self) -> Option<SegmentRange> {
+        match std::mem::take(self) {
+            Self::Range(range) => Some(range),
             other => self.put_back(other),
         }
     }

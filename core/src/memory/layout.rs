@@ -2,7 +2,7 @@
 
 use std::{ops::Range, sync::Arc};
 
-use super::Shaped;
+use super::{Shape, Shaped};
 use crate::{Error, Result};
 
 /// The parts of a buffer that an operation uses, in the order in which they travel.
@@ -26,7 +26,13 @@ pub struct Plan {
     /// Bytes in all the pieces.
     pub(super) len: usize,
     /// One past the last byte that is touched.
-    extent: usize,
+    pub(crate) extent: usize,
+    /// Where the first block starts.
+    pub(crate) first: usize,
+    /// All the bits of the other blocks' distances from the first, and of the blocks' lengths. They
+    /// tell at once which sizes of element it suits.
+    pub(crate) distances: usize,
+    pub(crate) lengths: usize,
     disjoint: bool,
 }
 
@@ -65,8 +71,27 @@ pub(crate) struct Run {
 }
 
 impl Run {
-    pub(super) fn single(start: usize, block: usize) -> Self {
+    #[inline(always)]
+    pub(crate) fn single(start: usize, block: usize) -> Self {
         Self { start, block, count: 1, stride: 0 }
+    }
+
+    /// One past its last byte, if it has any blocks and that does not overflow.
+    pub(crate) fn end(&self) -> Option<usize> {
+        self.stride
+            .checked_mul(self.count.checked_sub(1)?)?
+            .checked_add(self.start)?
+            .checked_add(self.block)
+    }
+
+    /// The longest run that starts `skip` bytes into this one and has at most `most` bytes.
+    pub(super) fn part(&self, skip: usize, most: usize) -> Self {
+        let (blocks, skip) = (skip / self.block, skip % self.block);
+        let start = self.start + blocks * self.stride + skip;
+        match skip > 0 || most < self.block {
+            true => Self::single(start, most.min(self.block - skip)),
+            false => Self { start, count: (self.count - blocks).min(most / self.block), ..*self },
+        }
     }
 }
 
@@ -122,7 +147,11 @@ impl Layout {
         let mut sorted = pieces.clone();
         sorted.sort_unstable_by_key(|piece| piece.start);
         let disjoint = sorted.windows(2).all(|pair| pair[0].start + pair[0].len <= pair[1].start);
-        Ok(Self(Arc::new(Plan { form: Form::Pieces(pieces), len: total, extent, disjoint })))
+        let first = pieces.first().map_or(0, |piece| piece.start);
+        let distances = pieces.iter().fold(0, |bits, piece| bits | piece.start.wrapping_sub(first));
+        let (lengths, form) =
+            (pieces.iter().fold(0, |bits, piece| bits | piece.len), Form::Pieces(pieces));
+        Ok(Self(Arc::new(Plan { form, len: total, extent, first, distances, lengths, disjoint })))
     }
 
     /// How many bytes it selects.
@@ -140,7 +169,18 @@ impl Layout {
         Shaped { buffer, layout: self.clone() }
     }
 
-    pub(super) fn check(&self, buffer: usize, written: bool) -> Result<()> {
+    #[inline(always)]
+    pub(crate) fn plan(&self) -> &Plan {
+        &self.0
+    }
+
+    /// The shape of a span over it, which must not outlast it.
+    #[inline(always)]
+    pub(crate) fn shape(&self) -> Shape {
+        Shape::Layout(Arc::as_ptr(&self.0))
+    }
+
+    pub(crate) fn check(&self, buffer: usize, written: bool) -> Result<()> {
         let extent = self.0.extent;
         if extent > buffer {
             return Err(Error::invalid(format_args!(
@@ -149,7 +189,7 @@ impl Layout {
         }
         if written && !self.0.disjoint {
             return Err(Error::invalid(
-                "cannot receive into a layout whose pieces overlap or whose dimensions interleave",
+                "cannot write to a layout whose pieces overlap or whose dimensions interleave",
             ));
         }
         Ok(())
@@ -183,9 +223,12 @@ impl Plan {
             dims.push(Dim { count: 1, stride: 0 });
         }
         Some(Self {
+            distances: dims.iter().fold(0, |bits, dim| bits | dim.stride),
             form: Form::Strided { start, block, dims },
             len,
             extent,
+            first: start,
+            lengths: block,
             disjoint: nested.is_some(),
         })
     }

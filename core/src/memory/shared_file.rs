@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use memmap2::{MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::{
     fs::{self, FallocateFlags, MemfdFlags, SealFlags},
     io::{Errno, retry_on_intr},
@@ -10,6 +10,17 @@ use rustix::{
 
 use super::Bytes;
 use crate::{Error, Result};
+
+pub(super) const HUGE_PAGE: usize = 2 << 20;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Pages {
+    Small,
+    /// Huge ones from the pool that the administrator has set aside, or none.
+    Reserved,
+    /// Huge ones if the kernel is set to give them for shared memory.
+    Transparent,
+}
 
 /// A mapping of a [`SharedFile`], made here or by a peer.
 #[derive(Debug)]
@@ -49,14 +60,26 @@ pub struct SharedFile {
 impl SharedFile {
     /// Makes `len` bytes. Every page is allocated now, so a shortage is an error and not a SIGBUS.
     pub fn create(name: &str, len: usize) -> Result<Self> {
+        Self::with_pages(name, len, Pages::Small)
+    }
+
+    pub(super) fn with_pages(name: &str, len: usize, pages: Pages) -> Result<Self> {
         let create = || -> std::io::Result<Self> {
             // The kernel would try to satisfy such a request until the process was killed.
             let system = rustix::system::sysinfo();
             if len as u64 / u64::from(system.mem_unit) > system.totalram + system.totalswap {
                 return Err(Errno::NOMEM.into());
             }
-            let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+            let mut flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+            flags.set(MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB, pages == Pages::Reserved);
+            let file = fs::memfd_create(name, flags)?;
+            fs::ftruncate(&file, len as u64)?;
             let map = MmapOptions::new().len(len).map_raw(&file.as_fd())?;
+            if pages == Pages::Transparent {
+                // Only pages that are first touched through the mapping follow its advice.
+                let _ =
+                    map.advise(Advice::HugePage).and_then(|()| map.advise(Advice::PopulateWrite));
+            }
             // An interrupted call undoes its work, so under frequent signals a long one never ends.
             const STEP: usize = 1 << 20;
             for start in (0..len).step_by(STEP) {

@@ -5,6 +5,7 @@ use std::{ptr, sync::Arc};
 use super::{
     Arena, Buf, Bytes,
     arena::Block,
+    bytes::copy_word,
     copy,
     held::Element,
     layout::{Plan, Run},
@@ -33,6 +34,8 @@ pub(crate) enum Shape {
     Layout(*const Plan),
     /// `ptr` is an array of this many `iovec`s.
     Slices(usize),
+    /// This many runs, counted from `ptr`.
+    Runs(*const Run, usize),
     /// No memory until the message's length is known.
     Fresh(&'static Element),
 }
@@ -41,9 +44,17 @@ pub(crate) enum Shape {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Cursor {
     pub(crate) done: usize,
-    /// For `Shape::Slices`: the slice that holds the next byte, and the bytes before that slice.
+    /// For slices or runs: the one that holds the next byte, and the bytes before that one.
     slice: usize,
     before: usize,
+}
+
+impl Cursor {
+    /// A cursor part of the way through a contiguous span or a layout.
+    #[inline(always)]
+    pub(crate) fn at(done: usize) -> Self {
+        Self { done, ..Self::default() }
+    }
 }
 
 /// The layout of `IoSlice` and `IoSliceMut`, which std guarantees on Unix.
@@ -78,7 +89,7 @@ impl Span {
                 _ => return None,
             }
         };
-        Some((&block.arena, (self.ptr.addr() - block.arena.bytes().ptr.addr()) as u64))
+        Some((&block.arena, block.arena.offset_of(self.ptr)))
     }
 
     /// Copies the next `to.len` bytes out.
@@ -130,8 +141,14 @@ impl Span {
         });
     }
 
+    /// Visits the next `len` bytes, as runs that are each counted from a pointer.
     #[inline(always)]
-    fn walk(&self, cursor: &mut Cursor, mut len: usize, mut visit: impl FnMut(*mut u8, Run)) {
+    pub(crate) fn walk(
+        &self,
+        cursor: &mut Cursor,
+        mut len: usize,
+        mut visit: impl FnMut(*mut u8, Run),
+    ) {
         let from = cursor.done;
         assert!(len <= self.len - from);
         cursor.done += len;
@@ -153,6 +170,21 @@ impl Span {
                     (skip, len) = (0, len - take);
                 }
             }
+            Shape::Runs(runs, count) => {
+                // SAFETY: whoever made the span keeps the runs.
+                let runs = unsafe { std::slice::from_raw_parts(runs, count) };
+                while len > 0 {
+                    let run = &runs[cursor.slice];
+                    let (skip, bytes) = (cursor.done - len - cursor.before, run.block * run.count);
+                    let part = run.part(skip, len);
+                    visit(self.ptr, part);
+                    len -= part.block * part.count;
+                    if skip + part.block * part.count == bytes {
+                        cursor.slice += 1;
+                        cursor.before += bytes;
+                    }
+                }
+            }
             _ => visit(self.ptr, Run::single(from, len)),
         }
     }
@@ -161,18 +193,16 @@ impl Span {
 /// Copies a run's blocks. Common element sizes get a loop of their own, with no call per block.
 #[inline(always)]
 unsafe fn copy_blocks(from: *const u8, from_step: usize, to: *mut u8, to_step: usize, run: Run) {
-    let each = |block: usize| {
-        for n in 0..run.count {
-            // SAFETY: the caller vouches for `run.count` blocks at each step.
-            unsafe { ptr::copy(from.add(n * from_step), to.add(n * to_step), block) };
+    let blocks =
+        (0..run.count).map(|n| (from.wrapping_add(n * from_step), to.wrapping_add(n * to_step)));
+    // SAFETY: the caller vouches for `run.count` blocks at each step.
+    unsafe {
+        match run.block {
+            _ if run.count == 1 => copy(from, to, run.block),
+            4 => blocks.for_each(|(from, to)| copy_word::<u32>(from, to)),
+            8 => blocks.for_each(|(from, to)| copy_word::<u64>(from, to)),
+            16 => blocks.for_each(|(from, to)| copy_word::<u128>(from, to)),
+            block => blocks.for_each(|(from, to)| copy(from, to, block)),
         }
-    };
-    match run.block {
-        // SAFETY: as above.
-        _ if run.count == 1 => unsafe { copy(from, to, run.block) },
-        4 => each(4),
-        8 => each(8),
-        16 => each(16),
-        block => each(block),
     }
 }

@@ -4,7 +4,6 @@ use std::{
     cell::Cell,
     io::{IoSlice, IoSliceMut},
     marker::PhantomData,
-    sync::Arc,
 };
 
 use bytemuck::Pod;
@@ -37,6 +36,10 @@ impl<B: Lend> Lend for Shaped<B> {
         None
     }
 
+    fn byte_len(&self) -> usize {
+        self.layout.len()
+    }
+
     fn check(&self, written: bool) -> Result<()> {
         let len = self.buffer.contiguous_len();
         let len = len.ok_or_else(|| Error::invalid("a layout needs one contiguous buffer"))?;
@@ -45,8 +48,7 @@ impl<B: Lend> Lend for Shaped<B> {
 
     fn lend(self) -> Lent<B::Loan> {
         let Lent { span, held, loan } = self.buffer.lend();
-        let shape = Shape::Layout(Arc::as_ptr(&self.layout.0));
-        let span = Span { ptr: span.ptr, len: self.layout.len(), shape };
+        let span = Span { ptr: span.ptr, len: self.layout.len(), shape: self.layout.shape() };
         let held = Held { layout: Some(self.layout), ..held.unwrap_or_default() };
         Lent { span, held: Some(held), loan }
     }
@@ -127,12 +129,16 @@ impl Lend for Gather<'_> {
         None
     }
 
+    fn byte_len(&self) -> usize {
+        self.len().unwrap_or(0)
+    }
+
     fn check(&self, _written: bool) -> Result<()> {
         self.len().map(drop).ok_or_else(|| Error::invalid("the slices' total length overflows"))
     }
 
     fn lend(self) -> Lent<Self> {
-        let (ptr, len) = (self.0.as_ptr().cast_mut().cast(), self.len().unwrap_or(0));
+        let (ptr, len) = (self.0.as_ptr().cast_mut().cast(), self.byte_len());
         Lent { span: Span { ptr, len, shape: Shape::Slices(self.0.len()) }, held: None, loan: self }
     }
 
@@ -162,8 +168,12 @@ impl<'a, 'b> Lend for Scatter<'a, 'b> {
         None
     }
 
+    fn byte_len(&self) -> usize {
+        self.0.iter().map(|slice| slice.len()).sum()
+    }
+
     fn lend(self) -> Lent<Self::Loan> {
-        let len = self.0.iter().map(|slice| slice.len()).sum();
+        let len = self.byte_len();
         let loan = std::ptr::from_mut(self.0);
         let span = Span { ptr: loan.cast(), len, shape: Shape::Slices(loan.len()) };
         Lent { span, held: None, loan }

@@ -5,7 +5,12 @@ use super::{
     frame::{ANSWER, Kind, REFUSED},
     receive, rendezvous, send, shared_copy, shortcut, transmit,
 };
-use crate::{Envelope, Peer, engine::Engine, memory::Bytes};
+use crate::{
+    Envelope, Peer,
+    engine::Engine,
+    memory::Bytes,
+    rma::{request, service},
+};
 
 /// The most frames taken from one lane in one pass.
 const BATCH: usize = 256;
@@ -51,15 +56,15 @@ pub(crate) fn provider_frame(e: &mut Engine, peer: Peer, frame: Bytes) {
 
 /// A frame whose payload is readable for as long as it is being handled.
 #[derive(Clone, Copy)]
-pub(super) struct Frame {
-    pub(super) peer: Peer,
-    pub(super) header: Header,
-    pub(super) payload: Bytes,
+pub(crate) struct Frame {
+    pub(crate) peer: Peer,
+    pub(crate) header: Header,
+    pub(crate) payload: Bytes,
 }
 
 impl Frame {
     /// Takes the next `N` fields from the payload.
-    pub(super) fn fields<const N: usize>(&mut self) -> Result<[u64; N], Fault> {
+    pub(crate) fn fields<const N: usize>(&mut self) -> Result<[u64; N], Fault> {
         // SAFETY: a frame's payload is readable.
         let (fields, rest) = unsafe { self.payload.words() }.ok_or(Fault::SHORT)?;
         self.payload = rest;
@@ -85,6 +90,8 @@ fn dispatch(e: &mut Engine, peer: Peer, header: Header, payload: Bytes) -> Resul
         Kind::Done | Kind::Cancelled => send::answered(e, peer, header)?,
         Kind::Help => shared_copy::invited(e, frame)?,
         Kind::Helped => shared_copy::helped(e, frame)?,
+        Kind::Request => service::arrived(e, frame)?,
+        Kind::Reply => request::reply(e, frame)?,
         Kind::Cancel => cancel::requested(e, peer, header.0[1]),
         Kind::AskCredit => eager::supply_credit(e, peer, Some(header.0[1])),
         Kind::Credit => {

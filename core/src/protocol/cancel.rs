@@ -3,11 +3,15 @@
 //! The receiver decides the race for a send that it has heard of: it either drops the message and
 //! says `Cancelled`, or has already matched it and says nothing, so the send ends as it would have.
 
-use super::{Header, connection, frame::Kind, local, packed, receive, send, transmit};
+use super::{Header, connection, frame::Kind, local, packed, receive, send, transmit, trigger};
 use crate::{
-    Error, Level, Peer,
+    Error, ErrorKind, Level, Peer,
     engine::{Engine, Orphan, Owner, Place, State, wait},
     memory::Span,
+    rma::{
+        access,
+        grants::{self, Keys},
+    },
 };
 
 /// Asks for an operation to end as cancelled. It may still end in any other way.
@@ -23,6 +27,16 @@ pub(crate) fn request(e: &mut Engine, index: u32) {
                 link.outbox.heads.retain(|&id| e.ops.find_unfinished(id).is_some());
             }
             transmit::flush(e, peer);
+        }
+        State::Waiting => trigger::withdraw(e, id, Error::CANCELLED),
+        State::Revoking => e.ops.fail(index, Error::CANCELLED),
+        State::Requesting | State::Stalled if slot.transfer.cursor.done == 0 => {
+            access::fail(e, index, Error::CANCELLED);
+            let limit = 2 * e.rma.running.len() + 64;
+            if let Some(link) = e.peers.link(peer).filter(|link| link.outbox.accesses.len() > limit)
+            {
+                link.outbox.accesses.retain(|&id| e.ops.find_unfinished(id).is_some());
+            }
         }
         State::Local => {
             if let Place::Unexpected(_) = local::place_of(e, index) {
@@ -86,12 +100,15 @@ pub(crate) fn force(e: &mut Engine, indices: &[u32]) {
     }
 }
 
-/// Ends a private operation now, at the cost of its connection if need be.
+/// Ends an operation now, at the cost of its connection if need be.
 #[cold]
 pub(crate) fn sever(e: &mut Engine, index: u32) {
     request(e, index);
     local::avoid_deadlock(e, index, true);
-    if !e.ops.is_finished(index) {
+    if e.ops[index].state == State::Stalled {
+        let text = "the accumulate was given up halfway, since the segment stayed locked";
+        access::fail(e, index, Error::new(ErrorKind::TimedOut, text));
+    } else if !matches!(e.ops[index].state, State::Finished | State::Free) {
         let reason = "it did not answer when an operation had to be cancelled";
         connection::disconnect(e, e.ops[index].envelope.peer, reason);
     }
@@ -110,6 +127,8 @@ pub(crate) fn adopt_orphans(e: &mut Engine) -> bool {
 #[cold]
 fn adopt(e: &mut Engine, orphan: Orphan) {
     match orphan {
+        // The weak reference keeps any other segment from having the same id.
+        Orphan::Segment(store) => grants::revoke(e, Some(Keys::Of(store.as_ptr().addr()))),
         Orphan::Claim(_) if e.closing => {}
         Orphan::Claim(number) => {
             let index = e.ops.open(Owner::Abandoned, Span::EMPTY, None);

@@ -3,7 +3,8 @@
 use super::{cancel, connection, local, receive};
 use crate::{
     Deadline, Error, ErrorKind, OpId,
-    engine::{Engine, Owner, State, wait},
+    engine::{Engine, Owner, Slot, State, progress, wait},
+    rma::grants,
 };
 
 /// Stops receiving, lets open sends finish until the deadline, and ends every connection. Returns
@@ -11,15 +12,40 @@ use crate::{
 pub(crate) fn close(e: &mut Engine, deadline: Deadline) -> Option<Error> {
     cancel::adopt_orphans(e);
     e.closing = true;
-    let sends = e.ops.unfinished(|slot| slot.state.is_send() && slot.owner != Owner::Abandoned);
+    let is_outgoing =
+        |state: State| state.is_send() || state.is_access() || state == State::Waiting;
+    let sends = e.ops.unfinished(|slot| {
+        is_outgoing(slot.state) && (slot.owner != Owner::Abandoned || slot.is_counted)
+    });
+    for id in &sends {
+        // Its outcome must outlast it, for the report.
+        if e.ops[id.index()].owner == Owner::Abandoned {
+            e.ops[id.index()].owner = Owner::Private;
+        }
+    }
+    stop_receiving(e);
+    let flushed = drain(e, deadline);
+    for id in e
+        .ops
+        .unfinished(|slot| matches!(slot.state, State::Waiting | State::Revoking | State::Stalled))
+    {
+        e.ops.find_unfinished(id).inspect(|&index| cancel::sever(e, index));
+    }
+    grants::revoke(e, None);
+    progress::advance(e);
+    // The launcher must know that this rank has finished before any peer can act on its departure.
+    e.directory = None;
+    connection::disconnect_all(e, "this endpoint closed before the operation had ended");
+    grants::abandon(e);
+    report(e, &sends, flushed)
+}
+
+fn stop_receiving(e: &mut Engine) {
     for id in e.ops.unfinished(|_| true) {
         let Some(index) = e.ops.find_unfinished(id) else { continue };
         match e.ops[index].state {
             State::Posted | State::Packing => cancel::request(e, index),
-            State::Local => {
-                let text = "the endpoint closed without receiving its own message";
-                local::withdraw(e, index, Error::new(ErrorKind::Undelivered, text));
-            }
+            State::Local => local::withdraw(e, index, local::unreceived()),
             _ => {}
         }
     }
@@ -28,24 +54,29 @@ pub(crate) fn close(e: &mut Engine, deadline: Deadline) -> Option<Error> {
         let message = receive::withdraw(e, place);
         receive::refuse(e, message);
     }
-    let mut open = e.ops.unfinished(|_| true);
-    let mut flushed = false;
+}
+
+/// Waits for the operations that have started, and for those that they trigger. Returns whether the
+/// providers have sent all that they were given.
+fn drain(e: &mut Engine, deadline: Deadline) -> bool {
+    let has_started = |slot: &Slot| slot.state != State::Waiting;
+    let (mut open, mut waiting, mut flushed) =
+        (e.ops.unfinished(has_started), e.deferred.len(), false);
     wait::until(e, deadline, |e| {
         while open.pop_if(|id| e.ops.find_unfinished(*id).is_none()).is_some() {}
+        if open.is_empty() && std::mem::replace(&mut waiting, e.deferred.len()) != waiting {
+            open = e.ops.unfinished(has_started);
+        }
         flushed = e.net.providers.iter().all(|provider| provider.is_flushed());
-        open.is_empty() && e.net.backlog.is_empty() && flushed
+        open.is_empty() && e.net.backlog.is_empty() && !e.ops.counters.is_stirred() && flushed
     });
-    // The launcher must know that this rank has finished before any peer can act on its departure.
-    e.directory = None;
-    for peer in e.peers.linked() {
-        connection::disconnect(e, peer, "this endpoint closed before the operation had ended");
-    }
-    report(e, &sends, flushed)
+    flushed
 }
 
 fn report(e: &Engine, sends: &[OpId], flushed: bool) -> Option<Error> {
     let errors = sends.iter().filter_map(|&id| e.ops[e.ops.find(id)?].error.as_ref());
-    let mut errors = errors.filter(|error| error.kind() != ErrorKind::Cancelled);
+    let mut errors = errors
+        .filter(|error| !matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::NotTriggered));
     let text = match errors.next() {
         Some(first) => match errors.count() {
             0 => format!("a send was not delivered: {first}"),

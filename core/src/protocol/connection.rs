@@ -1,10 +1,14 @@
 //! A peer's life: connected on first use, then lost, and what that does to its operations.
 
+use std::fmt::Display;
+
 use super::{Fault, Window, arrival, cancel, receive, shared_copy, transmit};
 use crate::{
     Address, Error, ErrorKind, Peer, Result,
     engine::{Engine, State},
+    lane::Lane,
     provider::{Connection, EndpointId},
+    rma::{access, flush, grants},
 };
 
 /// More passes than it takes to empty a full lane.
@@ -49,7 +53,7 @@ pub(crate) fn established(e: &mut Engine, provider: usize, made: Connection) {
     let peer = e.peers.meet(made.peer);
     let connected = e.peers.link(peer).is_some_and(|link| link.route.is_some());
     if connected || peer == e.peers.me || e.peers.lost(peer).is_some() {
-        made.lane.into_iter().for_each(crate::lane::Lane::close);
+        made.lane.inspect(|lane| close_lane(e, lane, false));
         return e.net.providers[provider].disconnect(made.link);
     }
     let link = e.peers.open_link(peer);
@@ -92,34 +96,63 @@ pub(crate) fn disconnect(e: &mut Engine, peer: Peer, reason: &str) {
     lose(e, peer, format_args!("was disconnected: {reason}"), false);
 }
 
+/// The peer can tell from then on that this side's buffers may be reused.
+fn close_lane(e: &mut Engine, lane: &Lane, has_stopped: bool) {
+    lane.close();
+    if !has_stopped {
+        grants::after_cut(e, lane);
+    }
+}
+
+/// Ends every connection, with one search for the operations that are left.
+pub(super) fn disconnect_all(e: &mut Engine, reason: &str) {
+    for peer in e.peers.linked() {
+        unlink(e, peer, format_args!("was disconnected: {reason}"), false);
+    }
+    fail_operations(e, false);
+}
+
 /// `has_stopped` tells that the peer will write to no more of this endpoint's memory.
 #[cold]
-fn lose(e: &mut Engine, peer: Peer, fate: impl std::fmt::Display, has_stopped: bool) {
-    if e.peers.lost(peer).is_some() {
-        return;
+fn lose(e: &mut Engine, peer: Peer, fate: impl Display, has_stopped: bool) {
+    if e.peers.lost(peer).is_none() && unlink(e, peer, fate, has_stopped) {
+        fail_operations(e, has_stopped);
     }
-    let text = format!("{} {fate}", e.peers.name(peer));
-    let error = Error::new(ErrorKind::PeerLost, &text).with_peer(peer);
-    let Some(mut link) = e.peers.lose(peer, error.clone()) else { return };
-    e.net.detach(peer, &mut link);
+}
+
+/// Marks a peer as lost, and returns whether it had a link, without which it has no operations.
+fn unlink(e: &mut Engine, peer: Peer, fate: impl Display, has_stopped: bool) -> bool {
+    let text = format_args!("{} {fate}", e.peers.name(peer));
+    let error = Error::new(ErrorKind::PeerLost, text).with_peer(peer);
+    flush::lost(e, peer, &error);
+    let Some(link) = e.peers.lose(peer, error) else { return false };
+    link.lane.as_ref().inspect(|lane| close_lane(e, lane, has_stopped));
+    e.net.detach(peer, &link);
     e.inbox.purse.give_back(link.window.reserved());
     if let Some(assembly) = link.assembly {
         e.inbox.recycle(assembly.payload, assembly.envelope.len);
     }
-    for id in e.ops.unfinished(|slot| slot.envelope.peer == peer) {
+    true
+}
+
+/// Fails the operations that name a lost peer.
+fn fail_operations(e: &mut Engine, has_stopped: bool) {
+    for id in e.ops.unfinished(|slot| e.peers.lost(slot.envelope.peer).is_some()) {
         let Some(index) = e.ops.find_unfinished(id) else { continue };
+        let Some(error) = e.peers.lost(e.ops[index].envelope.peer).cloned() else { continue };
         match e.ops[index].state {
-            State::Posted | State::Packing => cancel::unpost(e, index, error.clone()),
+            State::Posted | State::Packing => cancel::unpost(e, index, error),
             // It ends with the last of its events.
             State::Packed => {}
-            state if state.is_send() => e.ops.fail(index, error.clone()),
+            state if state.is_send() => e.ops.fail(index, error),
+            state if state.is_access() => access::fail(e, index, error),
             State::Helped if !has_stopped => {
                 shared_copy::quarantine(&mut e.ops[index]);
                 let text =
-                    format_args!("{text}; the buffer is withheld, as it may still be written");
+                    format_args!("{error}; the buffer is withheld, as it may still be written");
                 receive::fail(e, index, Error::new(ErrorKind::PeerLost, text));
             }
-            _ => receive::fail(e, index, error.clone()),
+            _ => receive::fail(e, index, error),
         }
     }
 }

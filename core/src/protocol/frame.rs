@@ -34,13 +34,17 @@ pub(crate) enum Kind {
     Credit,
     /// The bytes of credit that the next message needs.
     AskCredit,
+    /// Key, operation; what `rma::wire` describes. A part of an emulated one-sided operation.
+    Request,
+    /// Operation, denial or zero. The next bytes that it fetched. [`LAST`] ends a request.
+    Reply,
 }
 
-const KINDS: [Kind; 13] = {
+const KINDS: [Kind; 15] = {
     use Kind::*;
     [
         Message, Opening, More, Announce, Pull, Data, Done, Help, Helped, Cancel, Cancelled,
-        Credit, AskCredit,
+        Credit, AskCredit, Request, Reply,
     ]
 };
 
@@ -49,6 +53,7 @@ const MATCHED: u64 = 1 << 25;
 pub(super) const REGION: u64 = 1 << 26;
 pub(super) const REFUSED: u64 = 1 << 27;
 pub(super) const ANSWER: u64 = 1 << 28;
+pub(crate) const LAST: u64 = 1 << 29;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Header(pub(crate) [u64; 3]);
@@ -57,7 +62,7 @@ impl Header {
     pub(crate) const BYTES: usize = 24;
 
     #[inline(always)]
-    pub(super) fn new(kind: Kind, second: u64, third: u64) -> Self {
+    pub(crate) fn new(kind: Kind, second: u64, third: u64) -> Self {
         Self([(kind as u64) << 16, second, third])
     }
 
@@ -69,7 +74,7 @@ impl Header {
     }
 
     #[inline(always)]
-    pub(super) fn flag(mut self, flag: u64, set: bool) -> Self {
+    pub(crate) fn flag(mut self, flag: u64, set: bool) -> Self {
         self.0[0] |= if set { flag } else { 0 };
         self
     }
@@ -87,7 +92,7 @@ impl Header {
         KINDS.get(usize::from((self.0[0] >> 16) as u8)).copied()
     }
 
-    pub(super) fn has(self, flag: u64) -> bool {
+    pub(crate) fn has(self, flag: u64) -> bool {
         self.0[0] & flag != 0
     }
 

@@ -2,7 +2,7 @@
 
 use super::{cancel, charge, receive};
 use crate::{
-    Error, Level,
+    Envelope, Error, ErrorKind, Level,
     engine::{Body, Engine, Message, Place, State},
     memory::Cursor,
 };
@@ -11,9 +11,14 @@ pub(super) fn send(e: &mut Engine, index: u32) {
     cancel::adopt_orphans(e);
     let slot = &mut e.ops[index];
     slot.state = State::Local;
-    let message = Message { envelope: slot.envelope, body: Body::Local(index) };
+    let message = Message {
+        envelope: Envelope { len: slot.span.len, ..slot.envelope },
+        body: Body::Local(index),
+    };
     if let Some(entry) = e.posted.take(message.envelope.key()) {
         receive::deliver(e, entry, message);
+    } else if e.closing {
+        e.ops.fail(index, unreceived());
     } else if message.envelope.len <= e.config.eager_limit
         && let Some(body) = copy_out(e, index)
     {
@@ -22,6 +27,10 @@ pub(super) fn send(e: &mut Engine, index: u32) {
     } else {
         e.inbox.push(message);
     }
+}
+
+pub(super) fn unreceived() -> Error {
+    Error::new(ErrorKind::Undelivered, "the endpoint closed without receiving its own message")
 }
 
 /// A copy of a send's bytes, if its level and the budget let it complete with that.

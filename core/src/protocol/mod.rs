@@ -19,10 +19,12 @@ pub(crate) mod send;
 mod shared_copy;
 pub(crate) mod shortcut;
 pub(crate) mod transmit;
+pub(crate) mod trigger;
 
+pub(crate) use arrival::Frame;
 pub(crate) use credit::{Allowance, Purse, Window, charge};
 pub use credit::{Budget, Grant};
-pub(crate) use frame::{Control, Header};
+pub(crate) use frame::{Control, Header, Kind, LAST};
 
 /// The most sends to one peer that can be open at once. It bounds what a receiver holds beyond its
 /// budget, which is one header for each.
@@ -30,10 +32,11 @@ pub const MAX_OPEN_SENDS: usize = 1 << 17;
 
 /// Why a frame costs its sender the connection.
 #[derive(Clone, Copy)]
-pub(crate) struct Fault(&'static str);
+pub(crate) struct Fault(pub(crate) &'static str);
 
 impl Fault {
-    const SHORT: Self = Self("it sent a frame of the wrong length");
-    const UNKNOWN_OPERATION: Self = Self("it named an operation that expects no such frame");
+    pub(crate) const SHORT: Self = Self("it sent a frame of the wrong length");
+    pub(crate) const UNKNOWN_OPERATION: Self =
+        Self("it named an operation that expects no such frame");
     const NO_MEMORY: Self = Self("there is no memory left here to hold its messages");
 }

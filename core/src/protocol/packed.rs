@@ -9,7 +9,7 @@ use crate::{
     memory::{Shape, Span},
 };
 
-/// Each message starts at a multiple of this, and takes at least this much.
+/// Each message starts at a multiple of this.
 const ALIGNMENT: usize = 8;
 
 pub(crate) fn start(e: &mut Engine, index: u32, selector: &Match, min_free: usize) {
@@ -18,15 +18,19 @@ pub(crate) fn start(e: &mut Engine, index: u32, selector: &Match, min_free: usiz
     // The program reads earlier messages meanwhile, so no peer or device is let at the buffer.
     (slot.state, slot.span.shape) = (State::Packing, Shape::Aliased);
     slot.envelope = Envelope { peer: source.unwrap_or(Peer::NULL), ..Envelope::NULL };
-    slot.transfer = Transfer { total: min_free.max(1), ..Transfer::default() };
+    slot.transfer = Transfer { total: min_free, ..Transfer::default() };
     e.posted.push(index, pattern, true);
-    while e.ops[index].state == State::Packing
+    // An entry that nobody collects is freed as it ends, and its slot may be used again.
+    let id = e.ops[index].id;
+    let is_packing =
+        |e: &Engine| e.ops.find(id).is_some_and(|index| e.ops[index].state == State::Packing);
+    while is_packing(e)
         && let Some(id) = e.inbox.unexpected.find(&pattern)
     {
         receive::take(e, index, Place::Unexpected(id));
     }
     match source {
-        _ if e.ops[index].state != State::Packing => {}
+        _ if !is_packing(e) => {}
         Some(Peer::NULL) => retire(e, index, None),
         Some(source) => {
             let watched = super::connection::watch(e, source);
@@ -42,13 +46,16 @@ pub(super) fn open_event(e: &mut Engine, entry: u32, len: usize) -> (u32, Option
     let (id, token, offset) = (slot.id, slot.token, slot.transfer.cursor.done);
     let room = slot.span.len - offset;
     let span = Span { ptr: slot.span.ptr.wrapping_add(offset), len: len.min(room), ..slot.span };
-    let taken = span.len.max(1).next_multiple_of(ALIGNMENT).min(room);
+    let taken = span.len.next_multiple_of(ALIGNMENT).min(room);
     slot.transfer.cursor.done += taken;
     slot.transfer.pending += 1;
     slot.envelope.len = offset + span.len;
     let is_full = room - taken < slot.transfer.total;
-    let event = e.ops.open(Owner::Event, span, None);
-    e.ops[event].token = token;
+    let (is_counted, counter) = (slot.is_counted, slot.counter);
+    let owner = if slot.owner == Owner::Queue { Owner::Event } else { Owner::Abandoned };
+    let event = e.ops.open(owner, span, None);
+    let slot = &mut e.ops[event];
+    (slot.token, slot.is_counted, slot.counter) = (token, is_counted, counter);
     let limit = e.ops.check_room().err();
     if is_full || limit.is_some() {
         retire(e, entry, limit);
@@ -60,6 +67,7 @@ pub(super) fn open_event(e: &mut Engine, entry: u32, len: usize) -> (u32, Option
 pub(super) fn retire(e: &mut Engine, entry: u32, error: Option<Error>) {
     e.posted.remove(entry);
     let slot = &mut e.ops[entry];
+    slot.is_counted &= error.is_some();
     (slot.state, slot.error) = (State::Packed, error);
     if slot.transfer.pending == 0 {
         e.ops.finish(entry);

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     Envelope, Error, ErrorKind, Level, Match, Peer, Result,
-    engine::{Body, Engine, Message, Offer, Owner, Place, State, Transfer},
+    engine::{Body, Engine, Message, Offer, Place, State, Transfer},
     memory::{AnyVec, Bytes, Owned, Shape, Span},
     provider::Region,
 };
@@ -211,8 +211,7 @@ pub(super) fn fail(e: &mut Engine, index: u32, error: Error) {
 }
 
 fn end(e: &mut Engine, index: u32) {
-    let slot = &e.ops[index];
-    let parent = slot.transfer.parent.filter(|_| slot.owner == Owner::Event);
+    let parent = e.ops[index].transfer.parent;
     e.ops.finish(index);
     if let Some((parent, _)) = parent {
         packed::event_ended(e, parent.index());

@@ -14,7 +14,7 @@ use crate::{
     Peer,
     engine::{Engine, Link, Net, Offer, Slot, State},
     memory::{Bytes, Shape, copy_past_cache},
-    provider::{Mapped, Region},
+    provider::Mapped,
 };
 
 /// About as much of the last-level cache as one core keeps. Data with more than this still to come
@@ -50,8 +50,8 @@ fn fetch(e: &mut Engine, index: u32) {
     let link = e.peers.open_link(peer);
     let Some(route) = link.route else { return pull(e, index) };
     match e.net.providers[route.provider].map(route.id, region.key) {
-        Mapped::Ready(arena) => match arena.range(region.at, slot.transfer.total) {
-            // SAFETY: the provider keeps the arena mapped until it is next asked to map or poll.
+        Mapped::Ready(arena) => match arena.bytes().range(region.at, slot.transfer.total) {
+            // SAFETY: the provider keeps the arena mapped until it is next polled.
             Some(source) => unsafe { shared_copy::copy_in(e, index, source) },
             None => pull(e, index),
         },
@@ -85,7 +85,7 @@ pub(super) fn start_read(net: &mut Net, link: &Link, slot: &mut Slot) -> Result<
     let (route, transfer) = (link.route.ok_or(Blocked::Room)?, &mut slot.transfer);
     let (done, region) = (transfer.cursor.done, transfer.region);
     let len = (transfer.total - done).min(route.limits.read);
-    let from = Region { at: region.at.wrapping_add(done as u64), ..region };
+    let from = region.offset(done as u64);
     let into = Bytes { ptr: slot.span.ptr.wrapping_add(done), len };
     // SAFETY: the receive keeps its sink until its reads have ended or the link is disconnected.
     if !unsafe { net.providers[route.provider].read(route.id, from, into, slot.id.0) } {

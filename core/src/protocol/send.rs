@@ -69,25 +69,36 @@ pub(crate) fn check(e: &mut Engine, peer: Peer) -> Result<()> {
 #[inline(never)]
 fn check_further(e: &mut Engine, peer: Peer) -> Result<()> {
     e.peers.check(peer)?;
-    let is_full =
-        |e: &mut Engine| e.peers.link(peer).is_some_and(|link| link.open_sends >= MAX_OPEN_SENDS);
-    if is_full(e) {
+    if check_limit(e, peer).is_err() {
         progress::advance(e);
-        if is_full(e) {
-            let name = e.peers.name(peer);
-            let text = format_args!(
-                "{MAX_OPEN_SENDS} sends to {name} are open, which is the limit; wait for one to end"
-            );
-            return Err(Error::new(ErrorKind::Limit, text).with_peer(peer));
-        }
     }
-    Ok(())
+    check_limit(e, peer)
 }
 
+fn check_limit(e: &mut Engine, peer: Peer) -> Result<()> {
+    if e.peers.link(peer).is_none_or(|link| link.open_sends < MAX_OPEN_SENDS) {
+        return Ok(());
+    }
+    let name = e.peers.name(peer);
+    let text = format_args!(
+        "{MAX_OPEN_SENDS} sends to {name} are open, which is the limit; wait for one to end"
+    );
+    Err(Error::new(ErrorKind::Limit, text).with_peer(peer))
+}
+
+/// Starts a send to a valid peer when there is no caller left to refuse it to.
+pub(crate) fn start_unchecked(e: &mut Engine, index: u32, envelope: Envelope, level: Level) {
+    match check_limit(e, envelope.peer) {
+        Ok(()) => start(e, index, envelope, level),
+        Err(error) => e.ops.fail(index, error),
+    }
+}
+
+/// The message is as long as the slot's span, whatever the envelope reports in the completion.
 pub(crate) fn start(e: &mut Engine, index: u32, envelope: Envelope, level: Level) {
     let (peer, slot) = (envelope.peer, &mut e.ops[index]);
     slot.envelope = envelope;
-    slot.transfer = Transfer { total: envelope.len, level, ..Transfer::default() };
+    slot.transfer = Transfer { total: slot.span.len, level, ..Transfer::default() };
     if peer == Peer::NULL {
         return e.ops.finish(index);
     }

@@ -7,7 +7,7 @@ use super::{Fault, Header, arrival::Frame, frame::Kind, rendezvous, transmit};
 use crate::{
     engine::{Engine, Link, Net, Slot, State},
     lane::Lane,
-    memory::{Bytes, Cursor, Owned, Shape, copy},
+    memory::{Bytes, Cursor, Held, Owned, Shape, copy},
     provider::Mapped,
 };
 
@@ -83,7 +83,7 @@ pub(super) fn invited(e: &mut Engine, mut frame: Frame) -> Result<(), Fault> {
     let link = e.peers.open_link(frame.peer);
     if let (Some(route), Some(lane)) = (link.route, &link.lane)
         && let Mapped::Ready(arena) = e.net.providers[route.provider].map(route.id, key)
-        && let Some(sink) = arena.range(at, source.len)
+        && let Some(sink) = arena.bytes().range(at, source.len)
         && lane.accept(receive)
     {
         let first = middle(source.len);
@@ -108,7 +108,8 @@ pub(super) fn quarantine(slot: &mut Slot) {
     let buf = match (slot.span.shape, &mut slot.held) {
         // SAFETY: the receive still borrows the `Buf`.
         (Shape::Borrowed(buf), _) => unsafe { &mut *buf },
-        (_, Some(crate::memory::Held { buffer: Owned::Buf(buf), .. })) => buf,
+        (_, Some(Held { buffer: Owned::Buf(buf), .. })) => buf,
+        (_, Some(Held { buffer: Owned::Range(range), .. })) => return range.store.withhold(),
         _ => return,
     };
     std::mem::forget(std::mem::take(buf));

@@ -11,6 +11,7 @@ use crate::{
     engine::{Engine, Link, Net, Ops, Slot, State},
     lane::Lane,
     memory::Bytes,
+    rma::{request, service},
 };
 
 /// The most frames of data in one flush, so that a long transfer leaves time for other work.
@@ -18,7 +19,7 @@ const DATA_FRAMES: usize = 16;
 
 /// Why a queue has not been emptied.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Blocked {
+pub(crate) enum Blocked {
     /// It must be tried again.
     Room,
     /// A frame from the peer will unblock it.
@@ -72,12 +73,17 @@ pub(crate) fn flush_backlog(e: &mut Engine) -> bool {
 }
 
 /// Returns whether anything went out.
-pub(super) fn flush(e: &mut Engine, peer: Peer) -> bool {
+pub(crate) fn flush(e: &mut Engine, peer: Peer) -> bool {
     let Some(link) = e.peers.link(peer).filter(|link| link.route.is_some()) else { return false };
     let eager_limit = e.config.eager_limit;
     let mut pump = Pump { net: &mut e.net, ops: &mut e.ops, link, eager_limit, moved: false };
-    let blocked = pump.run().is_err();
-    let moved = pump.moved;
+    let mut blocked = pump.run().is_err();
+    let mut moved = pump.moved;
+    if !link.outbox.requests.is_empty() || !link.outbox.accesses.is_empty() {
+        blocked |= service::flush(e, peer, &mut moved).is_err();
+        blocked |= request::flush(e, peer, &mut moved).is_err();
+    }
+    let link = e.peers.open_link(peer);
     let quick = link.lane.is_some() && link.outbox.is_clear();
     link.quick_limit = if quick { eager_limit.min(Lane::INLINE) + 1 } else { 0 };
     if blocked {

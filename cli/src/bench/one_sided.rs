@@ -1,0 +1,103 @@
+//! The one-sided tests: the leader works on the other rank's segment, one operation at a time.
+
+use anyhow::{Result, ensure};
+use matchwire::{Key, Layout, Match, Op, Reduce, Remote, Rights, Sharing};
+
+use super::{Case, Test, memory::Piece, pair::Pair, timing::Timing, verify};
+
+const KEY_TAG: u64 = 4;
+/// The doubles in each run of the strided accumulate, and between its runs.
+const BLOCK: usize = 8;
+
+/// Refuses a size that the test cannot have.
+pub(super) fn check(Case { test, arg, .. }: Case) -> Result<()> {
+    ensure!(test != Test::FetchAdd || arg == 4 || arg == 8, "fetch-add works on 4 or 8 bytes");
+    let run = 8 * BLOCK;
+    ensure!(
+        test != Test::AccStrided || arg.is_multiple_of(run),
+        "acc-strided works on a multiple of {run} bytes"
+    );
+    Ok(())
+}
+
+/// `piece` is the leader's buffer.
+pub(super) fn run(
+    pair: &mut Pair<'_>,
+    case: Case,
+    piece: Option<&mut impl Piece>,
+) -> Result<Timing> {
+    let Some(piece) = piece else {
+        let segment = pair.ep.alloc_segment(2 * case.arg, Sharing::new())?;
+        let key = pair.ep.grant(&segment, .., Rights::ALL)?;
+        pair.ep.send(pair.other, KEY_TAG, key.to_bytes())?;
+        // It makes progress while it waits for the end of each batch.
+        return pair.time(|_| Ok(()));
+    };
+    let key = Key::from_bytes(&pair.ep.recv_vec(Match::tag(KEY_TAG).from(pair.other))?.0)?;
+    let remote = pair.ep.attach(&key)?;
+    let timing = match case.test {
+        Test::Put | Test::Get if pair.verify => there_and_back(pair, remote, piece),
+        Test::Put => pair.time(|pair| Ok(pair.ep.put(remote.at(0), piece.source())?)),
+        Test::Get => pair.time(|pair| Ok(pair.ep.get(remote.at(0), piece.sink())?)),
+        Test::FetchAdd if case.arg == 4 => {
+            fetch_add(pair, |pair| pair.ep.fetch_add(remote.at(0), 1u32))
+        }
+        Test::FetchAdd => fetch_add(pair, |pair| Ok(pair.ep.fetch_add(remote.at(0), 1u64)? as u32)),
+        _ => accumulate(pair, remote, piece),
+    }?;
+    pair.ep.detach(remote)?;
+    Ok(Timing { is_emulated: remote.needs_progress(), ..timing })
+}
+
+fn there_and_back(pair: &mut Pair<'_>, remote: Remote, piece: &mut impl Piece) -> Result<Timing> {
+    let mut message = 0;
+    pair.time(|pair| {
+        message += 1;
+        verify::fill(piece, message);
+        pair.ep.put(remote.at(0), piece.source())?;
+        piece.fill(0);
+        pair.ep.get(remote.at(0), piece.sink())?;
+        verify::check(piece, message)
+    })
+}
+
+fn fetch_add(
+    pair: &mut Pair<'_>,
+    mut add: impl FnMut(&mut Pair<'_>) -> matchwire::Result<u32>,
+) -> Result<Timing> {
+    let mut expected = 0u32;
+    pair.time(|pair| {
+        let found = add(pair)?;
+        ensure!(
+            found == expected,
+            "a fetch-add returned {found}, and should have returned {expected}"
+        );
+        expected = expected.wrapping_add(1);
+        Ok(())
+    })
+}
+
+/// Adjacent doubles, summed into every other run of `BLOCK` at the target.
+fn accumulate(pair: &mut Pair<'_>, remote: Remote, piece: &mut impl Piece) -> Result<Timing> {
+    let layout = Layout::strided::<f64>(0, BLOCK, &[(piece.len() / 8 / BLOCK, 2 * BLOCK)])?;
+    let doubles = if pair.verify { piece.len() / 4 } else { 0 };
+    let (mut model, mut found, mut step) = (vec![0.0; doubles], vec![0.0f64; doubles], 0);
+    pair.time(|pair| {
+        if pair.verify {
+            step += 1;
+            for (n, place) in piece.as_chunks_mut::<8>().0.iter_mut().enumerate() {
+                let value = ((step + n) % 1000) as f64;
+                *place = value.to_ne_bytes();
+                model[n + n / BLOCK * BLOCK] += value;
+            }
+        }
+        pair.ep
+            .run(Op::accumulate(remote.at(0).layout(&layout), piece.source(), Reduce::<f64>::Sum))
+            .0?;
+        if pair.verify {
+            pair.ep.get(remote.at(0), &mut found)?;
+            ensure!(found == model, "the target is wrong after accumulate {step}");
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,142 @@
+//! Making segments, granting and revoking their keys, and attaching the keys of others.
+
+use std::{
+    ops::RangeBounds,
+    sync::{Arc, atomic::Ordering},
+    task::Poll,
+};
+
+use super::{
+    Endpoint, Op, Refused,
+    action::{Revoke, Revoked},
+};
+use crate::{
+    Buf, Deadline, Error, ErrorKind, Key, Remote, Result, Rights, Segment, Sharing,
+    engine::wait,
+    memory::Bytes,
+    rma::{grants, remote},
+};
+
+impl Op<Revoke, ()> {
+    /// Revokes one of this endpoint's keys. Accesses that have not begun fail from its start, and it
+    /// completes once none is under way, or its peer has been cut off. Cancelling it only ends the wait.
+    pub fn revoke(key: &Key) -> Self {
+        Self::new(Revoke(Revoked::Key(key.clone())), ())
+    }
+}
+
+impl Endpoint {
+    /// Allocates a segment of `len` zeroed bytes, in huge pages if it is large and there are any.
+    pub fn alloc_segment(&mut self, len: usize, sharing: Sharing) -> Result<Segment> {
+        let buf = Buf::new(self.engine.heap.allocate_huge(len)?, len);
+        Ok(self.share(buf, sharing)?)
+    }
+
+    /// Turns a buffer into a segment, without copying. [`reclaim`](Self::reclaim) turns it back.
+    pub fn share(&mut self, mut buf: Buf, sharing: Sharing) -> Result<Segment, Refused<Buf>> {
+        let segment = grants::segment(self.engine(), buf.bytes(), &mut buf, sharing);
+        segment.map_err(|error| Refused { op: buf, error })
+    }
+
+    /// Makes a segment of memory that this library did not allocate. Peers cannot map it, so their
+    /// accesses [need this endpoint's progress](Remote::needs_progress).
+    ///
+    /// # Safety
+    ///
+    /// The `len` bytes at `start` must be initialised, readable and writable, and no reference to them
+    /// may be in use, until [`reclaim`](Self::reclaim) has succeeded; or else until the segment, its
+    /// ranges and this endpoint have all been dropped.
+    pub unsafe fn share_foreign(
+        &mut self,
+        start: *mut u8,
+        len: usize,
+        sharing: Sharing,
+    ) -> Result<Segment> {
+        grants::segment(self.engine(), Bytes { ptr: start, len }, &mut Buf::default(), sharing)
+    }
+
+    fn check_own(&self, segment: &Segment) -> Result<()> {
+        let is_owner = Arc::ptr_eq(&segment.orphans, &self.engine.orphans);
+        is_owner.then_some(()).ok_or_else(|| Error::invalid("another endpoint made the segment"))
+    }
+
+    /// Makes a key to some bytes of a segment. It is valid until it is revoked.
+    pub fn grant(
+        &mut self,
+        segment: &Segment,
+        bytes: impl RangeBounds<usize>,
+        rights: Rights,
+    ) -> Result<Key> {
+        self.check_own(segment)?;
+        grants::grant(self.engine(), &segment.range(bytes)?, rights)
+    }
+
+    /// Runs [`Op::revoke`].
+    pub fn revoke(&mut self, key: &Key) -> Result<()> {
+        self.run(Op::revoke(key)).0.map(drop)
+    }
+
+    /// Revokes all of a segment's keys, and turns it into a buffer, which for foreign memory is empty.
+    ///
+    /// It is refused while a [range](crate::SegmentRange) of it exists, and for good if a peer was cut
+    /// off in the middle of an access to it.
+    pub fn reclaim(&mut self, segment: Segment) -> Result<Buf, Refused<Segment>> {
+        self.reclaim_timeout(segment, Deadline::NEVER)
+    }
+
+    /// Like [`reclaim`](Self::reclaim), with a deadline that leaves the keys revoked.
+    pub fn reclaim_timeout(
+        &mut self,
+        mut segment: Segment,
+        deadline: impl Into<Deadline>,
+    ) -> Result<Buf, Refused<Segment>> {
+        let revoke = Op::new(Revoke(Revoked::Segment(segment.store.id())), ());
+        let revoked = self.check_own(&segment).and_then(|()| self.run_timeout(revoke, deadline).0);
+        let is_withheld = segment.store.is_withheld.load(Ordering::Relaxed);
+        let error = match (revoked, Arc::get_mut(&mut segment.all.store)) {
+            (Ok(_), Some(store)) => return Ok(std::mem::take(&mut store.buf)),
+            (Ok(_), None) if is_withheld => Error::new(
+                ErrorKind::PeerLost,
+                "the segment is withheld: a peer was cut off in the middle of an access, and may yet go on",
+            ),
+            (Ok(_), None) => Error::invalid("a range of the segment is still in use"),
+            (Err(error), _) => error,
+        };
+        Err(Refused { op: segment, error })
+    }
+
+    /// Makes a key usable: connects to its owner, and maps its segment if that is possible. It needs no
+    /// progress from the owner.
+    ///
+    /// If the key has been revoked it fails, or, where accesses [are emulated](Remote::needs_progress),
+    /// they do.
+    pub fn attach(&mut self, key: &Key) -> Result<Remote> {
+        self.attach_timeout(key, Deadline::NEVER)
+    }
+
+    /// Like [`attach`](Self::attach), with a deadline.
+    pub fn attach_timeout(&mut self, key: &Key, deadline: impl Into<Deadline>) -> Result<Remote> {
+        let mut outcome = Err(Error::TIMED_OUT);
+        wait::until(self.engine(), deadline.into(), |e| match remote::attach(e, key) {
+            Ok(Poll::Pending) => false,
+            Ok(Poll::Ready(remote)) => std::mem::replace(&mut outcome, Ok(remote)).is_err(),
+            Err(error) => std::mem::replace(&mut outcome, Err(error)).is_err(),
+        });
+        outcome
+    }
+
+    /// Frees what attaching took. Operations on it that have not finished may fail.
+    pub fn detach(&mut self, remote: Remote) -> Result<()> {
+        self.engine.rma.attachments.remove(&remote)
+    }
+
+    /// The first byte of a key's range, if it is mapped in this process and has not been revoked.
+    ///
+    /// # Safety
+    ///
+    /// The caller must stop using the pointer before the key is revoked or detached: a revocation does
+    /// not wait for such uses. It must never become a reference.
+    pub unsafe fn remote_ptr(&self, remote: Remote) -> Option<*mut u8> {
+        self.engine.rma.attachments.pointer(&remote)
+    }
+}

@@ -1,0 +1,173 @@
+//! Counters of operations that have ended, and the thresholds that other operations wait for.
+
+use std::{cmp::Reverse, collections::BinaryHeap};
+
+use super::OpId;
+use crate::{Error, Result};
+
+/// Names a counter of one endpoint, from [`Endpoint::counter`](crate::Endpoint::counter).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Counter {
+    index: u32,
+    serial: u32,
+}
+
+/// What a counter adds for each operation that succeeds. A failure always adds one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Unit {
+    /// One.
+    Operations,
+    /// The bytes that it moved.
+    Bytes,
+}
+
+/// The state of a counter.
+#[derive(Clone, Debug, Default)]
+pub struct Count {
+    successes: u64,
+    failures: u64,
+    /// The first failure, and the successes before it.
+    first_failure: Option<(Error, u64)>,
+}
+
+impl Count {
+    /// The operations or bytes that have succeeded.
+    pub fn successes(&self) -> u64 {
+        self.successes
+    }
+
+    /// The operations that have failed or been cancelled.
+    pub fn failures(&self) -> u64 {
+        self.failures
+    }
+
+    /// Why the first of those failed.
+    pub fn error(&self) -> Option<&Error> {
+        self.first_failure.as_ref().map(|failure| &failure.0)
+    }
+
+    /// Whether a threshold was reached or a failure came first, if either has happened.
+    pub(crate) fn outcome(&self, threshold: u64) -> Option<Result<(), &Error>> {
+        match &self.first_failure {
+            Some((error, before)) if *before < threshold => Some(Err(error)),
+            _ => (self.successes >= threshold).then_some(Ok(())),
+        }
+    }
+}
+
+struct Entry {
+    serial: u32,
+    unit: Unit,
+    count: Count,
+    /// Thresholds with their operations, some of which may have been cancelled.
+    waiting: BinaryHeap<Reverse<(u64, u64)>>,
+}
+
+pub(crate) struct Counters {
+    entries: Vec<Option<Entry>>,
+    vacant: Vec<u32>,
+    serial: u32,
+    /// Counters that have changed while operations wait on them.
+    stirred: Vec<Counter>,
+}
+
+impl Counters {
+    pub(super) fn new(serial: u32) -> Self {
+        Self { entries: Vec::new(), vacant: Vec::new(), serial, stirred: Vec::new() }
+    }
+
+    pub(crate) fn create(&mut self, unit: Unit) -> Counter {
+        let index = self.vacant.pop().unwrap_or_else(|| {
+            self.entries.push(None);
+            self.entries.len() as u32 - 1
+        });
+        self.serial = self.serial.wrapping_add(1);
+        let entry = Entry {
+            serial: self.serial,
+            unit,
+            count: Count::default(),
+            waiting: BinaryHeap::new(),
+        };
+        self.entries[index as usize] = Some(entry);
+        Counter { index, serial: self.serial }
+    }
+
+    fn entry(&mut self, counter: Counter) -> Option<&mut Entry> {
+        let entry = self.entries.get_mut(counter.index as usize)?.as_mut();
+        entry.filter(|entry| entry.serial == counter.serial)
+    }
+
+    pub(crate) fn count(&mut self, counter: Counter) -> Result<&mut Count> {
+        let unknown =
+            || Error::invalid("the counter has been freed, or belongs to another endpoint");
+        self.entry(counter).map(|entry| &mut entry.count).ok_or_else(unknown)
+    }
+
+    /// Returns the operations that were waiting on it.
+    pub(crate) fn free(&mut self, counter: Counter) -> Result<impl Iterator<Item = OpId> + use<>> {
+        self.count(counter)?;
+        self.vacant.push(counter.index);
+        let entry = self.entries[counter.index as usize].take();
+        Ok(entry.into_iter().flat_map(|entry| entry.waiting).map(|Reverse((_, id))| OpId(id)))
+    }
+
+    /// Counts an operation that has ended, having moved some bytes or failed.
+    pub(crate) fn record(&mut self, counter: Counter, outcome: Result<usize, &Error>) {
+        let Some(Entry { unit, count, .. }) = self.entry(counter) else { return };
+        let amount = match (outcome, *unit) {
+            (Ok(_), Unit::Operations) => 1,
+            (Ok(bytes), Unit::Bytes) => bytes as u64,
+            (Err(error), _) => {
+                count.failures += 1;
+                count.first_failure.get_or_insert_with(|| (error.clone(), count.successes));
+                0
+            }
+        };
+        self.add(counter, amount);
+    }
+
+    pub(crate) fn add(&mut self, counter: Counter, amount: u64) {
+        let Some(entry) = self.entry(counter) else { return };
+        entry.count.successes = entry.count.successes.saturating_add(amount);
+        if !entry.waiting.is_empty() && self.stirred.last() != Some(&counter) {
+            self.stirred.push(counter);
+        }
+    }
+
+    /// Has an operation wait for a threshold. `is_waiting` tells which others still do, of `total`.
+    pub(crate) fn enqueue(
+        &mut self,
+        (counter, threshold): (Counter, u64),
+        id: OpId,
+        total: usize,
+        is_waiting: impl Fn(OpId) -> bool,
+    ) {
+        let Some(Entry { waiting, .. }) = self.entry(counter) else { return };
+        if waiting.len() > 2 * total + 64 {
+            waiting.retain(|&Reverse((_, id))| is_waiting(OpId(id)));
+        }
+        waiting.push(Reverse((threshold, id.0)));
+        self.add(counter, 0);
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_stirred(&self) -> bool {
+        !self.stirred.is_empty()
+    }
+
+    /// The next operation whose wait is over, lowest threshold first and then in the order posted.
+    pub(crate) fn next_ripe(&mut self) -> Option<(OpId, Result<()>)> {
+        while let Some(&counter) = self.stirred.last() {
+            if let Some(Entry { count, waiting, .. }) = self.entry(counter)
+                && let Some(&Reverse((threshold, id))) = waiting.peek()
+                && let Some(outcome) = count.outcome(threshold)
+            {
+                waiting.pop();
+                return Some((OpId(id), outcome.map_err(Error::clone)));
+            }
+            self.stirred.pop();
+        }
+        None
+    }
+}

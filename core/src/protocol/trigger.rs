@@ -1,0 +1,88 @@
+//! Operations that start when a counter reaches a threshold.
+
+use super::send;
+use crate::{
+    Counter, Envelope, Error, ErrorKind, Level, OpId, Result,
+    engine::{Engine, State},
+    rma::access::{self, Access},
+};
+
+/// What a triggered operation does once it starts.
+pub enum Deferred {
+    Send(Envelope, Level),
+    Access(Access),
+    Increment(Counter, u64),
+}
+
+pub(crate) fn defer(e: &mut Engine, index: u32, action: Deferred, trigger: (Counter, u64)) {
+    let slot = &mut e.ops[index];
+    (slot.state, slot.envelope) = (State::Waiting, Envelope::NULL);
+    let (id, deferred) = (slot.id, &mut e.deferred);
+    deferred.insert(id, action);
+    e.ops.counters.enqueue(trigger, id, deferred.len(), |id| deferred.contains_key(&id));
+}
+
+/// Starts or fails every operation whose wait is over, and those that they release in turn.
+/// Returns whether there were any.
+#[inline(always)]
+pub(crate) fn fire(e: &mut Engine) -> bool {
+    e.ops.counters.is_stirred() && fire_ripe(e)
+}
+
+#[inline(never)]
+fn fire_ripe(e: &mut Engine) -> bool {
+    let mut any = false;
+    while let Some((id, outcome)) = e.ops.counters.next_ripe() {
+        let Some(action) = e.deferred.remove(&id) else { continue };
+        let started = outcome.map_err(|cause| match cause.kind() {
+            // A chain keeps the first cause, so that its errors do not grow with its length.
+            ErrorKind::NotTriggered => cause,
+            _ => never(format_args!("an operation that it waited for failed: {cause}")),
+        });
+        if let Err(error) = started.and_then(|()| start(e, id.index(), action)) {
+            e.ops.fail(id.index(), error);
+        }
+        any = true;
+    }
+    any
+}
+
+fn never(why: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::NotTriggered, format_args!("the operation never started, because {why}"))
+}
+
+fn start(e: &mut Engine, index: u32, action: Deferred) -> Result<()> {
+    let len = e.ops[index].span.len;
+    match action {
+        Deferred::Send(envelope, level) => {
+            send::start_unchecked(e, index, Envelope { len, ..envelope }, level)
+        }
+        Deferred::Access(access) => {
+            access.check(e, len).map(|()| access::start(e, index, access))?
+        }
+        Deferred::Increment(counter, amount) => increment(e, index, counter, amount),
+    }
+    Ok(())
+}
+
+pub(crate) fn increment(e: &mut Engine, index: u32, counter: Counter, amount: u64) {
+    e.ops[index].envelope = Envelope::NULL;
+    e.ops[index].error = e.ops.counters.count(counter).err();
+    e.ops.counters.add(counter, amount);
+    e.ops.finish(index);
+}
+
+/// Fails an operation if it is still waiting.
+pub(super) fn withdraw(e: &mut Engine, id: OpId, error: Error) {
+    if e.deferred.remove(&id).is_some() {
+        e.ops.fail(id.index(), error);
+    }
+}
+
+pub(crate) fn free_counter(e: &mut Engine, counter: Counter) -> Result<()> {
+    for id in e.ops.counters.free(counter)? {
+        withdraw(e, id, never("its counter was freed"));
+    }
+    fire(e);
+    Ok(())
+}

@@ -1,0 +1,159 @@
+//! The numbers and the operators of accumulates and atomics.
+
+mod kernels;
+
+use bytemuck::{Pod, Zeroable};
+
+pub(crate) use kernels::Kernel;
+
+/// A complex number, laid out as C's and Fortran's are.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Complex32 {
+    /// The real part.
+    pub re: f32,
+    /// The imaginary part.
+    pub im: f32,
+}
+
+/// A complex number, laid out as C's and Fortran's are.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Complex64 {
+    /// The real part.
+    pub re: f64,
+    /// The imaginary part.
+    pub im: f64,
+}
+
+/// What can be accumulated: an integer of any width, `f32`, `f64`, [`Complex32`] or [`Complex64`].
+pub trait Number: Pod + sealed::Coded {}
+
+/// What an atomic works on: `u32`, `i32`, `f32`, `u64`, `i64` or `f64`.
+pub trait Word: Number {}
+
+mod sealed {
+    pub trait Coded {
+        /// Its place in the table of types, which is also its name in a frame.
+        const CODE: u8;
+    }
+}
+
+impl Word for u32 {}
+impl Word for i32 {}
+impl Word for f32 {}
+impl Word for u64 {}
+impl Word for i64 {}
+impl Word for f64 {}
+
+/// How each element at the target, `old`, is combined with the one that is sent, `new`.
+/// Integers wrap.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Reduce<T> {
+    /// `old + new`.
+    Sum,
+    /// `old + a * new`, with the product rounded before the sum.
+    ScaledSum(T),
+    /// `old * new`.
+    Product,
+    /// The lesser, or the one that is not NaN. Not for complex numbers.
+    Min,
+    /// The greater, or the one that is not NaN. Not for complex numbers.
+    Max,
+    /// `old & new`, for integers.
+    And,
+    /// `old | new`, for integers.
+    Or,
+    /// `old ^ new`, for integers.
+    Xor,
+    /// `new`.
+    Replace,
+    /// `old`, which makes a fetch an atomic read.
+    NoOp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub(crate) enum Operator {
+    Sum,
+    ScaledSum,
+    Product,
+    Min,
+    Max,
+    And,
+    Or,
+    Xor,
+    Replace,
+    NoOp,
+    /// `new` if `old` has the same bits as the scalar.
+    CompareSwap,
+}
+
+const OPERATORS: [Operator; 11] = {
+    use Operator::*;
+    [Sum, ScaledSum, Product, Min, Max, And, Or, Xor, Replace, NoOp, CompareSwap]
+};
+
+/// An operator on a type, with the type erased.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Update {
+    code: u8,
+    pub(crate) operator: Operator,
+    /// The bytes of the scale factor, or of the value to compare with.
+    pub(crate) scalar: [u64; 2],
+}
+
+/// The bytes of a number, padded with zeros.
+#[inline(always)]
+pub(crate) fn bits_of<T: Number>(value: T) -> [u64; 2] {
+    let mut words = [0; 2];
+    bytemuck::bytes_of_mut(&mut words)[..size_of::<T>()]
+        .copy_from_slice(bytemuck::bytes_of(&value));
+    words
+}
+
+impl Update {
+    /// The update that `reduce` describes.
+    #[inline(always)]
+    pub(crate) fn new<T: Number>(reduce: Reduce<T>) -> Self {
+        let operator = match reduce {
+            Reduce::ScaledSum(scale) => return Self::with(Operator::ScaledSum, scale),
+            Reduce::Sum => Operator::Sum,
+            Reduce::Product => Operator::Product,
+            Reduce::Min => Operator::Min,
+            Reduce::Max => Operator::Max,
+            Reduce::And => Operator::And,
+            Reduce::Or => Operator::Or,
+            Reduce::Xor => Operator::Xor,
+            Reduce::Replace => Operator::Replace,
+            Reduce::NoOp => Operator::NoOp,
+        };
+        Self::with(operator, T::zeroed())
+    }
+
+    #[inline(always)]
+    pub(crate) fn with<T: Number>(operator: Operator, scalar: T) -> Self {
+        Self { code: T::CODE, operator, scalar: bits_of(scalar) }
+    }
+
+    pub(crate) fn encode(&self) -> [u8; 2] {
+        [self.code, self.operator as u8]
+    }
+
+    pub(crate) fn decode([code, operator]: [u8; 2], scalar: [u64; 2]) -> Option<Self> {
+        kernels::TYPES.get(usize::from(code))?;
+        Some(Self { code, operator: *OPERATORS.get(usize::from(operator))?, scalar })
+    }
+
+    #[inline(always)]
+    pub(crate) fn of(&self) -> &'static kernels::Type {
+        &kernels::TYPES[usize::from(self.code)]
+    }
+
+    /// The fastest code for it on this processor, unless the operator does not apply to the type.
+    #[inline(always)]
+    pub(crate) fn kernel(&self) -> Option<Kernel> {
+        self.of().kernel(self.operator, kernels::has_wide_vectors())
+    }
+}

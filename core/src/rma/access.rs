@@ -1,0 +1,234 @@
+//! A one-sided operation: what it asks for, the checks at its origin, its start and its end.
+
+use super::{
+    Target, direct,
+    key::{Denial, Terms},
+};
+use crate::{
+    Envelope, Error, ErrorKind, Level, Peer, Result,
+    engine::{Engine, State, Transfer},
+    memory::{Cursor, Span, misaligned, out_of_range},
+    protocol::{connection, send, transmit},
+    reduce::Update,
+};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Verb {
+    Put,
+    Get,
+    Accumulate {
+        update: Update,
+        fetches: bool,
+    },
+    /// On one word, whose operand and result are in the operation and not in a buffer.
+    Atomic(Update),
+}
+
+impl Verb {
+    /// Whether bytes come back.
+    #[inline(always)]
+    pub(super) fn fetches(&self) -> bool {
+        !matches!(self, Self::Put | Self::Accumulate { fetches: false, .. })
+    }
+
+    /// Whether bytes go out.
+    #[inline(always)]
+    pub(super) fn sends(&self) -> bool {
+        !matches!(self, Self::Get)
+    }
+
+    #[inline(always)]
+    pub(super) fn update(&self) -> Option<&Update> {
+        match self {
+            Self::Put | Self::Get => None,
+            Self::Accumulate { update, .. } | Self::Atomic(update) => Some(update),
+        }
+    }
+
+    /// The size of its elements.
+    #[inline(always)]
+    pub(super) fn unit(&self) -> usize {
+        self.update().map_or(1, |update| update.of().size)
+    }
+
+    /// Whether blocks suit its elements, given the bits of all their addresses and all their lengths.
+    #[inline(always)]
+    pub(super) fn is_aligned(&self, starts: usize, lengths: usize) -> bool {
+        self.update().map(Update::of).is_none_or(|of| {
+            let alignment = if matches!(self, Self::Atomic(_)) { of.size } else { of.alignment };
+            starts & (alignment - 1) == 0 && lengths & (of.size - 1) == 0
+        })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Access {
+    pub(crate) target: Target,
+    pub(crate) verb: Verb,
+    /// An atomic's operand.
+    pub(crate) operand: u64,
+    pub(crate) level: Level,
+    /// The labels of the message that follows it.
+    pub(crate) notice: Option<Envelope>,
+    pub(crate) ordered: bool,
+}
+
+impl Access {
+    #[inline(always)]
+    pub(crate) fn new(target: Target, verb: Verb) -> Self {
+        Self { target, verb, operand: 0, level: Level::Delivered, notice: None, ordered: false }
+    }
+
+    /// How many bytes it moves, given its buffer's length.
+    #[inline(always)]
+    pub(super) fn len(&self, buffer: usize) -> usize {
+        if matches!(self.verb, Verb::Atomic(_)) { self.verb.unit() } else { buffer }
+    }
+
+    #[inline(always)]
+    pub(super) fn owner(&self) -> Peer {
+        self.target.remote.owner
+    }
+
+    /// What its completion reports.
+    #[inline(always)]
+    pub(super) fn envelope(&self, len: usize) -> Envelope {
+        Envelope { peer: self.owner(), len, ..self.notice.unwrap_or(Envelope::NULL) }
+    }
+
+    /// One past the last byte that it touches.
+    #[inline(always)]
+    pub(super) fn end(&self, len: usize) -> Option<usize> {
+        self.target
+            .offset
+            .checked_add(self.target.layout.as_ref().map_or(len, |layout| layout.plan().extent))
+    }
+
+    /// Refuses an access that its key does not admit.
+    #[inline(always)]
+    pub(crate) fn check(&self, e: &Engine, buffer: usize) -> Result<()> {
+        let (terms, len) = (&e.rma.attachments.get(&self.target.remote)?.terms, self.len(buffer));
+        let (verb, Target { offset, layout, .. }) = (&self.verb, &self.target);
+        let (mut starts, mut lengths) = (offset.wrapping_add(terms.skew.into()), len);
+        if let Some(layout) = layout {
+            check_layout(layout, len, verb)?;
+            (starts, lengths) = (
+                starts.wrapping_add(layout.plan().first) | layout.plan().distances,
+                layout.plan().lengths,
+            );
+        }
+        let denial = match terms.allow(verb) {
+            Err(denial) => denial,
+            Ok(()) if self.end(len).is_none_or(|end| end > terms.len) => Denial::OutOfRange,
+            Ok(()) if !verb.is_aligned(starts, lengths) => Denial::Misaligned,
+            Ok(()) => return verb.update().copied().map_or(Ok(()), check_operator),
+        };
+        let reach = layout.as_ref().map_or(len, |layout| layout.plan().extent);
+        Err(explain(e, denial, terms, self.owner(), *verb, *offset, reach))
+    }
+}
+
+#[inline(always)]
+fn check_operator(update: Update) -> Result<()> {
+    let (operator, name) = (update.operator, update.of().name);
+    update
+        .kernel()
+        .map(drop)
+        .ok_or_else(|| Error::invalid(format_args!("{operator:?} does not apply to {name}")))
+}
+
+#[inline(never)]
+fn check_layout(layout: &crate::Layout, len: usize, verb: &Verb) -> Result<()> {
+    if layout.len() != len {
+        let selected = layout.len();
+        let text = format_args!(
+            "the target's layout selects {selected} bytes, and the operation has {len}"
+        );
+        return Err(Error::invalid(text));
+    }
+    layout.check(usize::MAX, verb.sends())
+}
+
+#[cold]
+fn explain(
+    e: &Engine,
+    denial: Denial,
+    terms: &Terms,
+    owner: Peer,
+    verb: Verb,
+    offset: usize,
+    reach: usize,
+) -> Error {
+    let error = match (denial, verb.update().map(Update::of)) {
+        (Denial::OutOfRange, _) => out_of_range(offset, reach, "a key's range", terms.len),
+        (Denial::Misaligned, Some(of)) => misaligned(offset, of.name, of.alignment),
+        _ => denial.error(&e.peers.name(owner)),
+    };
+    error.with_peer(owner)
+}
+
+/// An access that has a slot. The slot's cursor is that of the bytes going out.
+pub(crate) struct Running {
+    pub(super) access: Access,
+    /// The cursor of the bytes coming back.
+    pub(super) fetched: Cursor,
+}
+
+/// Starts an access that has passed its check.
+pub(crate) fn start(e: &mut Engine, index: u32, access: Access) {
+    let (slot, owner) = (&mut e.ops[index], access.owner());
+    let (id, len) = (slot.id, access.len(slot.span.len));
+    slot.envelope = access.envelope(len);
+    slot.transfer = Transfer { total: len, ..Transfer::default() };
+    if let Err(error) = connection::watch(e, owner) {
+        return e.ops.fail(index, error);
+    }
+    let is_direct = !access.target.remote.needs_progress();
+    e.rma.loads.of(owner).operations += 1;
+    e.rma.running.insert(index, Running { access, fetched: Cursor::default() });
+    if is_direct {
+        return direct::start(e, index);
+    }
+    e.ops[index].state = State::Requesting;
+    e.peers.open_link(owner).outbox.accesses.push_back(id);
+    transmit::flush(e, owner);
+}
+
+/// Ends an access with the error in its slot, if any. One with a notice goes on as a send.
+pub(crate) fn end(e: &mut Engine, index: u32) {
+    let Running { access, .. } = e.rma.running.remove(&index).expect("the access is running");
+    e.rma.loads.of(access.owner()).operations -= 1;
+    e.rma.loads.tidy(access.owner());
+    let slot = &mut e.ops[index];
+    if access.notice.is_none() || slot.error.is_some() {
+        return e.ops.finish(index);
+    }
+    let envelope = slot.envelope;
+    slot.span = Span::EMPTY;
+    send::start_unchecked(e, index, envelope, Level::Reusable);
+}
+
+pub(crate) fn fail(e: &mut Engine, index: u32, error: Error) {
+    e.ops[index].error = Some(error);
+    end(e, index);
+}
+
+pub(super) fn deny(e: &mut Engine, index: u32, denial: Denial) {
+    let owner = e.ops[index].envelope.peer;
+    fail(e, index, denial.error(&e.peers.name(owner)).with_peer(owner));
+}
+
+/// Whether as many accesses are running as the `max_pending` setting allows.
+#[inline(always)]
+pub(crate) fn is_full(e: &Engine) -> bool {
+    e.rma.running.len() >= e.config.max_pending
+}
+
+#[cold]
+pub(crate) fn full(e: &Engine) -> Error {
+    let limit = e.config.max_pending;
+    let text = format_args!(
+        "{limit} one-sided operations are pending, which is MATCHWIRE_MAX_PENDING; wait for one to end"
+    );
+    Error::new(ErrorKind::Limit, text)
+}

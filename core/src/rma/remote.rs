@@ -1,0 +1,241 @@
+//! Keys that have been attached, and places within them.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering, fence},
+    },
+    task::Poll,
+};
+
+use super::{
+    Key,
+    grants::RECORD_WORDS,
+    key::{Denial, Terms},
+    site::Site,
+};
+use crate::{
+    Atomics, Error, Layout, Peer, Result,
+    engine::{Engine, Route},
+    memory::{Arena, Mapping, Shape, Span},
+    protocol::connection,
+    provider::{Mapped, Region},
+};
+
+/// A key that this endpoint has [attached](crate::Endpoint::attach).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Remote {
+    index: u32,
+    pub(super) name: u64,
+    pub(super) owner: Peer,
+    len: usize,
+    is_direct: bool,
+}
+
+impl Remote {
+    /// The place `offset` bytes into the key's range.
+    #[inline(always)]
+    pub fn at(self, offset: usize) -> Target {
+        Target { remote: self, offset, layout: None }
+    }
+
+    /// The endpoint whose segment it is.
+    pub fn owner(&self) -> Peer {
+        self.owner
+    }
+
+    /// The length of the key's range in bytes.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the key's range has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Whether operations on it are emulated with messages, and so complete only while its owner
+    /// makes progress. If not, the owner takes no part in them.
+    pub fn needs_progress(&self) -> bool {
+        !self.is_direct
+    }
+}
+
+/// Where a one-sided operation acts: as many bytes as its buffer has, or those of a layout.
+#[derive(Clone, Debug)]
+pub struct Target {
+    pub(super) remote: Remote,
+    pub(super) offset: usize,
+    pub(super) layout: Option<Layout>,
+}
+
+impl Target {
+    /// Selects the bytes of `layout`, counted from this place. They must be as many as the buffer's.
+    #[inline(always)]
+    pub fn layout(self, layout: &Layout) -> Self {
+        Self { layout: Some(layout.clone()), ..self }
+    }
+
+    /// The `len` bytes that it selects, if the key's range starts at `base`.
+    #[inline(always)]
+    pub(super) fn span(&self, base: *mut u8, len: usize) -> Span {
+        let shape = self.layout.as_ref().map_or(Shape::Plain, Layout::shape);
+        Span { ptr: base.wrapping_add(self.offset), len, shape }
+    }
+}
+
+pub(super) struct Attachment {
+    remote: Remote,
+    pub(super) terms: Terms,
+    direct: Option<Direct>,
+}
+
+/// A key's range in this process's own memory.
+pub(super) struct Direct {
+    pub(super) site: Site,
+    /// Holds the key's name for as long as the site may be used.
+    seal: *const AtomicU64,
+    _memory: Box<dyn Send>,
+}
+
+impl Direct {
+    #[inline(always)]
+    pub(super) fn is_valid(&self, name: u64) -> bool {
+        // SAFETY: `_memory` keeps the record mapped.
+        unsafe { &*self.seal }.load(Ordering::Acquire) == name
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Attachments {
+    entries: Vec<Option<Attachment>>,
+    vacant: Vec<u32>,
+}
+
+impl Attachments {
+    #[inline(always)]
+    fn find(&self, remote: &Remote) -> Option<&Attachment> {
+        let entry = self.entries.get(remote.index as usize)?.as_ref();
+        entry.filter(|entry| entry.remote.name == remote.name && entry.remote.owner == remote.owner)
+    }
+
+    #[inline(always)]
+    pub(super) fn get(&self, remote: &Remote) -> Result<&Attachment> {
+        let unknown =
+            || Error::invalid("the key has been detached, or was attached by another endpoint");
+        self.find(remote).ok_or_else(unknown)
+    }
+
+    #[inline(always)]
+    pub(super) fn direct(&self, remote: &Remote) -> Option<&Direct> {
+        self.find(remote)?.direct.as_ref()
+    }
+
+    fn insert(&mut self, owner: Peer, name: u64, terms: Terms, direct: Option<Direct>) -> Remote {
+        let index = self.vacant.pop().unwrap_or_else(|| {
+            self.entries.push(None);
+            self.entries.len() as u32 - 1
+        });
+        let remote = Remote { index, name, owner, len: terms.len, is_direct: direct.is_some() };
+        self.entries[index as usize] = Some(Attachment { remote, terms, direct });
+        remote
+    }
+
+    pub(crate) fn remove(&mut self, remote: &Remote) -> Result<()> {
+        self.get(remote)?;
+        self.entries[remote.index as usize] = None;
+        self.vacant.push(remote.index);
+        Ok(())
+    }
+
+    /// The first byte of a key's range, if it is mapped here.
+    pub(crate) fn pointer(&self, remote: &Remote) -> Option<*mut u8> {
+        Some(self.direct(remote).filter(|direct| direct.is_valid(remote.name))?.site.base)
+    }
+}
+
+/// Attaches a key, unless the connection or a mapping has yet to be made.
+pub(crate) fn attach(e: &mut Engine, key: &Key) -> Result<Poll<Remote>> {
+    let unknown = || Error::invalid("the key is of an endpoint that this one has not met");
+    let owner = e.peers.find(key.owner).ok_or_else(unknown)?;
+    connection::watch(e, owner)?;
+    let (terms, direct) = match reach(e, owner, key) {
+        Ok(Poll::Ready(reached)) => reached,
+        Ok(Poll::Pending) => return Ok(Poll::Pending),
+        Err(denial) => return Err(denial.error(&e.peers.name(owner)).with_peer(owner)),
+    };
+    Ok(Poll::Ready(e.rma.attachments.insert(owner, key.name, terms, direct)))
+}
+
+fn reach(e: &mut Engine, owner: Peer, key: &Key) -> Result<Poll<(Terms, Option<Direct>)>, Denial> {
+    if owner == e.peers.me {
+        let grant = e.rma.grants.valid.get(&key.name).ok_or(Denial::Revoked)?;
+        let (seal, _memory) =
+            (grant.record.ptr().cast_const().cast(), Box::new(grant.record.arena.clone()));
+        return Ok(Poll::Ready((grant.terms, Some(Direct { site: grant.site, seal, _memory }))));
+    }
+    let link = e.peers.open_link(owner);
+    let Some(route) = link.route else { return Ok(Poll::Pending) };
+    if link.lane.is_none() && key.terms.sharing.node_only {
+        return Err(Denial::NodeOnly);
+    }
+    let record = key.record.filter(|_| link.lane.is_some() && !e.config.emulate_one_sided);
+    match record.map(|record| map(e, route, key.name, record)) {
+        Some(Ok((terms, direct))) => Ok(Poll::Ready((terms, Some(direct)))),
+        Some(Err(Unmapped::Yet)) => Ok(Poll::Pending),
+        Some(Err(Unmapped::Revoked)) => Err(Denial::Revoked),
+        Some(Err(Unmapped::Unavailable)) | None => Ok(Poll::Ready((key.terms, None))),
+    }
+}
+
+enum Unmapped {
+    Yet,
+    Revoked,
+    Unavailable,
+}
+
+/// Only the key's name and the place of its record come from the key's bytes, which anyone can make
+/// up. Everything else comes from the record, which only the owner's endpoint writes.
+fn map(
+    e: &mut Engine,
+    route: Route,
+    name: u64,
+    record: Region,
+) -> Result<(Terms, Direct), Unmapped> {
+    let mut locate =
+        |region: Region, len: usize, alignment: usize| -> Result<(Arc<Mapping>, *mut u8), _> {
+            let mapping = match e.net.providers[route.provider].map(route.id, region.key) {
+                Mapped::Ready(mapping) => mapping.clone(),
+                Mapped::Pending => return Err(Unmapped::Yet),
+                Mapped::No => return Err(Unmapped::Unavailable),
+            };
+            let bytes = mapping
+                .bytes()
+                .range(region.at, len)
+                .filter(|bytes| bytes.ptr.addr().is_multiple_of(alignment));
+            Ok((mapping, bytes.ok_or(Unmapped::Revoked)?.ptr))
+        };
+    let (records, record) = locate(record, 8 * RECORD_WORDS, 8 * RECORD_WORDS)?;
+    // SAFETY: the record is mapped and aligned, and any bits are valid.
+    let words = unsafe { &*record.cast::<[AtomicU64; RECORD_WORDS]>() };
+    let was_valid =
+        Arena::holds_records(&records, record) && words[0].load(Ordering::Acquire) == name;
+    let [_, len, flags, key, at, lock_key, lock_at, _] =
+        words.each_ref().map(|word| word.load(Ordering::Relaxed));
+    fence(Ordering::Acquire);
+    let is_valid = was_valid && words[0].load(Ordering::Relaxed) == name;
+    let terms = Terms::decode([len, flags]).filter(|_| is_valid).ok_or(Unmapped::Revoked)?;
+    let (data, base) = locate(Region { key, at }, terms.len, 1)?;
+    let (locks, lock) = locate(Region { key: lock_key, at: lock_at }, 8, 8)?;
+    let lock = if terms.sharing.atomics == Atomics::All {
+        lock.cast_const().cast()
+    } else {
+        std::ptr::null()
+    };
+    let direct = Direct {
+        site: Site { base, lock },
+        seal: record.cast(),
+        _memory: Box::new([records, data, locks]),
+    };
+    Ok((Terms { skew: base.addr() as u8, ..terms }, direct))
+}

@@ -1,0 +1,156 @@
+//! The origin's side of an emulated access.
+
+use super::{
+    access::{self, Running, Verb},
+    key::Denial,
+    wire::{self, FIELDS, REQUEST_BYTES, RUN_BYTES, WINDOW},
+};
+use crate::{
+    Level, Peer,
+    engine::{Engine, Slot, State},
+    memory::{Bytes, Cursor, Run, Span},
+    protocol::{
+        Fault, Frame, Header, Kind, LAST,
+        transmit::{self, Blocked},
+    },
+};
+
+/// Sends requests for as long as the window allows. `moved` is set if any goes out.
+pub(crate) fn flush(e: &mut Engine, owner: Peer, moved: &mut bool) -> Result<(), Blocked> {
+    while let Some(&id) = e.peers.open_link(owner).outbox.accesses.front() {
+        if let Some(index) = e.ops.find(id).filter(|&index| e.ops[index].state == State::Requesting)
+        {
+            if e.rma.loads.of(owner).requests == WINDOW {
+                return Ok(());
+            }
+            let is_last = send_next(e, owner, index)?;
+            *moved = true;
+            if !is_last {
+                continue;
+            }
+            e.ops[index].state = State::Requested;
+            let access = &e.rma.running[&index].access;
+            if access.level == Level::Reusable && !access.verb.fetches() && access.notice.is_none()
+            {
+                access::end(e, index);
+            }
+        }
+        e.peers.open_link(owner).outbox.accesses.pop_front();
+    }
+    Ok(())
+}
+
+/// The bytes of an access's buffer. An atomic's are the word that it is given.
+fn local(verb: &Verb, slot: &Slot, word: *mut u64) -> Span {
+    match verb {
+        Verb::Atomic(_) => Span { ptr: word.cast(), len: slot.transfer.total, ..Span::EMPTY },
+        _ => slot.span,
+    }
+}
+
+/// Sends an access's next request, and returns whether that was its last.
+fn send_next(e: &mut Engine, owner: Peer, index: u32) -> Result<bool, Blocked> {
+    let (slot, link, runs) = (&mut e.ops[index], e.peers.open_link(owner), &mut e.rma.runs);
+    let access = &e.rma.running[&index].access;
+    let (verb, total, done) = (&access.verb, slot.transfer.total, slot.transfer.cursor.done);
+    let longest = link.longest_frame().saturating_sub(8 * FIELDS + RUN_BYTES).min(REQUEST_BYTES);
+    let wanted = (total - done).min(longest - longest % 16);
+    runs.clear();
+    let target = access.target.span(std::ptr::null_mut(), total);
+    target.walk(&mut Cursor::at(done), wanted, |base, run| {
+        runs.extend((run.block > 0).then_some(Run { start: base.addr() + run.start, ..run }));
+    });
+    let size = |runs: usize, len: usize| {
+        8 * FIELDS + RUN_BYTES * runs + if verb.sends() { len } else { 0 }
+    };
+    let mut room = e.net.reserve(link, size(runs.len(), wanted)).ok_or(Blocked::Room)?;
+    let len = trim(runs, verb, room.bytes.len - 8 * FIELDS);
+    room.bytes.len = size(runs.len(), len);
+    let (fields, mut operand) =
+        (wire::fields(verb, runs.len(), access.end(total).unwrap_or(usize::MAX)), access.operand);
+    // SAFETY: the runs and the bytes have been trimmed to the room.
+    unsafe {
+        let start = Bytes::put_words(room.bytes.ptr, &fields);
+        let ptr = runs.iter().fold(start, |to, run| Bytes::put_words(to, &wire::run_fields(run)));
+        match verb.sends() {
+            true => local(verb, slot, &raw mut operand)
+                .read(&mut slot.transfer.cursor, Bytes { ptr, len }),
+            false => slot.transfer.cursor.done += len,
+        }
+    }
+    e.net.commit(link, room, Header::new(Kind::Request, access.target.remote.name, slot.id.0));
+    slot.transfer.pending += 1;
+    e.rma.loads.of(owner).requests += 1;
+    Ok(done + len == total)
+}
+
+/// Drops the runs, and the parts of runs, that do not fit in `room`. Returns the bytes of the rest.
+fn trim(runs: &mut Vec<Run>, verb: &Verb, mut room: usize) -> usize {
+    let (mut len, mut kept) = (0, 0);
+    for run in runs.iter_mut() {
+        let Some(left) = room.checked_sub(RUN_BYTES) else { break };
+        let bytes = run.block * run.count;
+        if verb.sends() && bytes > left {
+            *run = match left / run.block {
+                0 => Run::single(run.start, left - left % verb.unit()),
+                count => Run { count, ..*run },
+            };
+            (len, kept) = (len + run.block * run.count, kept + usize::from(run.block > 0));
+            break;
+        }
+        room = left - if verb.sends() { bytes } else { 0 };
+        (len, kept) = (len + bytes, kept + 1);
+    }
+    runs.truncate(kept);
+    len
+}
+
+pub(crate) fn reply(e: &mut Engine, frame: Frame) -> Result<(), Fault> {
+    let (owner, [_, id, status]) = (frame.peer, frame.header.0);
+    let denial = (status != 0)
+        .then(|| Denial::from_number(status).ok_or(Fault::UNKNOWN_OPERATION))
+        .transpose()?;
+    let error = denial.map(|denial| denial.error(&e.peers.name(owner)).with_peer(owner));
+    let (load, is_last) = (e.rma.loads.of(owner), frame.header.has(LAST));
+    load.requests = load.requests.checked_sub(is_last.into()).ok_or(Fault::UNKNOWN_OPERATION)?;
+    match e.ops.named(id, owner, &[State::Requesting, State::Requested]) {
+        Some(index) => land(e, index, frame, error)?,
+        // It completed as soon as its buffer was reusable, so a flush reports its failure.
+        None => error.into_iter().for_each(|error| e.rma.loads.keep_failure(owner, error)),
+    }
+    e.rma.loads.tidy(owner);
+    if !e.peers.open_link(owner).outbox.accesses.is_empty() {
+        transmit::flush(e, owner);
+    }
+    Ok(())
+}
+
+fn land(
+    e: &mut Engine,
+    index: u32,
+    frame: Frame,
+    error: Option<crate::Error>,
+) -> Result<(), Fault> {
+    let (slot, bytes) = (&mut e.ops[index], frame.payload);
+    let Running { access, fetched } = e.rma.running.get_mut(&index).expect("the access is running");
+    let asked = if access.verb.fetches() { slot.transfer.cursor.done } else { 0 };
+    let pending = slot.transfer.pending.checked_sub(frame.header.has(LAST).into());
+    slot.transfer.pending =
+        pending.filter(|_| bytes.len <= asked - fetched.done).ok_or(Fault::SHORT)?;
+    if error.is_some() {
+        (slot.state, slot.error) = (State::Requested, slot.error.take().or(error));
+    }
+    if slot.error.is_none() && bytes.len > 0 {
+        let mut word = slot.envelope.data;
+        // SAFETY: a frame's payload is readable, and the buffer of an access that fetches is a sink.
+        unsafe { local(&access.verb, slot, &raw mut word).write(fetched, bytes) };
+        slot.envelope.data = word;
+    }
+    if slot.state == State::Requested && slot.transfer.pending == 0 {
+        if slot.error.is_none() && fetched.done < asked {
+            return Err(Fault::SHORT);
+        }
+        access::end(e, index);
+    }
+    Ok(())
+}
