@@ -195,6 +195,11 @@ pub unsafe trait Provider: Send {
     /// Prepares for sleep, so that news after the next `poll` makes `descriptor` readable.
     fn arm(&mut self) {}
 
+    /// What another thread calls to end a sleep on this provider, or to prevent the next.
+    fn waker(&self) -> Option<Box<dyn Fn() + Send + Sync>> {
+        None
+    }
+
     /// What to sleep on, if one can sleep on this provider.
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         None

@@ -20,7 +20,7 @@ use rustix::{
 };
 
 use crate::{
-    handshake::{self, Call, Established, Port},
+    handshake::{self, Call, Established, Port, Unsent},
     home::Home,
     packet::Packet,
     socket::{Name, Received, Socket},
@@ -62,6 +62,8 @@ enum Stage {
     /// Accepted, and awaiting `Hello`.
     Answering,
     Calling(Call),
+    /// Open as soon as its `Welcome` has gone out.
+    Welcoming(Established),
     /// The peer's call crossed one that wins. It stays unanswered until the peer hangs up, since
     /// hanging up here could reach the peer first and look like a failure.
     Crossed,
@@ -83,6 +85,8 @@ struct Control {
     by_peer: HashMap<EndpointId, u32>,
     /// Calls that found the listener's queue full.
     deferred: Vec<(EndpointId, Name)>,
+    /// Greetings that must be tried again, by line.
+    unsent: HashMap<u32, Unsent>,
     news: mpsc::Sender<News>,
 }
 
@@ -94,8 +98,9 @@ pub(crate) fn spawn(
 ) -> io::Result<JoinHandle<()>> {
     let (epoll, listener) = (epoll::create(epoll::CreateFlags::CLOEXEC)?, Socket::listen(name)?);
     let spare = Some(epoll.try_clone()?);
-    let (lines, vacant, by_peer, deferred) = Default::default();
-    let control = Control { home, epoll, listener, spare, lines, vacant, by_peer, deferred, news };
+    let (lines, vacant, by_peer, deferred, unsent) = Default::default();
+    let control =
+        Control { home, epoll, listener, spare, lines, vacant, by_peer, deferred, unsent, news };
     control.watch(&control.home.control, COMMANDS)?;
     control.watch(&control.listener, LISTENER)?;
     std::thread::Builder::new().name("matchwire-shm".to_owned()).spawn(move || {
@@ -125,7 +130,7 @@ impl Control {
         // One event at a time, so that none can be about a line whose number has been used again.
         let mut events = Vec::with_capacity(1);
         loop {
-            let timeout = (!self.deferred.is_empty()).then_some(&RETRY);
+            let timeout = (!self.deferred.is_empty() || !self.unsent.is_empty()).then_some(&RETRY);
             let _ = epoll::wait(&self.epoll, spare_capacity(&mut events), timeout);
             match events.pop().map(|event| event.data.u64()) {
                 Some(COMMANDS) => {
@@ -140,6 +145,9 @@ impl Control {
             }
             for (peer, name) in std::mem::take(&mut self.deferred) {
                 self.connect(peer, name);
+            }
+            for (number, greeting) in std::mem::take(&mut self.unsent) {
+                self.greet(number, greeting);
             }
         }
         // Callers in the queue would wait for as long as a forked child kept the listener.
@@ -186,6 +194,7 @@ impl Control {
         let Some(line) = self.lines.remove(&number) else { return };
         self.unwatch(&line);
         self.home.bury(LinkId(number));
+        self.unsent.remove(&number);
         self.vacant.push(number);
         if let Some(peer) = line.peer.filter(|peer| self.by_peer.get(peer) == Some(&number)) {
             self.by_peer.remove(&peer);
@@ -206,13 +215,26 @@ impl Control {
             other => other.map_err(|cause| Error::system("open a socket", cause).to_string()),
         };
         let called = socket.and_then(|socket| self.add(socket)).and_then(|number| {
-            let call =
-                handshake::call(&self.home, &self.lines[&number].socket, LinkId(number), peer);
-            call.map(|call| self.assign(number, peer, Stage::Calling(call)))
-                .inspect_err(|_| self.remove(number))
+            let made = handshake::call(&self.home, LinkId(number), peer);
+            let (call, hello) = made.inspect_err(|_| self.remove(number))?;
+            self.assign(number, peer, Stage::Calling(call));
+            self.greet(number, hello);
+            Ok(())
         });
         if let Err(reason) = called {
             self.tell(News::Unreachable(peer, reason));
+        }
+    }
+
+    fn greet(&mut self, number: u32, greeting: Unsent) {
+        let Some(line) = self.lines.get_mut(&number) else { return };
+        match greeting.send(&self.home, &line.socket) {
+            Ok(false) => drop(self.unsent.insert(number, greeting)),
+            Ok(true) => match std::mem::replace(&mut line.stage, Stage::Answering) {
+                Stage::Welcoming(made) => self.open(made),
+                calling => line.stage = calling,
+            },
+            Err(reason) => self.refuse(number, reason),
         }
     }
 
@@ -275,9 +297,9 @@ impl Control {
                 if rival.is_none_or(|rival| {
                     matches!(rival, Stage::Calling(_)) && peer < home.admission.id
                 }) {
-                    let made =
-                        handshake::answer(&home, &self.line(number).socket, link, &hello, files)?;
-                    self.open(made);
+                    let (made, welcome) = handshake::answer(&home, link, &hello, files)?;
+                    self.assign(number, peer, Stage::Welcoming(made));
+                    self.greet(number, welcome);
                 } else {
                     let line = self.line(number);
                     (line.peer, line.stage) = (Some(peer), Stage::Crossed);

@@ -9,9 +9,11 @@ use std::{
 };
 
 use matchwire_core::{
+    Error,
     lane::{self, HOME_BYTES, Lane, PAIR_BYTES, Side, Wiring},
     provider::{Connection, EndpointId, Grant, LinkId, Mapping, SharedFile, random},
 };
+use rustix::io::Errno;
 
 use crate::{
     home::{Alarm, Home},
@@ -116,39 +118,47 @@ fn exactly<const N: usize>(files: Vec<OwnedFd>) -> Result<[OwnedFd; N], String> 
     files.try_into().map_err(|_| "a greeting came without its descriptors".to_owned())
 }
 
-fn unsent(cause: rustix::io::Errno) -> String {
-    matchwire_core::Error::system("send a greeting", cause).to_string()
+/// A greeting that has yet to go out.
+pub(crate) struct Unsent {
+    packet: Packet,
+    pair: Option<OwnedFd>,
 }
 
-pub(crate) fn call(
-    home: &Home,
-    socket: &Socket,
-    link: LinkId,
-    peer: EndpointId,
-) -> Result<Call, String> {
+impl Unsent {
+    /// Returns false if the user has too many descriptors in flight, which lasts until peers have
+    /// read the greetings that they were sent.
+    pub(crate) fn send(&self, home: &Home, socket: &Socket) -> Result<bool, String> {
+        let files = [home.file.as_fd(), home.alarm.as_fd()].into_iter();
+        let files: Vec<_> = files.chain(self.pair.as_ref().map(AsFd::as_fd)).collect();
+        match socket.send(&self.packet.encode(), &files) {
+            Ok(()) => Ok(true),
+            Err(Errno::TOOMANYREFS) => Ok(false),
+            Err(cause) => Err(Error::system("send a greeting", cause).to_string()),
+        }
+    }
+}
+
+pub(crate) fn call(home: &Home, link: LinkId, peer: EndpointId) -> Result<(Call, Unsent), String> {
     let pair = SharedFile::create("matchwire-pair", PAIR_BYTES).map_err(|e| e.to_string())?;
     let grant = home.admission.budget.grant();
     let hello = greeting(home, peer, link, &grant, random().map_err(|e| e.to_string())?);
-    let files = [home.file.as_fd(), home.alarm.as_fd(), pair.file.as_fd()];
-    socket.send(&Packet::Hello(hello).encode(), &files).map_err(unsent)?;
-    Ok(Call { hello, pair: pair.mapping, grant })
+    let unsent = Unsent { packet: Packet::Hello(hello), pair: Some(pair.file) };
+    Ok((Call { hello, pair: pair.mapping, grant }, unsent))
 }
 
 /// Answers a `Hello` that has been verified.
 pub(crate) fn answer(
     home: &Home,
-    socket: &Socket,
     link: LinkId,
     hello: &Greeting,
     files: Vec<OwnedFd>,
-) -> Result<Established, String> {
+) -> Result<(Established, Unsent), String> {
     let [peer_home, peer_alarm, pair] = exactly(files)?;
     let pair = Mapping::open(pair.as_fd(), PAIR_BYTES).map_err(|e| e.to_string())?;
     let port = Port::new(Side::Acceptor, pair, &peer_home, peer_alarm)?;
     let grant = home.admission.budget.grant();
-    let welcome = Packet::Welcome(greeting(home, hello.from.into(), link, &grant, hello.nonce));
-    socket.send(&welcome.encode(), &[home.file.as_fd(), home.alarm.as_fd()]).map_err(unsent)?;
-    Ok(establish(home, link, hello, grant, port))
+    let packet = Packet::Welcome(greeting(home, hello.from.into(), link, &grant, hello.nonce));
+    Ok((establish(home, link, hello, grant, port), Unsent { packet, pair: None }))
 }
 
 impl Call {

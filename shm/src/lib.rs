@@ -152,6 +152,11 @@ unsafe impl Provider for Shm {
         self.home.alarm.clear();
     }
 
+    fn waker(&self) -> Option<Box<dyn Fn() + Send + Sync>> {
+        let home = Arc::downgrade(&self.home);
+        Some(Box::new(move || home.upgrade().iter().for_each(|home| home.ring())))
+    }
+
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         Some(self.home.alarm.as_fd())
     }

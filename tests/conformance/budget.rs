@@ -9,6 +9,7 @@ on_every_provider! {
     a_flood_stops_at_the_budget_and_the_last_tag_is_still_matched: Job::of(3).set("unexpected_budget", "256k").seeds(8),
     a_budget_of_nothing_still_delivers: Job::of(2).set("unexpected_budget", "0"),
     expected_messages_do_not_use_up_a_small_budget: Job::of(2).set("unexpected_budget", "8k").seeds(8),
+    idle_peers_give_their_credit_back: Job::of(24).set("unexpected_budget", "256k").seeds(4),
     too_many_open_sends_are_refused_and_the_connection_stays: Job::of(2).set("unexpected_budget", "0").seeds(1),
 }
 
@@ -75,4 +76,25 @@ fn too_many_open_sends_are_refused_and_the_connection_stays(mut r: Rank) {
         r.stage.await_flag("refused");
         (0..=last).rev().for_each(|tag| _ = r.expect(r.from(tag), 0, 0));
     }
+}
+
+/// Each in turn is left holding credit for a long message. Together that is more than the budget.
+fn idle_peers_give_their_credit_back(mut r: Rank) {
+    let receiver = r.world.peer(0);
+    if r.rank == 0 {
+        for rank in 1..24 {
+            let from = Match::any().from(r.world.peer(rank));
+            let ids = [(); 20].map(|()| r.ep.post(Op::recv(from, vec![0u8; 16_000])).unwrap());
+            r.stage.raise(&format!("turn-{rank}"));
+            ids.into_iter().for_each(|id| _ = r.ep.wait(id).unwrap().result().unwrap());
+            // This one must be taken before its receive is posted.
+            r.progress_until(&format!("sent-{rank}"));
+            r.expect(from, 16_000, 1);
+        }
+        return r.stage.raise("finished");
+    }
+    r.progress_until(&format!("turn-{}", r.rank));
+    (0..21).for_each(|_| r.ep.send(receiver, 1, &pattern(16_000, 1)).unwrap());
+    r.stage.raise(&format!("sent-{}", r.rank));
+    r.progress_until("finished");
 }

@@ -200,6 +200,14 @@ fn a_wait_on_oneself_that_cannot_end_is_an_error(mut r: Rank) {
     r.ep.send_recv(Op::send(r.other, 1, &pattern(LONG, 0)), Op::recv(r.from(1), &mut sink))
         .unwrap();
     assert!(sink == pattern(LONG, 0));
+    let recv = r.ep.post(Op::recv(r.from(2), vec![0u8])).unwrap();
+    let send = r.ep.post(Op::send(r.other, 3, pattern(20_000, 0))).unwrap();
+    assert_eq!(r.ep.wait_any(&[recv, send]).unwrap().id(), send);
+    let send = r.ep.post(Op::send(r.other, 3, pattern(20_000, 0))).unwrap();
+    assert_eq!(r.ep.wait_next().unwrap().id(), send);
+    assert_eq!(kind_of(r.ep.wait_next().unwrap().result()), ErrorKind::InvalidInput);
+    let endless = matchwire::Layout::strided::<u8>(0, 1, &[(usize::MAX, 0)]).unwrap();
+    assert_eq!(kind_of(r.ep.send(r.other, 1, endless.over(&[0u8]))), ErrorKind::InvalidInput);
 }
 
 fn the_null_peer_completes_at_once(mut r: Rank) {

@@ -7,7 +7,10 @@ use nix::libc;
 use procfs::process::Process;
 use rustix::{
     process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, setrlimit},
-    thread::{CpuSet, sched_getaffinity, sched_setaffinity},
+    thread::{
+        CapabilitySet, CapabilitySets, CpuSet, sched_getaffinity, sched_setaffinity,
+        set_capabilities,
+    },
 };
 
 use crate::{
@@ -27,6 +30,7 @@ in_processes! {
     many_idle_lanes_are_parked_and_heard_again: Job::of(8),
     stalled_peers_do_not_hold_up_the_staging_memory: Job::of(7),
     a_forked_child_neither_speaks_for_its_parent_nor_hides_its_death: Job::of(2).losing(1),
+    greetings_wait_while_too_many_descriptors_are_in_flight: Job::of(2).after(drop_privileges),
     a_stopped_peer_is_not_dead: Job::of(2),
 }
 
@@ -325,4 +329,49 @@ fn a_stopped_peer_is_not_dead(mut r: Rank) {
     assert_eq!(kind_of(r.ep.wait_timeout(id, Duration::from_millis(100))), ErrorKind::TimedOut);
     kill_process(Pid::from_raw(other).unwrap(), Signal::CONT).unwrap();
     r.ep.wait(id).unwrap().result().unwrap();
+}
+
+/// The limit on descriptors in flight does not apply to a privileged process.
+fn drop_privileges(_: usize) {
+    let none = CapabilitySet::empty();
+    set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })
+        .unwrap();
+}
+
+fn greetings_wait_while_too_many_descriptors_are_in_flight(mut r: Rank) {
+    let open = || matchwire::Builder::new().secret("s").open().unwrap();
+    let other = swap_pids(&mut r);
+    if r.rank == 1 {
+        let mut servers: Vec<_> = (0..40).map(|_| open()).collect();
+        servers
+            .iter()
+            .for_each(|server| r.ep.send(r.other, 1, server.address().to_bytes()).unwrap());
+        kill_process(rustix::process::getpid(), Signal::STOP).unwrap();
+        return servers
+            .iter_mut()
+            .for_each(|server| _ = server.recv(Match::any(), &mut [0u8]).unwrap());
+    }
+    let addresses = [(); 40]
+        .map(|()| matchwire::Address::from_bytes(&r.ep.recv_vec(r.from(1)).unwrap().0).unwrap());
+    eventually(|| (Process::new(other).unwrap().stat().unwrap().state == 'T').then_some(()));
+    let mut client = open();
+    // Packets that nobody reads keep more descriptors in flight than the limit below allows.
+    let (hoard, _unread) = std::os::unix::net::UnixDatagram::pair().unwrap();
+    let files = [std::os::fd::AsFd::as_fd(&hoard); 250];
+    let mut space = [std::mem::MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(250))];
+    let mut control = rustix::net::SendAncillaryBuffer::new(&mut space);
+    control.push(rustix::net::SendAncillaryMessage::ScmRights(&files));
+    rustix::net::sendmsg(&hoard, &[], &mut control, rustix::net::SendFlags::empty()).unwrap();
+    limited(Resource::Nofile, 240, || {
+        for address in &addresses {
+            let peer = client.connect(address);
+            client.post(Op::send(peer, 1, vec![1u8])).unwrap();
+        }
+        assert_eq!(
+            kind_of(client.wait_next_timeout(Duration::from_millis(100))),
+            ErrorKind::TimedOut
+        );
+    });
+    kill_process(Pid::from_raw(other).unwrap(), Signal::CONT).unwrap();
+    (0..40).for_each(|_| _ = client.wait_next().unwrap().result().unwrap());
 }

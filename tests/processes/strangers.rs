@@ -124,3 +124,47 @@ fn a_peer_that_scribbles_on_its_lane_loses_only_that_connection(mut r: Rank) {
         }
     }
 }
+
+#[test]
+fn a_deadline_that_panics_leaves_no_receive_posted() {
+    struct Trap;
+    impl From<Trap> for matchwire::Deadline {
+        fn from(_: Trap) -> Self {
+            std::panic::resume_unwind(Box::new(()))
+        }
+    }
+    let (mut ep, mut sink) = (open("s"), [0u8]);
+    let call =
+        std::panic::AssertUnwindSafe(|| ep.run_timeout(Op::recv(Match::any(), &mut sink), Trap).0);
+    assert!(std::panic::catch_unwind(call).is_err());
+    ep.send(ep.me(), 1, &[7u8]).unwrap();
+    assert!(sink == [0] && ep.try_probe(Match::any()).unwrap().is_some());
+}
+
+#[test]
+fn a_claim_dropped_on_another_thread_wakes_its_endpoint() {
+    let (mut sender, mut receiver) =
+        (open("s"), Builder::new().secret("s").set("wait", "sleep").open().unwrap());
+    let to = sender.connect(&receiver.address());
+    let sending = std::thread::spawn(move || {
+        [LONG, 8].map(|len| sender.send(to, 1, &pattern(len, 1)).unwrap())
+    });
+    let (claim, thread) = (receiver.claim(Match::any()).unwrap(), rustix::thread::gettid());
+    std::thread::spawn(move || {
+        let state =
+            || procfs::process::Process::new(thread.as_raw_pid()).unwrap().stat().unwrap().state;
+        processes::eventually(|| (state() == 'S').then_some(()));
+        drop(claim);
+    });
+    assert_eq!(receiver.probe_timeout(Match::any(), PATIENCE).unwrap().len(), 8);
+    sending.join().unwrap();
+}
+
+#[test]
+fn disconnecting_keeps_what_was_already_in_the_lane() {
+    let (mut a, mut b) = (open("s"), open("s"));
+    let (to_b, to_a) = (a.connect(&b.address()), b.connect(&a.address()));
+    (0..400u64).for_each(|n| a.send(to_b, 1, &[n]).unwrap());
+    b.disconnect(to_a).unwrap();
+    (0..400).for_each(|n| assert_eq!(b.recv_vec::<u64>(Match::any().from(to_a)).unwrap().0, [n]));
+}

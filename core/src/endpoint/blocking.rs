@@ -114,8 +114,7 @@ pub(super) fn wait_for(e: &mut Engine, index: u32, deadline: Deadline) -> bool {
 #[inline(never)]
 fn wait_longer(e: &mut Engine, index: u32, deadline: Deadline) -> bool {
     if e.ops[index].envelope.peer == e.peers.me {
-        cancel::adopt_orphans(e);
-        local::avoid_deadlock(e, index, deadline == Deadline::NEVER);
+        local::before_waiting(e, &[index], 1, deadline == Deadline::NEVER);
     }
     wait::until(e, deadline, |e| e.ops.is_finished(index))
 }
@@ -128,20 +127,20 @@ pub(super) fn wait_for_any<T>(
     deadline: Deadline,
     index_of: impl Fn(&Engine, &T) -> Result<Option<u32>>,
 ) -> Result<usize> {
-    let mut all_local = true;
+    let mut locals = Vec::new();
     for (position, id) in ids.iter().enumerate() {
         match index_of(e, id)? {
             Some(index) if !e.ops.is_finished(index) => {
-                all_local &= e.ops[index].envelope.peer == e.peers.me;
+                locals.extend((e.ops[index].envelope.peer == e.peers.me).then_some(index));
             }
             _ => return Ok(position),
         }
     }
-    let first = ids.first().ok_or_else(|| Error::invalid("there is no operation to wait for"))?;
-    if all_local && let Some(index) = index_of(e, first)? {
-        return if wait_longer(e, index, deadline) { Ok(0) } else { Err(Error::TIMED_OUT) };
-    }
+    ids.first().ok_or_else(|| Error::invalid("there is no operation to wait for"))?;
     let (mut seen, mut found) = (e.ops.endings, None);
+    if !locals.is_empty() {
+        local::before_waiting(e, &locals, ids.len(), deadline == Deadline::NEVER);
+    }
     wait::until(e, deadline, |e| {
         if std::mem::replace(&mut seen, e.ops.endings) != seen {
             let ended = |id| matches!(index_of(e, id), Ok(Some(index)) if e.ops.is_finished(index));

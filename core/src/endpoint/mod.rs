@@ -110,6 +110,8 @@ impl Endpoint {
             return Err(Error::invalid("an endpoint cannot disconnect from itself"));
         }
         if peer != Peer::NULL {
+            progress::advance(e);
+            connection::take_last_frames(e, peer);
             connection::disconnect(e, peer, "the program cut it off");
         }
         Ok(())

@@ -10,7 +10,7 @@ use crate::{
     Deadline, Error, OpId, OwnedBuffer, Result,
     engine::{Engine, Owner, Slot, progress, wait},
     memory::{Owned, Shape},
-    protocol::{cancel, trigger},
+    protocol::{cancel, local, trigger},
 };
 
 fn find(e: &Engine, id: OpId) -> Result<u32> {
@@ -88,10 +88,16 @@ impl Endpoint {
     /// Like [`wait_next`](Self::wait_next), with a deadline that leaves the operations running.
     pub fn wait_next_timeout(&mut self, deadline: impl Into<Deadline>) -> Result<Completion> {
         let e = self.engine();
-        if !e.ops.expects_completion() {
+        let (awaited, deadline) = (e.ops.expected_completions(), deadline.into());
+        if awaited == 0 {
             return Err(Error::invalid("there is no operation to wait for"));
         }
-        wait::until(e, deadline.into(), |e| e.ops.next_completion().is_some());
+        if e.ops.next_completion().is_none() && !e.local_ops.is_empty() {
+            e.local_ops.retain(|&id| e.ops.find_unfinished(id).is_some());
+            let locals: Vec<_> = e.local_ops.iter().filter_map(|&id| find(e, id).ok()).collect();
+            local::before_waiting(e, &locals, awaited, deadline == Deadline::NEVER);
+        }
+        wait::until(e, deadline, |e| e.ops.next_completion().is_some());
         Completion::next(&mut e.ops).ok_or(Error::TIMED_OUT)
     }
 

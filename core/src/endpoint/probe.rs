@@ -81,7 +81,8 @@ fn look_now(e: &mut Engine, selector: &Match) -> Result<Option<Found>> {
 
 fn look_until(e: &mut Engine, selector: &Match, deadline: Deadline) -> Result<Found> {
     receive::check(e, selector)?;
-    let hopeless = selector.source == Some(e.peers.me) && deadline == Deadline::NEVER;
+    let hopeless =
+        selector.source == Some(e.peers.me) && deadline == Deadline::NEVER && e.deferred.is_empty();
     let mut found = None;
     wait::until(e, if hopeless { Duration::ZERO.into() } else { deadline }, |e| {
         found = look(e, selector).transpose();

@@ -46,6 +46,8 @@ pub struct Engine {
     /// What each triggered operation that has not started will do.
     pub(crate) deferred: hashbrown::HashMap<OpId, Deferred>,
     pub(crate) orphans: Arc<Orphans>,
+    /// Operations with this endpoint itself that did not end at once. Some may have ended since.
+    pub(crate) local_ops: Vec<OpId>,
     pub(crate) pace: wait::Pace,
     /// Counts calls that look for frames, so that chores can be done once in so many.
     pub(crate) ticks: u32,
@@ -65,6 +67,7 @@ impl Engine {
         let Setup { config, admission, size, directory, providers, host } = setup;
         // Random, so that a handle from another endpoint is refused instead of being misread.
         let stamp = u32::from_le_bytes(random()?) >> 1;
+        let waker = providers.iter().find_map(|provider| provider.waker());
         Ok(Self {
             ops: Ops::new(stamp.into()),
             posted: Posted::default(),
@@ -74,7 +77,8 @@ impl Engine {
             heap: Heap::default(),
             rma: Rma::default(),
             deferred: hashbrown::HashMap::new(),
-            orphans: Arc::default(),
+            orphans: Arc::new(Orphans::new(waker)),
+            local_ops: Vec::new(),
             pace: wait::Pace::new(config.wait),
             ticks: 0,
             closing: false,

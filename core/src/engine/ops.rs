@@ -275,9 +275,9 @@ impl Ops {
         (self.oldest != NONE).then_some(self.oldest)
     }
 
-    /// Whether a completion is queued, or can be without another operation being posted.
-    pub(crate) fn expects_completion(&self) -> bool {
-        self.queue_bound != 0
+    /// How many completions are queued, or will be for operations that are under way.
+    pub(crate) fn expected_completions(&self) -> usize {
+        self.queue_bound
     }
 
     /// Frees the slot of a finished operation, and returns its outcome and buffer.
@@ -362,6 +362,23 @@ impl Ops {
         let mut ids: Vec<_> = open.filter(|slot| wanted(slot)).map(|slot| slot.id).collect();
         ids.sort_unstable_by_key(|id| id.0);
         ids
+    }
+
+    /// Drops the free slots at the end of the table and has the lowest ones used first, so that a
+    /// burst in the past does not slow every search. No slot may be between `open` and its start.
+    pub(crate) fn compact(&mut self) {
+        let used = self
+            .slots
+            .iter()
+            .rposition(|slot| slot.state != State::Free)
+            .map_or(0, |last| last + 1);
+        self.slots.truncate(used);
+        self.free = NONE;
+        for (index, slot) in
+            self.slots.iter_mut().enumerate().rev().filter(|(_, slot)| slot.state == State::Free)
+        {
+            slot.after = std::mem::replace(&mut self.free, index as u32);
+        }
     }
 
     /// The operation with this id, unless it has ended.

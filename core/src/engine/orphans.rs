@@ -1,4 +1,4 @@
-//! Handles that were dropped away from their endpoint, which cleans up at its next call.
+//! Handles that were dropped away from their endpoint, which cleans up when it next makes progress.
 
 use std::sync::{
     Mutex, PoisonError, Weak,
@@ -14,17 +14,23 @@ pub(crate) enum Orphan {
     Segment(Weak<Store>),
 }
 
-#[derive(Default)]
 pub(crate) struct Orphans {
     any: AtomicBool,
     list: Mutex<Vec<Orphan>>,
+    /// The endpoint may be asleep, waiting for what a peer does once the orphan is dealt with.
+    waker: Option<Box<dyn Fn() + Send + Sync>>,
 }
 
 impl Orphans {
+    pub(super) fn new(waker: Option<Box<dyn Fn() + Send + Sync>>) -> Self {
+        Self { any: false.into(), list: Mutex::default(), waker }
+    }
+
     pub(crate) fn push(&self, orphan: Orphan) {
         let mut list = self.list.lock().unwrap_or_else(PoisonError::into_inner);
         list.push(orphan);
         self.any.store(true, Ordering::Relaxed);
+        self.waker.iter().for_each(|wake| wake());
     }
 
     #[inline(always)]

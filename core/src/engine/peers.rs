@@ -45,6 +45,14 @@ impl Peers {
         })
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub(crate) fn handle(&self, index: usize) -> Peer {
+        self.entries[index].handle
+    }
+
     pub(crate) fn lanes(&self) -> impl Iterator<Item = &Lane> {
         self.entries.iter().filter_map(|entry| entry.link.as_ref()?.lane.as_ref())
     }

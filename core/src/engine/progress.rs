@@ -54,8 +54,8 @@ fn lane_of(e: &mut Engine, peer: Peer) -> Option<&mut lane::Lane> {
 
 #[inline(never)]
 fn do_chores(e: &mut Engine) -> bool {
-    let mut moved = cancel::adopt_orphans(e);
     let news = e.net.hub.doorbell().is_rung() && answer_doorbell(e);
+    let mut moved = cancel::adopt_orphans(e);
     for provider in 0..e.net.providers.len() {
         if e.net.with_lanes != Some(provider) {
             moved |= take_events(e, provider) > 0;

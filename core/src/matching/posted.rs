@@ -189,5 +189,27 @@ impl Posted {
             Place::Unindexed => unreachable!("the entry is not posted"),
         }
         self.indexed -= 1;
+        if !self.overflow.is_empty()
+            && let Some(table) = self.tables.iter().position(Chains::is_empty)
+        {
+            self.adopt_overflow(table);
+        }
+    }
+
+    /// Gives an empty table to the mask of the oldest entry that has none.
+    #[cold]
+    fn adopt_overflow(&mut self, table: usize) {
+        let (nodes, chains) = (&mut self.nodes, &mut self.tables[table]);
+        let mask_of = |node: &Node| node.entry.pattern.mask;
+        chains.mask =
+            self.overflow.values().next().map_or(chains.mask, |&id| mask_of(&nodes[id as usize]));
+        self.overflow.retain(|_, &mut id| {
+            let stays = mask_of(&nodes[id as usize]) != chains.mask;
+            if !stays {
+                nodes[id as usize].place = Place::Table(table as u8);
+                chains.push(id, |id| nodes[id as usize].entry.pattern.key);
+            }
+            stays
+        });
     }
 }

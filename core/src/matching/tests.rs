@@ -46,7 +46,7 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
             1 => selector.prop_map(Step::Probe),
             1 => prop_oneof![any::<Index>().prop_map(Step::CancelEntry), any::<Index>().prop_map(Step::CancelMessage)],
         ];
-        prop::collection::vec(step, 0..600)
+        prop::collection::vec(step, 0..1200)
     })
 }
 

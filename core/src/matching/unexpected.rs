@@ -16,6 +16,9 @@ pub struct Unexpected<T> {
     /// The first `active` tables are in use; the rest are empty, and kept for their memory.
     tables: Vec<Table>,
     active: usize,
+    searches: u64,
+    /// Messages passed over for want of a table, since a table was last given to another mask.
+    passed_over: usize,
 }
 
 struct Node<T> {
@@ -31,12 +34,23 @@ struct Table {
     chains: Chains,
     /// Messages that arrived before this age are in the table.
     horizon: u64,
+    last_search: u64,
 }
 
 impl<T> Default for Unexpected<T> {
     fn default() -> Self {
         let (nodes, tables) = (Vec::new(), Vec::new());
-        Self { nodes, free: NONE, oldest: NONE, newest: NONE, next_age: 0, tables, active: 0 }
+        Self {
+            nodes,
+            free: NONE,
+            oldest: NONE,
+            newest: NONE,
+            next_age: 0,
+            tables,
+            active: 0,
+            searches: 0,
+            passed_over: 0,
+        }
     }
 }
 
@@ -71,9 +85,11 @@ impl<T> Unexpected<T> {
     fn search(&mut self, pattern: Pattern) -> Option<u32> {
         let active = &self.tables[..self.active];
         let table = active.iter().position(|table| table.chains.mask == pattern.mask);
+        // Building a table costs several linear searches, so one is taken over only after as many.
+        let has_room = self.active < MAX_MASKS || self.passed_over > 8 * self.nodes.len();
         let mut patience = match table {
             Some(_) => 1,
-            None if self.active < MAX_MASKS => SHORT,
+            None if has_room => SHORT,
             None => usize::MAX,
         };
         let mut id = self.oldest;
@@ -83,16 +99,24 @@ impl<T> Unexpected<T> {
                 return Some(id);
             }
             (id, patience) = (node.after, patience - 1);
+            self.passed_over += usize::from(table.is_none() && !has_room);
         }
         if id == NONE {
             return None;
         }
         let table = table.unwrap_or_else(|| self.activate(pattern.mask));
+        self.searches += 1;
+        self.tables[table].last_search = self.searches;
         self.catch_up(table);
         self.tables[table].chains.first(pattern.key, |id| self.nodes[id as usize].key)
     }
 
     fn activate(&mut self, mask: Key) -> usize {
+        if self.active == MAX_MASKS {
+            self.tables.sort_unstable_by_key(|table| std::cmp::Reverse(table.last_search));
+            (self.active, self.passed_over) = (MAX_MASKS - 1, 0);
+            self.tables.truncate(self.active);
+        }
         if self.active == self.tables.len() {
             self.tables.push(Table::default());
         }

@@ -182,6 +182,9 @@ impl Layout {
 
     pub(crate) fn check(&self, buffer: usize, written: bool) -> Result<()> {
         let extent = self.0.extent;
+        if self.0.len > isize::MAX as usize {
+            return Err(too_large());
+        }
         if extent > buffer {
             return Err(Error::invalid(format_args!(
                 "the layout needs a buffer of {extent} bytes, and this one has {buffer}"

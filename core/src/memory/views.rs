@@ -134,7 +134,8 @@ impl Lend for Gather<'_> {
     }
 
     fn check(&self, _written: bool) -> Result<()> {
-        self.len().map(drop).ok_or_else(|| Error::invalid("the slices' total length overflows"))
+        let len = self.len().and_then(|len| isize::try_from(len).ok());
+        len.map(drop).ok_or_else(|| Error::invalid("the slices' total length overflows"))
     }
 
     fn lend(self) -> Lent<Self> {

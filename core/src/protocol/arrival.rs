@@ -1,9 +1,8 @@
 //! Takes frames from lanes and providers, and hands each to its protocol.
 
 use super::{
-    Fault, Header, MAX_OPEN_SENDS, cancel, connection, eager,
-    frame::{ANSWER, Kind, REFUSED},
-    receive, rendezvous, send, shared_copy, shortcut, transmit,
+    Fault, Header, MAX_OPEN_SENDS, cancel, connection, eager, frame::Kind, receive, rendezvous,
+    send, shared_copy, shortcut,
 };
 use crate::{
     Envelope, Peer,
@@ -93,15 +92,7 @@ fn dispatch(e: &mut Engine, peer: Peer, header: Header, payload: Bytes) -> Resul
         Kind::Request => service::arrived(e, frame)?,
         Kind::Reply => request::reply(e, frame)?,
         Kind::Cancel => cancel::requested(e, peer, header.0[1]),
-        Kind::AskCredit => eager::supply_credit(e, peer, Some(header.0[1])),
-        Kind::Credit => {
-            let allowance = &mut e.peers.open_link(peer).allowance;
-            allowance.add(header.0[1]);
-            if header.has(ANSWER) {
-                allowance.answered(header.has(REFUSED));
-            }
-            transmit::flush(e, peer);
-        }
+        Kind::Credit | Kind::AskCredit | Kind::Recall | Kind::Return => eager::credit(e, frame)?,
     }
     if e.peers.open_link(peer).outbox.control.len() > MAX_CONTROL_FRAMES {
         return Err(Fault("it keeps sending without reading the answers"));

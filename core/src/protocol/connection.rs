@@ -77,13 +77,17 @@ pub(crate) fn unreachable(e: &mut Engine, id: EndpointId, reason: &str) {
 
 /// The provider's news that a link has ended. What the peer had sent still counts.
 pub(crate) fn lost(e: &mut Engine, peer: Peer, reason: &str) {
+    take_last_frames(e, peer);
+    lose(e, peer, format_args!("is lost: {reason}"), true);
+}
+
+pub(crate) fn take_last_frames(e: &mut Engine, peer: Peer) {
     for _ in 0..LAST_DRAINS {
         if e.peers.link(peer).and_then(|link| link.lane.as_ref()?.peek()).is_none() {
             break;
         }
         arrival::drain(e, peer);
     }
-    lose(e, peer, format_args!("is lost: {reason}"), true);
 }
 
 #[cold]
@@ -155,4 +159,5 @@ fn fail_operations(e: &mut Engine, has_stopped: bool) {
             _ => receive::fail(e, index, error),
         }
     }
+    e.ops.compact();
 }

@@ -40,13 +40,12 @@ impl Budget {
         Grant { bytes: self.take(0, FIRST_WINDOW), budget: self.clone() }
     }
 
-    /// Takes at least `need` or nothing, and up to `want` if plenty is left. Credit that nobody
-    /// asked for comes from the upper half only, so that idle peers cannot hold it all.
+    /// Takes at least `need` or nothing, and up to `want` if plenty is left. Credit beyond the need
+    /// comes from the upper half only, so that idle peers cannot hold it all.
     fn take(&self, need: u64, want: u64) -> u64 {
-        let amount = |free: u64| match need {
-            0 => want.min(free.saturating_sub(self.total / 2) / 16),
-            _ if need > free => 0,
-            _ => want.min(free / 8).max(need),
+        let amount = |free: u64| match need > free {
+            true => 0,
+            false => want.min(free.saturating_sub(self.total / 2) / 16).max(need),
         };
         let less = |free| Some(free - amount(free));
         self.free.fetch_update(Ordering::Relaxed, Ordering::Relaxed, less).map_or(0, amount)
@@ -77,11 +76,13 @@ impl Drop for Grant {
 pub(crate) struct Purse {
     budget: Arc<Budget>,
     returned: u64,
+    /// Refills that have fallen short since idle peers were last asked for their credit.
+    shortfalls: usize,
 }
 
 impl Purse {
     pub(crate) fn new(budget: Arc<Budget>) -> Self {
-        Self { budget, returned: 0 }
+        Self { budget, returned: 0, shortfalls: 0 }
     }
 
     pub(crate) fn give_back(&mut self, bytes: u64) {
@@ -89,6 +90,13 @@ impl Purse {
         if self.returned > WINDOW {
             self.settle();
         }
+    }
+
+    /// Whether it is time to look through so many peers for idle ones.
+    pub(crate) fn should_recall(&mut self, peers: usize) -> bool {
+        let is_due = self.shortfalls > 16 + peers / 8;
+        self.shortfalls *= usize::from(!is_due);
+        is_due
     }
 
     fn settle(&mut self) {
@@ -110,12 +118,21 @@ pub(crate) struct Window {
     low: u64,
     /// What is set aside for the peer. The part beyond `outstanding` went on expected messages.
     reserved: u64,
+    /// Whether it has been topped up since idle peers were last looked for.
+    is_active: bool,
+    is_recalled: bool,
 }
 
 impl Window {
     pub(crate) fn new(mut grant: Grant) -> Self {
         let bytes = std::mem::take(&mut grant.bytes);
-        Self { outstanding: bytes, low: bytes / 2, reserved: bytes }
+        Self {
+            outstanding: bytes,
+            low: bytes / 2,
+            reserved: bytes,
+            is_active: true,
+            is_recalled: false,
+        }
     }
 
     pub(crate) fn is_low(&self) -> bool {
@@ -147,8 +164,29 @@ impl Window {
             let short = |of: u64| of.saturating_sub(self.reserved);
             self.reserved += purse.take(short(need), short(WINDOW));
         }
-        self.low = self.reserved / 2;
+        purse.shortfalls += usize::from(self.reserved < FIRST_WINDOW);
+        (self.low, self.is_active) = (self.reserved / 2, true);
         self.reserved - std::mem::replace(&mut self.outstanding, self.reserved)
+    }
+
+    /// Frees what an idle peer has spent, and returns whether to ask it for the rest.
+    pub(crate) fn recall_if_idle(&mut self, purse: &mut Purse) -> bool {
+        if std::mem::take(&mut self.is_active) {
+            return false;
+        }
+        purse.give_back(self.reserved - self.outstanding);
+        self.reserved = self.outstanding;
+        self.outstanding > 0 && !std::mem::replace(&mut self.is_recalled, true)
+    }
+
+    /// Takes back credit that the peer has given up, and returns false if it never had that much.
+    pub(crate) fn take_back(&mut self, purse: &mut Purse, bytes: u64) -> bool {
+        let had_it = self.spend(bytes);
+        if had_it {
+            (self.reserved, self.low, self.is_recalled) = (self.reserved - bytes, 0, false);
+            purse.give_back(bytes);
+        }
+        had_it
     }
 
     /// What is set aside for the peer.
@@ -195,6 +233,10 @@ impl Allowance {
 
     pub(crate) fn add(&mut self, bytes: u64) {
         self.available = self.available.saturating_add(bytes);
+    }
+
+    pub(crate) fn give_up(&mut self) -> u64 {
+        std::mem::take(&mut self.available)
     }
 
     /// For the first of `queued` sends.

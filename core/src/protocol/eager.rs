@@ -35,6 +35,41 @@ pub(super) fn supply_credit(e: &mut Engine, peer: Peer, need: Option<u64>) {
         let header = Header::new(Kind::Credit, credit, 0);
         transmit::control(e, peer, header.flag(ANSWER, need.is_some()).flag(REFUSED, refused));
     }
+    if e.inbox.purse.should_recall(e.peers.len()) {
+        recall_idle_credit(e);
+    }
+}
+
+#[cold]
+fn recall_idle_credit(e: &mut Engine) {
+    for index in 0..e.peers.len() {
+        let peer = e.peers.handle(index);
+        if e.peers.link(peer).is_some_and(|link| link.window.recall_if_idle(&mut e.inbox.purse)) {
+            transmit::control(e, peer, Header::new(Kind::Recall, 0, 0));
+        }
+    }
+}
+
+/// Handles the frames that are about credit.
+pub(super) fn credit(e: &mut Engine, Frame { peer, header, .. }: Frame) -> Result<(), Fault> {
+    let (link, bytes) = (e.peers.open_link(peer), header.0[1]);
+    match header.kind() {
+        Some(Kind::AskCredit) => supply_credit(e, peer, Some(bytes)),
+        Some(Kind::Recall) => {
+            let answer = Header::new(Kind::Return, link.allowance.give_up(), 0);
+            transmit::control(e, peer, answer);
+        }
+        Some(Kind::Return) if link.window.take_back(&mut e.inbox.purse, bytes) => {}
+        Some(Kind::Return) => return Err(Fault("it gave back more credit than it had")),
+        _ => {
+            link.allowance.add(bytes);
+            if header.has(ANSWER) {
+                link.allowance.answered(header.has(REFUSED));
+            }
+            transmit::flush(e, peer);
+        }
+    }
+    Ok(())
 }
 
 pub(super) fn message(e: &mut Engine, frame: Frame) -> Result<(), Fault> {

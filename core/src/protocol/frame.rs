@@ -34,17 +34,21 @@ pub(crate) enum Kind {
     Credit,
     /// The bytes of credit that the next message needs.
     AskCredit,
+    /// Asks an idle peer to give up its credit.
+    Recall,
+    /// The bytes of credit that it gives up.
+    Return,
     /// Key, operation; what `rma::wire` describes. A part of an emulated one-sided operation.
     Request,
     /// Operation, denial or zero. The next bytes that it fetched. [`LAST`] ends a request.
     Reply,
 }
 
-const KINDS: [Kind; 15] = {
+const KINDS: [Kind; 17] = {
     use Kind::*;
     [
         Message, Opening, More, Announce, Pull, Data, Done, Help, Helped, Cancel, Cancelled,
-        Credit, AskCredit, Request, Reply,
+        Credit, AskCredit, Recall, Return, Request, Reply,
     ]
 };
 

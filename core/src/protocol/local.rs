@@ -26,6 +26,31 @@ pub(super) fn send(e: &mut Engine, index: u32) {
         e.ops.finish(index);
     } else {
         e.inbox.push(message);
+        remember(e, index);
+    }
+}
+
+/// Notes an operation that only this endpoint's own later calls can match.
+pub(super) fn remember(e: &mut Engine, index: u32) {
+    if e.local_ops.len() == e.local_ops.capacity() {
+        e.local_ops.retain(|&id| e.ops.find_unfinished(id).is_some());
+        e.local_ops.reserve(e.local_ops.len());
+    }
+    e.local_ops.push(e.ops[index].id);
+}
+
+/// Prepares to wait for the first of `awaited` operations to end, of which `indices` are all those
+/// with this endpoint itself.
+#[cold]
+pub(crate) fn before_waiting(e: &mut Engine, indices: &[u32], awaited: usize, endless: bool) {
+    cancel::adopt_orphans(e);
+    let ended = indices.iter().any(|&index| {
+        avoid_deadlock(e, index, false);
+        e.ops.is_finished(index)
+    });
+    // A triggered send may yet come.
+    if !ended && endless && indices.len() == awaited && e.deferred.is_empty() {
+        indices.first().inspect(|&&index| avoid_deadlock(e, index, true));
     }
 }
 
@@ -68,7 +93,7 @@ pub(super) fn place_of(e: &Engine, index: u32) -> Place {
 /// is about to wait for it. A send completes if its message can be kept; anything else fails if the
 /// wait is `endless`.
 #[cold]
-pub(crate) fn avoid_deadlock(e: &mut Engine, index: u32, endless: bool) {
+pub(super) fn avoid_deadlock(e: &mut Engine, index: u32, endless: bool) {
     let deadlock = |why: &str| Error::invalid(format_args!("this wait could never end: {why}"));
     match e.ops[index].state {
         State::Local => {

@@ -32,6 +32,7 @@ pub(crate) fn start(e: &mut Engine, index: u32, selector: &Match, min_free: usiz
     match source {
         _ if !is_packing(e) => {}
         Some(Peer::NULL) => retire(e, index, None),
+        Some(source) if source == e.peers.me => super::local::remember(e, index),
         Some(source) => {
             let watched = super::connection::watch(e, source);
             watched.unwrap_or_else(|error| retire(e, index, Some(error)));

@@ -52,6 +52,9 @@ fn await_unlinked(e: &mut Engine, index: u32, source: Peer) -> bool {
         from_nobody(e, index);
         return false;
     }
+    if source == e.peers.me {
+        local::remember(e, index);
+    }
     connection::watch(e, source).map_err(|error| e.ops.fail(index, error)).is_ok()
 }
 
