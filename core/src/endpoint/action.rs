@@ -13,6 +13,7 @@ use crate::{
         access::{self, Access},
         direct,
         grants::{self, Keys},
+        remote::Direct,
     },
 };
 
@@ -61,7 +62,7 @@ pub(super) mod sealed {
 
     pub trait Start: Sized {
         /// What `check` has found out, so that `start` need not look again.
-        type Checked;
+        type Checked: Copy;
 
         /// Whether it writes to its buffer.
         const WRITES: bool = true;
@@ -71,7 +72,13 @@ pub(super) mod sealed {
         /// Does the whole operation, if that is possible without a slot. `may_spin` tells that the
         /// caller would wait for it anyway.
         #[inline(always)]
-        fn at_once(&self, _e: &mut Engine, _span: &Span, _may_spin: bool) -> Option<Envelope> {
+        fn at_once(
+            &self,
+            _e: &mut Engine,
+            _span: &Span,
+            _checked: Self::Checked,
+            _may_spin: bool,
+        ) -> Option<Envelope> {
             None
         }
 
@@ -93,7 +100,7 @@ impl sealed::Start for Send {
     const WRITES: bool = false;
 
     #[inline(always)]
-    fn at_once(&self, e: &mut Engine, span: &Span, _: bool) -> Option<Envelope> {
+    fn at_once(&self, e: &mut Engine, span: &Span, (): (), _: bool) -> Option<Envelope> {
         let envelope = Envelope { len: span.len, ..self.envelope };
         (self.level == Level::Reusable && send::at_once(e, &envelope, span)).then_some(envelope)
     }
@@ -118,7 +125,13 @@ impl sealed::Start for Recv {
     type Checked = receive::Source;
 
     #[inline(always)]
-    fn at_once(&self, e: &mut Engine, span: &Span, may_spin: bool) -> Option<Envelope> {
+    fn at_once(
+        &self,
+        e: &mut Engine,
+        span: &Span,
+        _: receive::Source,
+        may_spin: bool,
+    ) -> Option<Envelope> {
         may_spin.then(|| shortcut::receive_directly(e, &self.0, span)).flatten()
     }
 
@@ -179,18 +192,18 @@ macro_rules! one_sided {
         impl Triggered for $name {}
 
         impl sealed::Start for $name {
-            type Checked = ();
+            type Checked = Option<Direct>;
 
             const WRITES: bool = $writes;
             const IS_ACCESS: bool = true;
 
             #[inline(always)]
-            fn at_once(&self, e: &mut Engine, span: &Span, _: bool) -> Option<Envelope> {
-                direct::at_once(e, &self.0, span)
+            fn at_once(&self, e: &mut Engine, span: &Span, to: Option<Direct>, _: bool) -> Option<Envelope> {
+                direct::at_once(e, &self.0, to?, *span)
             }
 
             #[inline(always)]
-            fn check<B: Lend>(&self, e: &mut Engine, buffer: &B) -> Result<()> {
+            fn check<B: Lend>(&self, e: &mut Engine, buffer: &B) -> Result<Option<Direct>> {
                 if B::IS_FRESH {
                     return Err(Error::invalid("a one-sided operation needs a buffer of its own"));
                 }
@@ -198,7 +211,7 @@ macro_rules! one_sided {
             }
 
             #[inline(always)]
-            fn start(self, e: &mut Engine, index: u32, (): ()) {
+            fn start(self, e: &mut Engine, index: u32, _: Option<Direct>) {
                 access::start(e, index, self.0);
             }
 

@@ -138,9 +138,10 @@ impl<A: Action, B: Buffer> Op<A, B> {
     #[inline(always)]
     pub(super) fn check(&self, e: &mut Engine) -> Result<A::Checked, Error> {
         self.buffer.check(A::WRITES)?;
-        for counter in
-            self.options.counter.into_iter().chain(self.options.trigger.map(|trigger| trigger.0))
-        {
+        if let Some(counter) = self.options.counter {
+            e.ops.counters.count(counter)?;
+        }
+        if let Some((counter, _)) = self.options.trigger {
             e.ops.counters.count(counter)?;
         }
         self.action.check(e, &self.buffer)
@@ -173,21 +174,28 @@ impl<A: Action, B: Buffer> Op<A, B> {
         e: &mut Engine,
         caller: Caller,
     ) -> Result<(Accepted, B::Loan), Refused<Self>> {
-        let checked = match self.await_room(e, caller).and_then(|()| self.check(e)) {
-            Ok(checked) => checked,
-            Err(error) => return Err(Refused { op: self, error }),
+        // Nothing is in unwinding's sight, so that the operation can live in registers.
+        let op = ManuallyDrop::new(self);
+        let checked = match op.await_room(e, caller) {
+            Ok(()) => op.check(e),
+            Err(error) => Err(error),
         };
-        let Options { token, counter, trigger } = self.options;
-        let Lent { span, held, loan } = self.buffer.lend();
-        // Kept out of unwinding's sight, so that it vanishes when the buffer is only borrowed.
+        let checked = match checked {
+            Ok(checked) => checked,
+            Err(error) => return Err(Refused { op: ManuallyDrop::into_inner(op), error }),
+        };
+        let Self { action, buffer, options } = ManuallyDrop::into_inner(op);
+        let (action, Options { token, counter, trigger }) = (ManuallyDrop::new(action), options);
+        let Lent { span, held, loan } = buffer.lend();
         let held = ManuallyDrop::new(held);
         let done = match trigger {
-            None => self.action.at_once(e, &span, caller == Caller::Blocking),
+            None => action.at_once(e, &span, checked, caller == Caller::Blocking),
             Some(_) => None,
         };
         if let (Some(envelope), None, None, Caller::Blocking | Caller::Scope) =
             (done, &*held, counter, caller)
         {
+            drop(ManuallyDrop::into_inner(action));
             return Ok((Accepted::Done(envelope), loan));
         }
         let owner = match caller {
@@ -204,13 +212,14 @@ impl<A: Action, B: Buffer> Op<A, B> {
         if counter.is_some() {
             (slot.is_counted, slot.counter) = (true, counter);
         }
+        let action = ManuallyDrop::into_inner(action);
         match (done, trigger) {
             (Some(envelope), _) => {
                 slot.envelope = envelope;
                 e.ops.finish(index);
             }
-            (None, Some(trigger)) => trigger::defer(e, index, self.action.defer(), trigger),
-            (None, None) => self.action.start(e, index, checked),
+            (None, Some(trigger)) => trigger::defer(e, index, action.defer(), trigger),
+            (None, None) => action.start(e, index, checked),
         }
         if counter.is_some() || trigger.is_some() {
             trigger::fire(e);

@@ -24,7 +24,7 @@ pub struct Layout(pub(super) Arc<Plan>);
 pub struct Plan {
     form: Form,
     /// Bytes in all the pieces.
-    pub(super) len: usize,
+    pub(crate) len: usize,
     /// One past the last byte that is touched.
     pub(crate) extent: usize,
     /// Where the first block starts.
@@ -179,10 +179,12 @@ impl Layout {
     pub(crate) fn shape(&self) -> Shape {
         Shape::Layout(Arc::as_ptr(&self.0))
     }
+}
 
+impl Plan {
     pub(crate) fn check(&self, buffer: usize, written: bool) -> Result<()> {
-        let extent = self.0.extent;
-        if self.0.len > isize::MAX as usize {
+        let extent = self.extent;
+        if self.len > isize::MAX as usize {
             return Err(too_large());
         }
         if extent > buffer {
@@ -190,16 +192,14 @@ impl Layout {
                 "the layout needs a buffer of {extent} bytes, and this one has {buffer}"
             )));
         }
-        if written && !self.0.disjoint {
+        if written && !self.disjoint {
             return Err(Error::invalid(
                 "cannot write to a layout whose pieces overlap or whose dimensions interleave",
             ));
         }
         Ok(())
     }
-}
 
-impl Plan {
     fn strided(unit: usize, start: usize, block: usize, given: &[(usize, usize)]) -> Option<Self> {
         let (start, mut block) = (start.checked_mul(unit)?, block.checked_mul(unit)?);
         let (mut len, mut extent) = (block, start.checked_add(block)?);

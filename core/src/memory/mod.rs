@@ -20,7 +20,7 @@ pub use bytes::Bytes;
 pub(crate) use bytes::{copy, copy_past_cache};
 pub(crate) use held::{AnyVec, Held, Owned};
 pub use layout::Layout;
-pub(crate) use layout::Run;
+pub(crate) use layout::{Plan, Run};
 pub use segment::{Atomics, Segment, SegmentRange, Sharing};
 pub(crate) use segment::{Store, misaligned, out_of_range};
 pub use shared_file::{Mapping, SharedFile};

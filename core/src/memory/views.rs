@@ -43,7 +43,7 @@ impl<B: Lend> Lend for Shaped<B> {
     fn check(&self, written: bool) -> Result<()> {
         let len = self.buffer.contiguous_len();
         let len = len.ok_or_else(|| Error::invalid("a layout needs one contiguous buffer"))?;
-        self.layout.check(len, written)
+        self.layout.plan().check(len, written)
     }
 
     fn lend(self) -> Lent<B::Loan> {

@@ -15,6 +15,7 @@ use crate::{
 };
 
 /// What is known of the source that a receive names, until the endpoint next makes progress.
+#[derive(Clone, Copy)]
 pub enum Source {
     /// Any source, or a peer that is watched and not lost.
     Ready,

@@ -58,7 +58,7 @@ fn start(e: &mut Engine, index: u32, action: Deferred) -> Result<()> {
             send::start_unchecked(e, index, Envelope { len, ..envelope }, level)
         }
         Deferred::Access(access) => {
-            access.check(e, len).map(|()| access::start(e, index, access))?
+            access.check(e, len).map(|_| access::start(e, index, access))?
         }
         Deferred::Increment(counter, amount) => increment(e, index, counter, amount),
     }

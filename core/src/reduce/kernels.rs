@@ -9,16 +9,33 @@ use crate::memory::Run;
 /// put may race with it, so no value that it reads decides an address or a bound.
 pub(crate) type Kernel = unsafe fn(old: *mut u8, new: *const u8, run: &Run, scalar: &[u64; 2]);
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Family {
+    Integer,
+    Real,
+    Complex,
+}
+
 pub(crate) struct Type {
     pub(crate) name: &'static str,
     pub(crate) size: usize,
     /// What the address of an element must be a multiple of.
     pub(crate) alignment: usize,
-    pub(crate) is_integer: bool,
+    pub(crate) family: Family,
     choose: fn(Operator, bool) -> Option<Kernel>,
 }
 
 impl Type {
+    /// Whether it has a kernel for an operator.
+    #[inline(always)]
+    pub(crate) fn has(&self, operator: Operator) -> bool {
+        match operator {
+            Operator::And | Operator::Or | Operator::Xor => self.family == Family::Integer,
+            Operator::Min | Operator::Max | Operator::CompareSwap => self.family != Family::Complex,
+            _ => true,
+        }
+    }
+
     #[inline(always)]
     pub(super) fn kernel(&self, operator: Operator, wide: bool) -> Option<Kernel> {
         (self.choose)(operator, wide)
@@ -94,8 +111,8 @@ macro_rules! kernels {
     };
 }
 
-macro_rules! integer {
-    ($type:ty) => {
+macro_rules! operators {
+    (Integer $type:ty) => {
         kernels!($type, |old, new, scalar|
             Sum => old.wrapping_add(new),
             ScaledSum => old.wrapping_add(scalar.wrapping_mul(new)),
@@ -109,10 +126,7 @@ macro_rules! integer {
             CompareSwap => if old == scalar { new } else { old },
         )
     };
-}
-
-macro_rules! real {
-    ($type:ty) => {
+    (Real $type:ty) => {
         kernels!($type, |old, new, scalar|
             Sum => old + new,
             ScaledSum => old + scalar * new,
@@ -123,10 +137,7 @@ macro_rules! real {
             CompareSwap => if old.to_bits() == scalar.to_bits() { new } else { old },
         )
     };
-}
-
-macro_rules! complex {
-    ($type:ident) => {{
+    (Complex $type:ident) => {{
         #[inline(always)]
         fn add(a: $type, b: $type) -> $type {
             $type { re: a.re + b.re, im: a.im + b.im }
@@ -150,8 +161,8 @@ macro_rules! types {
             name: stringify!($type),
             size: size_of::<$type>(),
             alignment: align_of::<$type>(),
-            is_integer: matches!(stringify!($family).as_bytes(), b"integer"),
-            choose: $family!($type),
+            family: Family::$family,
+            choose: operators!($family $type),
         }),*];
 
         $(impl Number for $type {}
@@ -163,9 +174,9 @@ macro_rules! types {
 }
 
 types! {
-    0 integer u8, 1 integer i8, 2 integer u16, 3 integer i16, 4 integer u32, 5 integer i32,
-    6 integer u64, 7 integer i64, 8 integer u128, 9 integer i128,
-    10 real f32, 11 real f64, 12 complex Complex32, 13 complex Complex64,
+    0 Integer u8, 1 Integer i8, 2 Integer u16, 3 Integer i16, 4 Integer u32, 5 Integer i32,
+    6 Integer u64, 7 Integer i64, 8 Integer u128, 9 Integer i128,
+    10 Real f32, 11 Real f64, 12 Complex Complex32, 13 Complex Complex64,
 }
 
 #[cfg(test)]
@@ -188,7 +199,11 @@ mod tests {
                 };
                 Some(old)
             });
-            assert!(narrow == wide, "{} {operator:?}", of.name);
+            assert!(
+                narrow == wide && narrow.is_some() == of.has(operator),
+                "{} {operator:?}",
+                of.name
+            );
         }
     }
 }

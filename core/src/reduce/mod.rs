@@ -4,7 +4,7 @@ mod kernels;
 
 use bytemuck::{Pod, Zeroable};
 
-pub(crate) use kernels::Kernel;
+pub(crate) use kernels::{Family, Kernel, Type};
 
 /// A complex number, laid out as C's and Fortran's are.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
@@ -147,13 +147,42 @@ impl Update {
     }
 
     #[inline(always)]
-    pub(crate) fn of(&self) -> &'static kernels::Type {
+    pub(crate) fn of(&self) -> &'static Type {
         &kernels::TYPES[usize::from(self.code)]
     }
 
-    /// The fastest code for it on this processor, unless the operator does not apply to the type.
     #[inline(always)]
-    pub(crate) fn kernel(&self) -> Option<Kernel> {
-        self.of().kernel(self.operator, kernels::has_wide_vectors())
+    pub(crate) fn applies(&self) -> bool {
+        self.of().has(self.operator)
+    }
+
+    /// The fastest code for it on this processor. The operator must apply to the type.
+    #[inline(always)]
+    pub(crate) fn kernel(&self) -> Kernel {
+        self.of().kernel(self.operator, kernels::has_wide_vectors()).expect("the operator applies")
+    }
+
+    /// Combines two numbers of at most 8 bytes, each at the start of a word that is otherwise zero.
+    #[inline(always)]
+    pub(crate) fn combine(self, old: u64, new: u64) -> u64 {
+        match self.operator {
+            Operator::Sum if self.of().family == Family::Integer && self.of().size == 8 => {
+                old.wrapping_add(new)
+            }
+            Operator::Replace => new,
+            Operator::CompareSwap if old == self.scalar[0] => new,
+            Operator::CompareSwap | Operator::NoOp => old,
+            _ => self.combine_by_kernel(old, new),
+        }
+    }
+
+    #[inline(never)]
+    fn combine_by_kernel(self, mut old: u64, new: u64) -> u64 {
+        let run = crate::memory::Run::single(0, self.of().size.min(8));
+        // SAFETY: each word has room for the run.
+        unsafe {
+            self.kernel()((&raw mut old).cast(), (&raw const new).cast(), &run, &self.scalar)
+        };
+        old
     }
 }

@@ -3,13 +3,14 @@
 use super::{
     Target, direct,
     key::{Denial, Terms},
+    remote::{Attachment, Direct},
 };
 use crate::{
     Envelope, Error, ErrorKind, Level, Peer, Result,
     engine::{Engine, State, Transfer},
-    memory::{Cursor, Span, misaligned, out_of_range},
+    memory::{Cursor, Plan, Span, misaligned, out_of_range},
     protocol::{connection, send, transmit},
-    reduce::Update,
+    reduce::{Operator, Type, Update},
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -48,16 +49,16 @@ impl Verb {
     /// The size of its elements.
     #[inline(always)]
     pub(super) fn unit(&self) -> usize {
-        self.update().map_or(1, |update| update.of().size)
+        if let Some(update) = self.update() { update.of().size } else { 1 }
     }
 
     /// Whether blocks suit its elements, given the bits of all their addresses and all their lengths.
     #[inline(always)]
     pub(super) fn is_aligned(&self, starts: usize, lengths: usize) -> bool {
-        self.update().map(Update::of).is_none_or(|of| {
-            let alignment = if matches!(self, Self::Atomic(_)) { of.size } else { of.alignment };
-            starts & (alignment - 1) == 0 && lengths & (of.size - 1) == 0
-        })
+        let Some(update) = self.update() else { return true };
+        let Type { size, alignment, .. } = *update.of();
+        let alignment = if matches!(self, Self::Atomic(_)) { size } else { alignment };
+        starts & (alignment - 1) == 0 && lengths & (size - 1) == 0
     }
 }
 
@@ -96,57 +97,57 @@ impl Access {
         Envelope { peer: self.owner(), len, ..self.notice.unwrap_or(Envelope::NULL) }
     }
 
-    /// One past the last byte that it touches.
+    /// How far it reaches from its offset.
     #[inline(always)]
-    pub(super) fn end(&self, len: usize) -> Option<usize> {
-        self.target
-            .offset
-            .checked_add(self.target.layout.as_ref().map_or(len, |layout| layout.plan().extent))
+    pub(super) fn reach(&self, len: usize) -> usize {
+        match &self.target.layout {
+            Some(layout) => layout.plan().extent,
+            None => len,
+        }
     }
 
-    /// Refuses an access that its key does not admit.
+    /// Refuses an access that its key does not admit, and tells where a direct one goes.
     #[inline(always)]
-    pub(crate) fn check(&self, e: &Engine, buffer: usize) -> Result<()> {
-        let (terms, len) = (&e.rma.attachments.get(&self.target.remote)?.terms, self.len(buffer));
-        let (verb, Target { offset, layout, .. }) = (&self.verb, &self.target);
+    pub(crate) fn check(&self, e: &Engine, buffer: usize) -> Result<Option<Direct>> {
+        let (Attachment { terms, direct, .. }, len) =
+            (e.rma.attachments.get(&self.target.remote)?, self.len(buffer));
+        let (verb, offset, reach) = (self.verb, self.target.offset, self.reach(len));
         let (mut starts, mut lengths) = (offset.wrapping_add(terms.skew.into()), len);
-        if let Some(layout) = layout {
-            check_layout(layout, len, verb)?;
-            (starts, lengths) = (
-                starts.wrapping_add(layout.plan().first) | layout.plan().distances,
-                layout.plan().lengths,
-            );
+        if let Some(layout) = &self.target.layout {
+            let plan = layout.plan();
+            check_layout(plan, len, verb.sends())?;
+            (starts, lengths) = (starts.wrapping_add(plan.first) | plan.distances, plan.lengths);
         }
-        let denial = match terms.allow(verb) {
+        let denial = match terms.allow(&verb) {
             Err(denial) => denial,
-            Ok(()) if self.end(len).is_none_or(|end| end > terms.len) => Denial::OutOfRange,
+            Ok(()) if reach > terms.len || offset > terms.len - reach => Denial::OutOfRange,
             Ok(()) if !verb.is_aligned(starts, lengths) => Denial::Misaligned,
-            Ok(()) => return verb.update().copied().map_or(Ok(()), check_operator),
+            Ok(()) => match verb.update() {
+                Some(update) if !update.applies() => {
+                    return Err(inapplicable(update.operator, update.of().name));
+                }
+                _ => return Ok(*direct),
+            },
         };
-        let reach = layout.as_ref().map_or(len, |layout| layout.plan().extent);
-        Err(explain(e, denial, terms, self.owner(), *verb, *offset, reach))
+        Err(explain(e, denial, terms, self.owner(), verb.update().map(Update::of), offset, reach))
     }
 }
 
-#[inline(always)]
-fn check_operator(update: Update) -> Result<()> {
-    let (operator, name) = (update.operator, update.of().name);
-    update
-        .kernel()
-        .map(drop)
-        .ok_or_else(|| Error::invalid(format_args!("{operator:?} does not apply to {name}")))
+#[cold]
+fn inapplicable(operator: Operator, name: &str) -> Error {
+    Error::invalid(format_args!("{operator:?} does not apply to {name}"))
 }
 
 #[inline(never)]
-fn check_layout(layout: &crate::Layout, len: usize, verb: &Verb) -> Result<()> {
-    if layout.len() != len {
-        let selected = layout.len();
+fn check_layout(plan: &Plan, len: usize, written: bool) -> Result<()> {
+    if plan.len != len {
         let text = format_args!(
-            "the target's layout selects {selected} bytes, and the operation has {len}"
+            "the target's layout selects {} bytes, and the operation has {len}",
+            plan.len
         );
         return Err(Error::invalid(text));
     }
-    layout.check(usize::MAX, verb.sends())
+    plan.check(usize::MAX, written)
 }
 
 #[cold]
@@ -155,11 +156,11 @@ fn explain(
     denial: Denial,
     terms: &Terms,
     owner: Peer,
-    verb: Verb,
+    of: Option<&Type>,
     offset: usize,
     reach: usize,
 ) -> Error {
-    let error = match (denial, verb.update().map(Update::of)) {
+    let error = match (denial, of) {
         (Denial::OutOfRange, _) => out_of_range(offset, reach, "a key's range", terms.len),
         (Denial::Misaligned, Some(of)) => misaligned(offset, of.name, of.alignment),
         _ => denial.error(&e.peers.name(owner)),

@@ -5,11 +5,13 @@ use std::sync::atomic::{Ordering, fence};
 use super::{
     access::{self, Access, Running, Verb},
     key::Denial,
+    remote::{Direct, Remote},
     site::{HOLD, Locker, Obstacle, Site},
 };
 use crate::{
     Envelope, Error, ErrorKind, Level,
-    engine::{Engine, Net, Peers, State},
+    engine::{Engine, Link, Net, Peers, State},
+    lane::Lane,
     memory::{Bytes, Cursor, Span, copy},
 };
 
@@ -20,83 +22,114 @@ enum Hindrance {
     Detached,
 }
 
-/// Runs `work` while the key is valid, and keeps its owner from finishing a revocation meanwhile.
-#[inline(always)]
-fn visit(
-    (peers, net): (&mut Peers, &Net),
-    attachments: &super::remote::Attachments,
-    access: &Access,
-    work: impl FnOnce(Site, Locker<'_>) -> Result<(), Obstacle>,
-) -> Result<(), Hindrance> {
-    let (remote, me) = (&access.target.remote, peers.me);
-    let direct = attachments.direct(remote).ok_or(Hindrance::Detached)?;
-    let lane = peers.link(remote.owner).and_then(|link| link.lane.as_ref());
-    let (is_there, locker) = match lane {
-        Some(lane) => (
-            lane.enter(remote.name),
-            Locker { signature: lane.signature, graves: Some(lane.peer_graves()) },
-        ),
-        None => (remote.owner == me, Locker::owner(net.hub.graves())),
-    };
-    let outcome = match is_there {
-        true if direct.is_valid(remote.name) => {
-            work(direct.site, locker).map_err(Hindrance::Obstacle)
-        }
-        true => Err(Hindrance::Revoked),
-        false => Err(Hindrance::Gone),
-    };
-    // A put that has completed must be visible to whatever this thread goes on to read or cause.
-    if matches!(access.verb, Verb::Put | Verb::Accumulate { .. }) && access.level > Level::Reusable
-    {
-        fence(Ordering::SeqCst);
-    }
-    lane.inspect(|lane| lane.leave());
-    outcome
+/// A use of a key, which keeps its owner from finishing a revocation until it is left.
+struct Visit<'a> {
+    lane: Option<&'a Lane>,
+    locker: Locker<'a>,
 }
 
-/// Does a checked access without a slot, if it is direct and takes one step that nothing hinders.
+impl<'a> Visit<'a> {
+    #[inline(always)]
+    fn enter(
+        peers: &'a mut Peers,
+        net: &'a Net,
+        remote: Remote,
+        direct: Direct,
+    ) -> Result<Self, Hindrance> {
+        let is_own = remote.owner == peers.me;
+        let (is_there, visit) = match peers.link(remote.owner) {
+            Some(Link { lane: Some(lane), .. }) => {
+                let locker = Locker { signature: lane.signature, graves: Some(lane.peer_graves()) };
+                (lane.enter(remote.name), Self { lane: Some(lane), locker })
+            }
+            _ => (is_own, Self { lane: None, locker: Locker::owner(net.hub.graves()) }),
+        };
+        if is_there && direct.is_valid(remote.name) {
+            return Ok(visit);
+        }
+        visit.leave(false);
+        Err(if is_there { Hindrance::Revoked } else { Hindrance::Gone })
+    }
+
+    /// With `publish`, what was written is visible before whatever this thread reads next.
+    #[inline(always)]
+    fn leave(self, publish: bool) {
+        if publish {
+            fence(Ordering::SeqCst);
+        }
+        if let Some(lane) = self.lane {
+            lane.leave();
+        }
+    }
+}
+
 #[inline(always)]
-pub(crate) fn at_once(e: &mut Engine, access: &Access, span: &Span) -> Option<Envelope> {
-    let (verb, len) = (&access.verb, access.len(span.len));
+fn must_publish(access: &Access) -> bool {
+    matches!(access.verb, Verb::Put | Verb::Accumulate { .. }) && access.level > Level::Reusable
+}
+
+/// Does an access that has just been checked without taking a slot, if it needs only one step and
+/// nothing hinders that.
+#[inline(always)]
+pub(crate) fn at_once(
+    e: &mut Engine,
+    access: &Access,
+    direct: Direct,
+    span: Span,
+) -> Option<Envelope> {
+    let (verb, len, site) = (access.verb, access.len(span.len), direct.site);
+    let target = access.target.span(site.base, len);
     let in_one_step = match verb {
-        Verb::Put | Verb::Get | Verb::Atomic(_) => true,
+        Verb::Put | Verb::Get => true,
+        Verb::Atomic(_) => target.is_contiguous(),
         Verb::Accumulate { fetches, .. } => !fetches && len <= HOLD && span.is_contiguous(),
     };
     if !in_one_step || access.notice.is_some() || access.ordered && !e.rma.stalled.is_empty() {
         return None;
     }
-    let mut envelope = access.envelope(len);
-    let work = |site: Site, locker: Locker<'_>| {
-        let target = access.target.span(site.base, len);
-        let local = match verb {
-            Verb::Atomic(_) => {
-                ((&raw const access.operand).cast(), (&raw mut envelope.data).cast())
+    let Ok(visit) = Visit::enter(&mut e.peers, &e.net, access.target.remote, direct) else {
+        return None;
+    };
+    // SAFETY: the access has been checked against the site, and the span is of the same length.
+    let fetched = unsafe {
+        match verb {
+            Verb::Put | Verb::Get => {
+                transfer(verb, span, target);
+                Ok(0)
             }
-            _ => (span.ptr.cast_const(), span.ptr),
-        };
-        // SAFETY: the access has been checked against the site, and the span is of the same length.
-        unsafe {
-            match verb {
-                Verb::Put => Ok(transfer(span, &target)),
-                Verb::Get => Ok(transfer(&target, span)),
-                _ => site.step(locker, verb, (&target, &mut Cursor::default()), local, len),
+            Verb::Atomic(update) => {
+                site.update_word(visit.locker, target.ptr, update, access.operand)
+            }
+            Verb::Accumulate { .. } => {
+                let local = (span.ptr.cast_const(), std::ptr::null_mut());
+                site.step(
+                    visit.locker,
+                    &{ verb },
+                    (&{ target }, &mut Cursor::default()),
+                    local,
+                    len,
+                )
+                .and(Ok(0))
             }
         }
     };
-    visit((&mut e.peers, &e.net), &e.rma.attachments, access, work).ok()?;
-    Some(envelope)
+    visit.leave(must_publish(access));
+    Some(Envelope { data: fetched.ok()?, ..access.envelope(len) })
 }
 
+/// Does a put or a get.
+///
 /// # Safety
 ///
 /// Both must be valid, and as long as each other.
 #[inline(always)]
-unsafe fn transfer(from: &Span, to: &Span) {
+unsafe fn transfer(verb: Verb, local: Span, target: Span) {
+    let (from, to) = if verb.sends() { (local, target) } else { (target, local) };
     // SAFETY: the caller vouches for both.
     unsafe {
         match from.is_contiguous() && to.is_contiguous() {
             true => copy(from.ptr, to.ptr, from.len),
-            false => to.write_span(from, from.len),
+            false => { to }.write_span(&{ from }, from.len),
         }
     }
 }
@@ -135,25 +168,32 @@ fn advance(e: &mut Engine, index: u32) -> bool {
     let (slot, staging) = (&mut e.ops[index], &mut e.rma.staging);
     let Running { access, fetched } = e.rma.running.get_mut(&index).expect("the access is running");
     let (verb, span, total) = (&access.verb, slot.span, slot.transfer.total);
-    let work = |site: Site, locker: Locker<'_>| {
+    let remote = access.target.remote;
+    let direct = e.rma.attachments.direct(&remote).ok_or(Hindrance::Detached);
+    let outcome = direct.and_then(|direct| {
+        let (site, visit) = (direct.site, Visit::enter(&mut e.peers, &e.net, remote, direct)?);
         let (target, cursor) = (access.target.span(site.base, total), &mut slot.transfer.cursor);
         // SAFETY: the access has been checked against the site, and the span is of the same length.
-        unsafe {
+        let outcome = unsafe {
             match verb {
-                Verb::Put => Ok(transfer(&span, &target)),
-                Verb::Get => Ok(transfer(&target, &span)),
+                Verb::Put | Verb::Get => {
+                    transfer(*verb, span, target);
+                    Ok(())
+                }
                 Verb::Atomic(_) => {
                     let local =
                         ((&raw const access.operand).cast(), (&raw mut slot.envelope.data).cast());
-                    site.step(locker, verb, (&target, cursor), local, total)
+                    site.step(visit.locker, verb, (&target, cursor), local, total)
                 }
                 Verb::Accumulate { .. } => {
-                    accumulate(site, locker, verb, &target, &span, (cursor, fetched), staging)
+                    accumulate(site, visit.locker, verb, &target, &span, (cursor, fetched), staging)
                 }
             }
-        }
-    };
-    match visit((&mut e.peers, &e.net), &e.rma.attachments, access, work) {
+        };
+        visit.leave(must_publish(access));
+        outcome.map_err(Hindrance::Obstacle)
+    });
+    match outcome {
         Ok(()) => access::end(e, index),
         Err(Hindrance::Obstacle(Obstacle::Busy)) => return false,
         Err(Hindrance::Obstacle(Obstacle::Poisoned)) => access::deny(e, index, Denial::Poisoned),

@@ -32,7 +32,7 @@ pub(super) struct Grant {
 }
 
 impl Grant {
-    fn words(&self) -> &[AtomicU64; RECORD_WORDS] {
+    pub(super) fn words(&self) -> &[AtomicU64; RECORD_WORDS] {
         // SAFETY: the block is that long, is aligned, and is only ever used atomically.
         unsafe { &*self.record.ptr().cast() }
     }

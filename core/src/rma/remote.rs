@@ -1,6 +1,7 @@
 //! Keys that have been attached, and places within them.
 
 use std::{
+    ptr::NonNull,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering, fence},
@@ -87,22 +88,26 @@ impl Target {
 pub(super) struct Attachment {
     remote: Remote,
     pub(super) terms: Terms,
-    direct: Option<Direct>,
+    pub(super) direct: Option<Direct>,
+    _memory: Memory,
 }
 
-/// A key's range in this process's own memory.
-pub(super) struct Direct {
+/// What keeps a direct attachment's pointers mapped.
+type Memory = Option<Box<dyn Send>>;
+
+/// A key's range in this process's own memory. It is good until the key is detached.
+#[derive(Clone, Copy)]
+pub struct Direct {
     pub(super) site: Site,
     /// Holds the key's name for as long as the site may be used.
-    seal: *const AtomicU64,
-    _memory: Box<dyn Send>,
+    seal: NonNull<AtomicU64>,
 }
 
 impl Direct {
     #[inline(always)]
     pub(super) fn is_valid(&self, name: u64) -> bool {
-        // SAFETY: `_memory` keeps the record mapped.
-        unsafe { &*self.seal }.load(Ordering::Acquire) == name
+        // SAFETY: the attachment keeps the record mapped.
+        unsafe { self.seal.as_ref() }.load(Ordering::Acquire) == name
     }
 }
 
@@ -115,8 +120,8 @@ pub(crate) struct Attachments {
 impl Attachments {
     #[inline(always)]
     fn find(&self, remote: &Remote) -> Option<&Attachment> {
-        let entry = self.entries.get(remote.index as usize)?.as_ref();
-        entry.filter(|entry| entry.remote.name == remote.name && entry.remote.owner == remote.owner)
+        let entry = self.entries.get(remote.index as usize)?.as_ref()?;
+        (entry.remote.name == remote.name && entry.remote.owner == remote.owner).then_some(entry)
     }
 
     #[inline(always)]
@@ -127,17 +132,17 @@ impl Attachments {
     }
 
     #[inline(always)]
-    pub(super) fn direct(&self, remote: &Remote) -> Option<&Direct> {
-        self.find(remote)?.direct.as_ref()
+    pub(super) fn direct(&self, remote: &Remote) -> Option<Direct> {
+        self.find(remote)?.direct
     }
 
-    fn insert(&mut self, owner: Peer, name: u64, terms: Terms, direct: Option<Direct>) -> Remote {
+    fn insert(&mut self, owner: Peer, name: u64, (terms, direct, _memory): Reached) -> Remote {
         let index = self.vacant.pop().unwrap_or_else(|| {
             self.entries.push(None);
             self.entries.len() as u32 - 1
         });
         let remote = Remote { index, name, owner, len: terms.len, is_direct: direct.is_some() };
-        self.entries[index as usize] = Some(Attachment { remote, terms, direct });
+        self.entries[index as usize] = Some(Attachment { remote, terms, direct, _memory });
         remote
     }
 
@@ -159,20 +164,25 @@ pub(crate) fn attach(e: &mut Engine, key: &Key) -> Result<Poll<Remote>> {
     let unknown = || Error::invalid("the key is of an endpoint that this one has not met");
     let owner = e.peers.find(key.owner).ok_or_else(unknown)?;
     connection::watch(e, owner)?;
-    let (terms, direct) = match reach(e, owner, key) {
+    let reached = match reach(e, owner, key) {
         Ok(Poll::Ready(reached)) => reached,
         Ok(Poll::Pending) => return Ok(Poll::Pending),
         Err(denial) => return Err(denial.error(&e.peers.name(owner)).with_peer(owner)),
     };
-    Ok(Poll::Ready(e.rma.attachments.insert(owner, key.name, terms, direct)))
+    Ok(Poll::Ready(e.rma.attachments.insert(owner, key.name, reached)))
 }
 
-fn reach(e: &mut Engine, owner: Peer, key: &Key) -> Result<Poll<(Terms, Option<Direct>)>, Denial> {
+type Reached = (Terms, Option<Direct>, Memory);
+
+fn reach(e: &mut Engine, owner: Peer, key: &Key) -> Result<Poll<Reached>, Denial> {
     if owner == e.peers.me {
         let grant = e.rma.grants.valid.get(&key.name).ok_or(Denial::Revoked)?;
-        let (seal, _memory) =
-            (grant.record.ptr().cast_const().cast(), Box::new(grant.record.arena.clone()));
-        return Ok(Poll::Ready((grant.terms, Some(Direct { site: grant.site, seal, _memory }))));
+        let direct = Direct { site: grant.site, seal: NonNull::from(&grant.words()[0]) };
+        return Ok(Poll::Ready((
+            grant.terms,
+            Some(direct),
+            Some(Box::new(grant.record.arena.clone())),
+        )));
     }
     let link = e.peers.open_link(owner);
     let Some(route) = link.route else { return Ok(Poll::Pending) };
@@ -181,10 +191,10 @@ fn reach(e: &mut Engine, owner: Peer, key: &Key) -> Result<Poll<(Terms, Option<D
     }
     let record = key.record.filter(|_| link.lane.is_some() && !e.config.emulate_one_sided);
     match record.map(|record| map(e, route, key.name, record)) {
-        Some(Ok((terms, direct))) => Ok(Poll::Ready((terms, Some(direct)))),
+        Some(Ok(reached)) => Ok(Poll::Ready(reached)),
         Some(Err(Unmapped::Yet)) => Ok(Poll::Pending),
         Some(Err(Unmapped::Revoked)) => Err(Denial::Revoked),
-        Some(Err(Unmapped::Unavailable)) | None => Ok(Poll::Ready((key.terms, None))),
+        Some(Err(Unmapped::Unavailable)) | None => Ok(Poll::Ready((key.terms, None, None))),
     }
 }
 
@@ -196,12 +206,7 @@ enum Unmapped {
 
 /// Only the key's name and the place of its record come from the key's bytes, which anyone can make
 /// up. Everything else comes from the record, which only the owner's endpoint writes.
-fn map(
-    e: &mut Engine,
-    route: Route,
-    name: u64,
-    record: Region,
-) -> Result<(Terms, Direct), Unmapped> {
+fn map(e: &mut Engine, route: Route, name: u64, record: Region) -> Result<Reached, Unmapped> {
     let mut locate =
         |region: Region, len: usize, alignment: usize| -> Result<(Arc<Mapping>, *mut u8), _> {
             let mapping = match e.net.providers[route.provider].map(route.id, region.key) {
@@ -232,10 +237,10 @@ fn map(
     } else {
         std::ptr::null()
     };
-    let direct = Direct {
-        site: Site { base, lock },
-        seal: record.cast(),
-        _memory: Box::new([records, data, locks]),
-    };
-    Ok((Terms { skew: base.addr() as u8, ..terms }, direct))
+    let direct = Direct { site: Site { base, lock }, seal: NonNull::from(&words[0]) };
+    Ok((
+        Terms { skew: base.addr() as u8, ..terms },
+        Some(direct),
+        Some(Box::new([records, data, locks])),
+    ))
 }

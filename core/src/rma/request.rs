@@ -66,8 +66,10 @@ fn send_next(e: &mut Engine, owner: Peer, index: u32) -> Result<bool, Blocked> {
     let mut room = e.net.reserve(link, size(runs.len(), wanted)).ok_or(Blocked::Room)?;
     let len = trim(runs, verb, room.bytes.len - 8 * FIELDS);
     room.bytes.len = size(runs.len(), len);
-    let (fields, mut operand) =
-        (wire::fields(verb, runs.len(), access.end(total).unwrap_or(usize::MAX)), access.operand);
+    let (fields, mut operand) = (
+        wire::fields(verb, runs.len(), access.target.offset + access.reach(total)),
+        access.operand,
+    );
     // SAFETY: the runs and the bytes have been trimmed to the room.
     unsafe {
         let start = Bytes::put_words(room.bytes.ptr, &fields);

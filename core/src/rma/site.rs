@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use super::access::Verb;
 use crate::{
     lane::{Graves, OWNER},
-    memory::{Bytes, Cursor, Run, Span},
-    reduce::{Kernel, Operator, Update},
+    memory::{Bytes, Cursor, Span, copy},
+    reduce::{Family, Operator, Update, bits_of},
 };
 
 /// The most bytes that are updated under one hold of a segment's lock.
@@ -76,9 +76,8 @@ impl Site {
     ///
     /// # Safety
     ///
-    /// `target` must lie in the site, which must be alive, and be aligned for the verb. Those of
+    /// `target` must lie in the site, which must be alive, and be allowed and aligned for the verb. Those of
     /// `operands` and `results` that the verb uses must have `len` bytes, which are whole elements.
-    #[inline(always)]
     pub(super) unsafe fn step(
         self,
         locker: Locker<'_>,
@@ -90,62 +89,79 @@ impl Site {
         let results = Bytes { ptr: results, len };
         // SAFETY: the caller vouches for all of the memory.
         unsafe {
-            let (update, mut new) = match verb {
-                Verb::Put => {
-                    return Ok(target.write(cursor, Bytes { ptr: operands.cast_mut(), len }));
+            match *verb {
+                Verb::Put => target.write(cursor, Bytes { ptr: operands.cast_mut(), len }),
+                Verb::Get => target.read(cursor, results),
+                Verb::Atomic(update) => {
+                    let (mut word, mut operand) = (target.ptr, 0u64);
+                    target.walk(&mut { *cursor }, len, |base, run| word = base.add(run.start));
+                    copy(operands, (&raw mut operand).cast(), len);
+                    let old = self.update_word(locker, word, update, operand)?;
+                    copy((&raw const old).cast(), results.ptr, len);
+                    cursor.done += len;
                 }
-                Verb::Get => return Ok(target.read(cursor, results)),
-                Verb::Accumulate { update, .. } | Verb::Atomic(update) => (update, operands),
-            };
-            let Some(lock) = self.lock.as_ref() else {
-                target.walk(cursor, len, |base, run| {
-                    update_word(base.add(run.start), update, new, results.ptr)
-                });
-                return Ok(());
-            };
-            let kernel = kernel_of(update);
-            locker.lock(lock)?;
-            if verb.fetches() {
-                target.read(&mut { *cursor }, results);
+                Verb::Accumulate { update, fetches } => {
+                    let (lock, kernel, mut new) = (&*self.lock, update.kernel(), operands);
+                    locker.lock(lock)?;
+                    if fetches {
+                        target.read(&mut { *cursor }, results);
+                    }
+                    target.walk(cursor, len, |base, run| {
+                        kernel(base, new, &run, &update.scalar);
+                        new = new.add(run.block * run.count);
+                    });
+                    lock.store(0, Ordering::Release);
+                }
             }
-            target.walk(cursor, len, |base, run| {
-                kernel(base, new, &run, &update.scalar);
-                new = new.add(run.block * run.count);
-            });
-            lock.store(0, Ordering::Release);
         }
         Ok(())
     }
-}
 
-#[inline(always)]
-fn kernel_of(update: &Update) -> Kernel {
-    update.kernel().expect("an access is checked before it is done")
-}
-
-/// # Safety
-///
-/// `word` must be aligned for the update's type, of 4 or 8 bytes, and the others must hold one.
-#[inline(always)]
-unsafe fn update_word(word: *mut u8, update: &Update, new: *const u8, old: *mut u8) {
-    macro_rules! with {
-        ($atomic:ty, $bits:ty) => {{
-            let (word, operand) =
-                (<$atomic>::from_ptr(word.cast()), new.cast::<$bits>().read_unaligned());
-            old.cast::<$bits>().write_unaligned(match update.operator {
-                Operator::Sum if update.of().is_integer => {
-                    word.fetch_add(operand, Ordering::SeqCst)
-                }
-                Operator::Replace => word.swap(operand, Ordering::SeqCst),
-                Operator::NoOp => word.load(Ordering::SeqCst),
-                _ => word.update(Ordering::SeqCst, Ordering::SeqCst, |mut value| {
-                    let run = Run::single(0, size_of::<$bits>());
-                    kernel_of(update)((&raw mut value).cast(), new, &run, &update.scalar);
-                    value
-                }),
-            })
-        }};
+    /// Does an atomic, and returns the old value.
+    ///
+    /// # Safety
+    ///
+    /// `word` must lie in the site, which must be alive, and be aligned for the update's type, which
+    /// must be of 4 or 8 bytes.
+    #[inline(always)]
+    pub(super) unsafe fn update_word(
+        self,
+        locker: Locker<'_>,
+        word: *mut u8,
+        update: Update,
+        new: u64,
+    ) -> Result<u64, Obstacle> {
+        macro_rules! with {
+            ($atomic:ty, $bits:ty) => {{
+                // SAFETY: the caller vouches for the word, and for the site with its lock.
+                let (word, lock) =
+                    unsafe { (<$atomic>::from_ptr(word.cast()), self.lock.as_ref()) };
+                let widen = |bits: $bits| bits_of(bits)[0];
+                let narrow = |bits: u64| {
+                    bytemuck::pod_read_unaligned(&bits.to_ne_bytes()[..size_of::<$bits>()])
+                };
+                widen(match (lock, update.operator) {
+                    (Some(lock), _) => {
+                        locker.lock(lock)?;
+                        let old = word.load(Ordering::Acquire);
+                        let combined = narrow(update.combine(widen(old), new));
+                        if combined != old {
+                            word.store(combined, Ordering::Release);
+                        }
+                        lock.store(0, Ordering::Release);
+                        old
+                    }
+                    (None, Operator::Sum) if update.of().family == Family::Integer => {
+                        word.fetch_add(narrow(new), Ordering::SeqCst)
+                    }
+                    (None, Operator::Replace) => word.swap(narrow(new), Ordering::SeqCst),
+                    (None, Operator::NoOp) => word.load(Ordering::SeqCst),
+                    (None, _) => word.update(Ordering::SeqCst, Ordering::SeqCst, move |old| {
+                        narrow(update.combine(widen(old), new))
+                    }),
+                })
+            }};
+        }
+        Ok(if update.of().size == 4 { with!(AtomicU32, u32) } else { with!(AtomicU64, u64) })
     }
-    // SAFETY: the caller vouches for all three.
-    unsafe { if update.of().size == 4 { with!(AtomicU32, u32) } else { with!(AtomicU64, u64) } }
 }

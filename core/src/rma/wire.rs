@@ -40,8 +40,7 @@ pub(super) fn parse(frame: &mut Frame, runs: &mut Vec<Run>) -> Result<(Verb, u64
     const MALFORMED: Fault = Fault("it sent a malformed one-sided request");
     let [first, end, low, high] = frame.fields::<FIELDS>()?;
     let [kind, code, operator, ..] = first.to_le_bytes();
-    let update =
-        Update::decode([code, operator], [low, high]).filter(|update| update.kernel().is_some());
+    let update = Update::decode([code, operator], [low, high]).filter(Update::applies);
     let verb = match (kind, update) {
         (0, _) => Verb::Put,
         (1, _) => Verb::Get,
