@@ -1,4 +1,4 @@
-//! Tagged messaging between processes that is fast, safe, and does not hang when a peer dies.
+//! Tagged messages and one-sided operations that are fast, safe, and do not hang when a peer dies.
 //!
 //! ```
 //! use matchwire::Match;
@@ -49,3 +49,7 @@ pub fn is_launched() -> bool {
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/one-sided.md")]
+struct OneSided;

@@ -1,4 +1,4 @@
-//! Frames through shared memory. All the lock-free code is here.
+//! Frames through shared memory, and the lock-free code that they need.
 //!
 //! A provider supplies the memory and the core drives it inline, because a call through the
 //! provider interface would cost about as much as a small message does.
