@@ -7,15 +7,43 @@ use matchwire_core::{
     setup::{Config, Directory, Setup, WaitMode},
 };
 use matchwire_shm::Shm;
+use matchwire_verbs::Verbs;
 
 use crate::{Endpoint, Error, ErrorKind, Group, Result, host::System, pmi::Pmi, settings::Values};
 
-type Opener = fn(&Admission, &Config) -> Result<Box<dyn Provider>>;
+struct Candidate {
+    name: &'static str,
+    /// Whether it listens on the network, which only a job of several nodes or the user asks for.
+    is_networked: bool,
+    open: fn(Admission, &Values) -> Result<Box<dyn Provider>>,
+}
 
 /// The providers, best first.
-const PROVIDERS: &[(&str, Opener)] = &[("shm", |admission, config| {
-    Ok(Box::new(Shm::open(admission.clone(), config.wait == WaitMode::Sleep)?))
-})];
+const PROVIDERS: &[Candidate] = &[
+    Candidate {
+        name: "shm",
+        is_networked: false,
+        open: |admission, values| {
+            let node = values.node.as_deref().unwrap_or_default();
+            Ok(Box::new(Shm::open(admission, node, values.config.wait == WaitMode::Sleep)?))
+        },
+    },
+    Candidate {
+        name: "verbs",
+        is_networked: true,
+        open: |admission, values| Ok(Box::new(Verbs::open(admission, values.verbs.clone())?)),
+    },
+];
+
+/// An endpoint's place in its job.
+struct Membership {
+    /// Random, and the same for all the ranks.
+    seed: [u8; 40],
+    rank: u32,
+    size: u32,
+    spans_nodes: bool,
+    directory: Option<Box<dyn Directory>>,
+}
 
 /// Opens an endpoint with [settings](crate::SETTINGS) that override those of the environment.
 ///
@@ -54,7 +82,11 @@ impl Builder {
         let values = self.values()?;
         let Some(mut pmi) = Pmi::join()? else { return self.alone(values) };
         let (seed, rank, size) = (pmi.agree_on(random()?)?, pmi.rank, pmi.size);
-        self.assemble(values, seed, rank, size, Some(Box::new(pmi)))
+        let spans_nodes = size > 1 && pmi.spans_nodes();
+        self.assemble(
+            values,
+            Membership { seed, rank, size, spans_nodes, directory: Some(Box::new(pmi)) },
+        )
     }
 
     /// Opens an endpoint that belongs to no job. It meets others that have the same
@@ -88,8 +120,9 @@ impl Builder {
         });
         let values = values?;
         match &values.provider {
-            Some(wanted) if PROVIDERS.iter().all(|(name, _)| name != wanted) => {
-                let names = PROVIDERS.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
+            Some(wanted) if PROVIDERS.iter().all(|provider| provider.name != wanted) => {
+                let names =
+                    PROVIDERS.iter().map(|provider| provider.name).collect::<Vec<_>>().join(", ");
                 let text = format_args!(
                     "the provider {wanted:?} is unavailable: MATCHWIRE_PROVIDER accepts auto or {names}"
                 );
@@ -100,28 +133,34 @@ impl Builder {
     }
 
     fn alone(self, values: Values) -> Result<(Endpoint, Group)> {
-        self.assemble(values, random()?, 0, 1, None)
+        self.assemble(
+            values,
+            Membership { seed: random()?, rank: 0, size: 1, spans_nodes: false, directory: None },
+        )
     }
 
-    /// `seed` is random, and the same for all the ranks of a job.
-    fn assemble(
-        self,
-        Values { config, provider }: Values,
-        seed: [u8; 40],
-        rank: u32,
-        size: u32,
-        directory: Option<Box<dyn Directory>>,
-    ) -> Result<(Endpoint, Group)> {
+    fn assemble(self, values: Values, membership: Membership) -> Result<(Endpoint, Group)> {
+        let Membership { seed, rank, size, spans_nodes, directory } = membership;
         let (job, secret) = seed.split_first_chunk().expect("the seed is longer than a job's id");
         let admission = Admission {
             id: EndpointId { job: u64::from_le_bytes(*job), rank },
             secret: self.secret.unwrap_or_else(|| Secret::new(secret)),
-            budget: Budget::new(config.unexpected_budget),
+            budget: Budget::new(values.config.unexpected_budget),
         };
-        let wanted =
-            PROVIDERS.iter().filter(|(name, _)| provider.as_ref().is_none_or(|only| only == name));
-        let providers = wanted.map(|(_, open)| open(&admission, &config)).collect::<Result<_>>()?;
-        let host = Box::new(System::default());
-        Endpoint::open(Setup { config, admission, size, directory, providers, host })
+        let (mut providers, mut unavailable) = (Vec::new(), Vec::new());
+        for Candidate { name, is_networked, open } in PROVIDERS {
+            match &values.provider {
+                Some(only) if only != name => {}
+                None if *is_networked && !spans_nodes && values.node.is_none() => {}
+                // The peers that would have needed it get the reason in their error.
+                None if *is_networked => match open(admission.clone(), &values) {
+                    Ok(provider) => providers.push(provider),
+                    Err(error) => unavailable.push(error),
+                },
+                _ => providers.push(open(admission.clone(), &values)?),
+            }
+        }
+        let (config, host) = (values.config, Box::new(System::default()));
+        Endpoint::open(Setup { config, admission, size, directory, providers, unavailable, host })
     }
 }

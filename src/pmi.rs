@@ -163,6 +163,16 @@ impl Pmi {
         self.ask("barrier_in", "barrier_out").map(drop)
     }
 
+    /// Whether the launcher's map has a node besides the first, or it has no map. Each block of the
+    /// map is `(first node, nodes, ranks on each)`.
+    pub(crate) fn spans_nodes(&mut self) -> bool {
+        let reply =
+            self.ask(&format!("get kvsname={} key=PMI_process_mapping", self.store), "get_result");
+        let map = reply.as_ref().ok().and_then(|reply| reply.field("value")).unwrap_or_default();
+        let blocks: Vec<_> = map.split('(').skip(2).collect();
+        blocks.is_empty() || blocks.iter().any(|block| !block.starts_with("0,1,"))
+    }
+
     /// What rank 0 proposed.
     pub(crate) fn agree_on<const N: usize>(&mut self, proposal: [u8; N]) -> Result<[u8; N]> {
         if self.rank == 0 {

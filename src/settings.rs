@@ -1,6 +1,6 @@
 //! The one table of settings, and how their values are read.
 
-use std::{ffi::OsString, fmt, time::Duration};
+use std::{ffi::OsString, fmt, num::NonZeroU8, str::FromStr, time::Duration};
 
 use matchwire_core::setup::{Config, WaitMode};
 
@@ -14,6 +14,8 @@ pub(crate) struct Values {
     pub(crate) config: Config,
     /// `None` leaves the choice to the library.
     pub(crate) provider: Option<String>,
+    pub(crate) node: Option<String>,
+    pub(crate) verbs: matchwire_verbs::Options,
 }
 
 /// One row of [`SETTINGS`].
@@ -35,7 +37,7 @@ pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "provider",
         default: "auto",
-        accepts: "auto, or the name of a provider: shm",
+        accepts: "auto, or the name of a provider: shm or verbs",
         meaning: "The only provider to use. One that is unavailable is an error.",
         apply: |values, text| {
             values.provider = Some(text.to_lowercase()).filter(|name| name != "auto");
@@ -103,6 +105,68 @@ pub const SETTINGS: &[Setting] = &[
         meaning: "How long a dropped endpoint waits for its open sends.",
         apply: |values, text| time(text).map(|time| values.config.linger = time),
     },
+    Setting {
+        name: "node",
+        default: "auto",
+        accepts: "auto, or any name",
+        meaning: "The node that this rank plays. Ranks on one machine with different names do not share memory.",
+        apply: |values, text| or_auto(text).map(|name| values.node = name),
+    },
+    Setting {
+        name: "device",
+        default: "auto",
+        accepts: "auto, or an RDMA device's name, such as mlx5_0",
+        meaning: "The RDMA device to use.",
+        apply: |values, text| or_auto(text).map(|name| values.verbs.device = name),
+    },
+    Setting {
+        name: "port",
+        default: "auto",
+        accepts: "auto, or a port's number, from 1",
+        meaning: "The port of that device.",
+        apply: |values, text| {
+            or_auto::<NonZeroU8>(text).map(|port| values.verbs.port = port.map(NonZeroU8::get))
+        },
+    },
+    Setting {
+        name: "address",
+        default: "auto",
+        accepts: "auto, or an IPv4 or IPv6 address of this machine",
+        meaning: "The address to listen on and connect from, which decides the device, port and GID.",
+        apply: |values, text| {
+            or_auto(text.trim_matches(['[', ']'])).map(|address| values.verbs.address = address)
+        },
+    },
+    Setting {
+        name: "traffic_class",
+        default: "0",
+        accepts: "a number from 0 to 255",
+        meaning: "The type of service of RDMA packets: the DSCP times 4, plus the ECN bits.",
+        apply: |values, text| text.parse().ok().map(|class| values.verbs.traffic_class = class),
+    },
+    Setting {
+        name: "verbs_inline",
+        default: "256",
+        accepts: "a size from 0 to 4k",
+        meaning: "The longest send that is copied into its work request, if the device allows as much.",
+        apply: |values, text| size(text).filter(|&n| n <= 4096).map(|n| values.verbs.inline = n),
+    },
+    Setting {
+        name: "verbs_depth",
+        default: "64",
+        accepts: "a number from 4 to 4096",
+        meaning: "The length of each connection's send queue, and the most frames that it has in flight.",
+        apply: |values, text| {
+            size(text).filter(|n| (4..=4096).contains(n)).map(|n| values.verbs.depth = n)
+        },
+    },
+    Setting {
+        name: "verbs_srq",
+        default: "yes",
+        accepts: "yes or no",
+        meaning: "Whether connections share a receive queue, where the device has one.",
+        apply: |values, text| switch(text).map(|on| values.verbs.uses_srq = on),
+    },
 ];
 
 /// Reads a number of bytes as the settings do: `4096`, `64k`, `64 KB`, `1.5 MiB`. Every unit is a
@@ -119,6 +183,22 @@ fn size(text: &str) -> Option<usize> {
     let is_ambiguous =
         text.contains('.') && text.trim_end_matches(['b', 'B']).trim().parse::<f64>().is_ok();
     isize::try_from(bytes).ok().filter(|_| !is_ambiguous).map(|bytes| bytes as usize)
+}
+
+fn or_auto<T: FromStr>(text: &str) -> Option<Option<T>> {
+    if text.eq_ignore_ascii_case("auto") {
+        Some(None)
+    } else {
+        text.parse().ok().filter(|_| !text.is_empty()).map(Some)
+    }
+}
+
+fn switch(text: &str) -> Option<bool> {
+    match &*text.to_lowercase() {
+        "yes" | "y" | "true" | "on" | "1" => Some(true),
+        "no" | "n" | "false" | "off" | "0" => Some(false),
+        _ => None,
+    }
 }
 
 fn time(text: &str) -> Option<Duration> {

@@ -3,8 +3,12 @@
 
 use std::{fmt, os::fd::BorrowedFd, ptr::NonNull, sync::Arc};
 
-use crate::lane::{Hub, Lane};
+use crate::{
+    Result, Rights,
+    lane::{Hub, Lane},
+};
 pub use crate::{
+    alarm::Alarm,
     memory::{Arena, Bytes, Mapping, SharedFile},
     protocol::{Budget, Grant},
 };
@@ -82,8 +86,49 @@ impl Region {
 pub struct Limits {
     /// The longest frame that `reserve` can give. Lanes have limits of their own.
     pub frame: usize,
-    /// The longest `read`, or 0 if the provider has none.
-    pub read: usize,
+    /// The longest `transfer`, or 0 if the provider has none.
+    pub transfer: usize,
+    /// The most pieces of registered memory in one `transfer`.
+    pub gather: usize,
+    /// Whether it opens windows, and writes as well as reads.
+    pub has_windows: bool,
+    /// Whether it does atomics.
+    pub has_atomics: bool,
+}
+
+/// What a transfer does at the peer. An atomic is on an aligned 64-bit word, and fetches it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Work {
+    Read,
+    Write,
+    Add(u64),
+    /// The value expected, and the new one.
+    CompareSwap(u64, u64),
+}
+
+/// This side of a transfer.
+pub enum Local<'a> {
+    /// Pieces of an arena that has been exposed.
+    Registered(&'a Arc<Arena>, &'a [Bytes]),
+    /// This many bytes of the provider's own, at most a frame's. A write has the function fill them.
+    Staged(usize, &'a mut dyn FnMut(Bytes)),
+}
+
+/// The core's name for a transfer whose end it wants to hear of.
+#[derive(Clone, Copy, Debug)]
+pub struct Token {
+    pub(crate) purpose: Purpose,
+    pub(crate) id: u64,
+    pub(crate) offset: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Receive,
+    Access,
+    Fence,
+    Record,
 }
 
 /// A connection that is ready for frames.
@@ -110,8 +155,10 @@ pub enum Event {
     Frame(LinkId, Bytes),
     /// The answer to a pending `map` has come.
     Mapped(LinkId),
-    /// The `read` with this token has ended. Reads end in any order; one that fails loses its link.
-    Read(LinkId, u64),
+    /// A transfer has ended, with the bytes that it fetched if it was staged. They stay readable until
+    /// the next `poll`. A provider with windows ends a link's transfers in order. One that fails loses
+    /// its link.
+    Done(LinkId, Token, Option<Bytes>),
     /// The link has ended for this reason, after all of its frames. The peer will never again write
     /// to this process's memory.
     Lost(LinkId, String),
@@ -128,7 +175,7 @@ pub enum Mapped<'a> {
     No,
 }
 
-/// A means of moving frames and bytes. No method blocks.
+/// A means of moving frames and bytes. No method waits for a peer.
 ///
 /// # Safety
 ///
@@ -150,7 +197,8 @@ pub unsafe trait Provider: Send {
     /// Starts to connect. `Connected` or `Unreachable` follows, or is already on its way.
     fn connect(&mut self, peer: EndpointId, address: &[u8]);
 
-    /// Ends a link; called once for each. No `read` of it touches local memory afterwards.
+    /// Ends a link; called once for each. No transfer on it, from either side, touches local memory
+    /// afterwards.
     fn disconnect(&mut self, link: LinkId);
 
     /// The next piece of news.
@@ -171,7 +219,7 @@ pub unsafe trait Provider: Send {
     fn commit(&mut self, _link: LinkId, _len: usize) {}
 
     /// Whether every committed frame would arrive even if this process ended now.
-    fn is_flushed(&self) -> bool {
+    fn is_flushed(&mut self) -> bool {
         true
     }
 
@@ -183,13 +231,45 @@ pub unsafe trait Provider: Send {
         Mapped::No
     }
 
-    /// Starts to fill `into` from the peer's memory, or returns false if it cannot now.
+    /// Starts a transfer, in order with the link's frames, or returns false if it cannot now.
     ///
     /// # Safety
     ///
-    /// `into` must stay writable, and unused, until [`Event::Read`] or `disconnect`.
-    unsafe fn read(&mut self, _link: LinkId, _from: Region, _into: Bytes, _token: u64) -> bool {
+    /// Registered pieces must stay valid until it has ended, or until `disconnect`.
+    unsafe fn transfer(
+        &mut self,
+        _link: LinkId,
+        _work: Work,
+        _remote: Region,
+        _local: Local<'_>,
+        _token: Option<Token>,
+    ) -> bool {
         false
+    }
+
+    /// Lets peers' devices at some bytes, and tells how they name the first.
+    ///
+    /// # Safety
+    ///
+    /// The bytes must stay valid, and be open to change at any time, until `close_window`.
+    unsafe fn open_window(&mut self, _bytes: Bytes, _rights: Rights) -> Result<Region> {
+        unreachable!("the provider has no windows")
+    }
+
+    /// No device touches the window's bytes afterwards.
+    fn close_window(&mut self, _window: Region) {}
+
+    /// Does an atomic on a word in one of this endpoint's own windows, and waits for its old value.
+    fn update_own(&mut self, _work: Work, _word: Region) -> Result<u64> {
+        unreachable!("the provider has no atomics")
+    }
+
+    /// While this is on, frames and transfers may be held back to be posted together.
+    fn batch(&mut self, _on: bool) {}
+
+    /// Running totals of what it has done, by name.
+    fn statistics(&self) -> Vec<(&'static str, u64)> {
+        Vec::new()
     }
 
     /// Prepares for sleep, so that news after the next `poll` makes `descriptor` readable.
@@ -207,7 +287,7 @@ pub unsafe trait Provider: Send {
 }
 
 /// `N` unguessable bytes.
-pub fn random<const N: usize>() -> crate::Result<[u8; N]> {
+pub fn random<const N: usize>() -> Result<[u8; N]> {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes).map_err(|cause| crate::Error::system("get random bytes", cause))?;
     Ok(bytes)

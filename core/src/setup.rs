@@ -68,6 +68,8 @@ pub struct Setup {
     pub directory: Option<Box<dyn Directory>>,
     /// Its providers, best first.
     pub providers: Vec<Box<dyn Provider>>,
+    /// Why other providers could not be opened.
+    pub unavailable: Vec<crate::Error>,
     /// The outside world.
     pub host: Box<dyn Host>,
 }

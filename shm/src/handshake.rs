@@ -11,12 +11,12 @@ use std::{
 use matchwire_core::{
     Error,
     lane::{self, HOME_BYTES, Lane, PAIR_BYTES, Side, Wiring},
-    provider::{Connection, EndpointId, Grant, LinkId, Mapping, SharedFile, random},
+    provider::{Alarm, Connection, EndpointId, Grant, LinkId, Mapping, SharedFile, random},
 };
 use rustix::io::Errno;
 
 use crate::{
-    home::{Alarm, Home},
+    home::Home,
     packet::{Greeting, Packet},
     socket::Socket,
 };

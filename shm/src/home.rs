@@ -1,45 +1,17 @@
 //! What an endpoint's two threads share, and what it hands to every peer.
 
 use std::{
-    io,
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    os::fd::OwnedFd,
     sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
 };
 
 use hashbrown::HashMap;
 use matchwire_core::{
-    Error, Result,
+    Result,
     lane::{Doorbell, Graves, HOME_BYTES, Hub, NEWS, bell_of},
-    provider::{Admission, Arena, LinkId, Mapping, SharedFile},
+    provider::{Admission, Alarm, Arena, LinkId, Mapping, SharedFile},
 };
-use rustix::{
-    event::{EventfdFlags, eventfd},
-    thread::{MembarrierCommand, membarrier},
-};
-
-/// An eventfd, which stays readable from `raise` until `clear`.
-pub(crate) struct Alarm(pub(crate) OwnedFd);
-
-impl Alarm {
-    fn new() -> io::Result<Self> {
-        Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
-    }
-
-    /// It can fail only when it is raised already.
-    pub(crate) fn raise(&self) {
-        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
-    }
-
-    pub(crate) fn clear(&self) {
-        let _ = rustix::io::read(&self.0, &mut [0; 8]);
-    }
-}
-
-impl AsFd for Alarm {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
+use rustix::thread::{MembarrierCommand, membarrier};
 
 pub(crate) struct Home {
     pub(crate) admission: Admission,
@@ -64,13 +36,12 @@ impl Home {
     /// before the control thread is started.
     pub(crate) fn create(admission: Admission, sleeps_often: bool) -> Result<Self> {
         let SharedFile { file, mapping } = SharedFile::create("matchwire-home", HOME_BYTES)?;
-        let alarm = || Alarm::new().map_err(|cause| Error::system("create an eventfd", cause));
         Ok(Self {
             admission,
             file,
             mapping: Arc::new(mapping),
-            alarm: alarm()?,
-            control: alarm()?,
+            alarm: Alarm::new()?,
+            control: Alarm::new()?,
             has_barrier: !sleeps_often
                 && membarrier(MembarrierCommand::RegisterGlobalExpedited).is_ok()
                 && heavy_barrier(),

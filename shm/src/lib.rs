@@ -52,10 +52,12 @@ pub struct Shm {
 }
 
 impl Shm {
-    /// Starts to accept connections. An endpoint that `sleeps_often` has its peers use a fence for
+    /// Starts to accept connections from endpoints with the same `node` on this machine.
+    ///
+    /// An endpoint that `sleeps_often` has its peers use a fence for
     /// each frame, which spares it a heavy barrier for each sleep.
-    pub fn open(admission: Admission, sleeps_often: bool) -> Result<Self> {
-        let (home, name) = (Arc::new(Home::create(admission, sleeps_often)?), Name::new()?);
+    pub fn open(admission: Admission, node: &str, sleeps_often: bool) -> Result<Self> {
+        let (home, name) = (Arc::new(Home::create(admission, sleeps_often)?), Name::new(node)?);
         let ((commands, inbox), (outbox, news)) = (mpsc::channel(), mpsc::channel());
         let thread = control::spawn(home.clone(), &name, inbox, outbox)
             .map_err(|cause| Error::system("start the shared-memory provider", cause))?;

@@ -33,11 +33,11 @@ pub(crate) struct Name {
 }
 
 impl Name {
-    pub(crate) fn new() -> matchwire_core::Result<Self> {
+    pub(crate) fn new(node: &str) -> matchwire_core::Result<Self> {
         let mut machine = blake3::Hasher::new();
         machine.update(&std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default());
         let network = rustix::fs::stat("/proc/self/ns/net").map_or(0, |namespace| namespace.st_ino);
-        machine.update(&network.to_le_bytes());
+        machine.update(&network.to_le_bytes()).update(node.as_bytes());
         let mut name = Self { machine: [0; _], socket: random()? };
         machine.finalize_xof().fill(&mut name.machine);
         Ok(name)

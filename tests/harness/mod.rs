@@ -4,11 +4,12 @@ pub mod allocations;
 pub mod network;
 pub mod processes;
 mod rank;
+pub mod rdma;
 pub mod simulation;
 
 use std::time::Duration;
 
-use matchwire::{ErrorKind, Result, SegmentRange};
+use matchwire::{ErrorKind, Key, Result, SegmentRange};
 pub use rank::Rank;
 
 /// Longer than any step of a healthy test takes on a busy machine.
@@ -33,6 +34,12 @@ macro_rules! on_every_provider {
             }
 
             #[test]
+            fn verbs() {
+                let job = $job.set("provider", "verbs");
+                crate::harness::rdma::run(concat!(module_path!(), "::verbs"), job, $body);
+            }
+
+            #[test]
             fn simulated() {
                 crate::harness::simulation::run_seeds(&$job, $body);
             }
@@ -51,6 +58,20 @@ macro_rules! on_every_path {
             in_processes! { $($body: $job.set("provider", "shm").set("one_sided", "emulated"),)* }
         }
     };
+}
+
+/// Makes each listed function a test that needs an RDMA device.
+macro_rules! on_verbs {
+    ($($body:ident: $job:expr,)*) => {$(
+        mod $body {
+            use super::*;
+
+            #[test]
+            fn verbs() {
+                crate::harness::rdma::run(concat!(module_path!(), "::verbs"), $job, $body);
+            }
+        }
+    )*};
 }
 
 /// Makes each listed function a test in real processes.
@@ -150,4 +171,13 @@ pub fn pattern(len: usize, mark: u64) -> Vec<u8> {
 #[track_caller]
 pub fn kind_of<T: std::fmt::Debug>(result: Result<T>) -> ErrorKind {
     result.unwrap_err().kind()
+}
+
+/// A key with one of its words changed, and a checksum to suit.
+pub fn forge(key: &[u8], word: usize, change: impl Fn(u64) -> u64) -> Key {
+    let (mut bytes, at) = (key[..key.len() - 8].to_vec(), 1 + 8 * word);
+    let value = change(u64::from_le_bytes(bytes[at..at + 8].try_into().unwrap()));
+    bytes[at..at + 8].copy_from_slice(&value.to_le_bytes());
+    bytes.extend_from_slice(&blake3::hash(&bytes).as_bytes()[..8]);
+    Key::from_bytes(&bytes).unwrap()
 }

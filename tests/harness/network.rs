@@ -9,8 +9,8 @@ use std::{
 
 use fastrand::Rng;
 use matchwire_core::provider::{
-    Admission, Arena, Bytes, Connection, EndpointId, Event, Limits, LinkId, MIN_FRAME, Provider,
-    Region,
+    Admission, Arena, Bytes, Connection, EndpointId, Event, Limits, LinkId, Local, MIN_FRAME,
+    Provider, Region, Token, Work,
 };
 
 use super::simulation::Seat;
@@ -33,8 +33,9 @@ struct Read {
     due: Duration,
     peer: usize,
     from: Region,
+    /// Null if it is staged.
     into: Bytes,
-    token: u64,
+    token: Token,
 }
 
 /// One rank's view of its link with another. The link's id is the other's rank.
@@ -69,7 +70,9 @@ impl Network {
         Self {
             limits: Limits {
                 frame: pick(&[MIN_FRAME, 1000, 8192, 65536]),
-                read: pick(&[0, 500, 4096, 1 << 30]),
+                transfer: pick(&[0, 500, 4096, 1 << 30]),
+                gather: 1,
+                ..Limits::default()
             },
             depth: pick(&[1, 3, 16, 1024]),
             longest_delay: pick(&[0, 2_000, 20_000]) as u64,
@@ -151,7 +154,7 @@ impl Network {
     }
 
     /// A read takes its bytes at the last moment, when a sender that reused them would be caught.
-    fn finish_read(&mut self, me: usize) -> Option<Event> {
+    fn finish_read(&mut self, me: usize, staging: &mut Vec<u8>) -> Option<Event> {
         let reads = &mut self.reads[me];
         let read = reads.swap_remove(reads.iter().position(|read| read.due <= self.now)?);
         let arena = self.arenas.get(&read.from.key).and_then(Weak::upgrade);
@@ -161,16 +164,19 @@ impl Network {
             self.break_link(me, read.peer, "a read failed");
             return None;
         };
+        *staging = vec![0; if read.into.ptr.is_null() { source.len } else { 0 }];
+        let staged =
+            read.into.ptr.is_null().then(|| Bytes { ptr: staging.as_mut_ptr(), len: source.len });
         // SAFETY: the source is inside a live arena, and the core vouched for the sink.
-        unsafe { read.into.ptr.copy_from(source.ptr, source.len) };
-        Some(Event::Read(LinkId(read.peer as u32), read.token))
+        unsafe { staged.unwrap_or(read.into).ptr.copy_from(source.ptr, source.len) };
+        Some(Event::Done(LinkId(read.peer as u32), read.token, staged))
     }
 
     fn damage(&mut self, frame: &mut Vec<u8>) {
         let at = self.rng.usize(..frame.len().min(56));
         match self.rng.u8(..5) {
             0 => frame.truncate(at),
-            1 => frame[2] = self.rng.u8(..18),
+            1 => frame[2] = self.rng.u8(..21),
             2 => frame[at] ^= 1 << self.rng.u8(..8),
             3 => frame.iter_mut().skip(at & !7).take(8).for_each(|byte| *byte = 0xff),
             _ => frame.extend([0; 9]),
@@ -216,7 +222,7 @@ unsafe impl Provider for Port {
     fn poll(&mut self) -> Option<Event> {
         self.seat.maybe_switch();
         let (mut network, me) = (self.seat.network(), self.seat.rank);
-        if let Some(event) = network.finish_read(me) {
+        if let Some(event) = network.finish_read(me, &mut self.incoming) {
             return Some(event);
         }
         let (ranks, now) = (network.ends.len(), network.now);
@@ -261,9 +267,23 @@ unsafe impl Provider for Port {
         Some(Region { key: arena.id(), at: 0 })
     }
 
-    unsafe fn read(&mut self, link: LinkId, from: Region, into: Bytes, token: u64) -> bool {
+    unsafe fn transfer(
+        &mut self,
+        link: LinkId,
+        work: Work,
+        from: Region,
+        local: Local<'_>,
+        token: Option<Token>,
+    ) -> bool {
+        let (into, token) = match (work, local) {
+            (Work::Read, Local::Registered(_, &[piece])) => (piece, token.unwrap()),
+            (Work::Read, Local::Staged(len, _)) => {
+                (Bytes { ptr: std::ptr::null_mut(), len }, token.unwrap())
+            }
+            _ => panic!("it is beyond the provider's limits"),
+        };
         let (mut network, me, peer) = (self.seat.network(), self.seat.rank, link.0 as usize);
-        assert!(into.len <= network.limits.read);
+        assert!(into.len <= network.limits.transfer);
         let (due, has_room) = (network.later(), network.reads[me].len() < network.depth);
         if has_room && !network.ends[me][peer].is_broken {
             network.reads[me].push(Read { due, peer, from, into, token });

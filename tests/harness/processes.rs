@@ -104,7 +104,7 @@ pub fn run(path: &str, job: Job, body: fn(Rank)) {
         body(Rank::new(
             job.builder(rank).init().unwrap(),
             Box::new(Flags(directory.clone().into())),
-            None,
+            0,
         ));
         return Flags(directory.into()).raise(&format!("passed-{rank}"));
     }

@@ -15,7 +15,6 @@ pub struct Rank {
     /// The next rank, round the ring.
     pub other: Peer,
     pub stage: Box<dyn Backstage>,
-    pub is_simulated: bool,
     /// The same on every rank.
     pub seed: u64,
 }
@@ -24,18 +23,10 @@ impl Rank {
     pub(super) fn new(
         (ep, world): (Endpoint, Group),
         stage: Box<dyn Backstage>,
-        seed: Option<u64>,
+        seed: u64,
     ) -> Self {
         let (rank, other) = (world.rank(), world.peer((world.rank() + 1) % world.size()));
-        Self {
-            ep,
-            world,
-            rank,
-            other,
-            stage,
-            is_simulated: seed.is_some(),
-            seed: seed.unwrap_or(0),
-        }
+        Self { ep, world, rank, other, stage, seed }
     }
 
     /// When it returns, every message posted before it has arrived.
@@ -65,6 +56,14 @@ impl Rank {
             self.nap();
         }
         panic!("{flag} was never raised");
+    }
+
+    /// Whether it is on shared memory, and not a simulated or perhaps emulated network.
+    pub fn is_fast(&mut self) -> bool {
+        self.barrier();
+        let provider = self.ep.provider(self.other);
+        self.barrier();
+        provider == Some("shm")
     }
 
     /// Makes progress for a millisecond.

@@ -159,9 +159,16 @@ pub fn run(job: &Job, seed: u64, fault: Option<Fault>, body: fn(Rank)) -> u64 {
             let seat = Seat { world, rank, yielder };
             let port = Port { seat: seat.clone(), outgoing: vec![], incoming: vec![] };
             let (directory, host) = (Some(Box::new(seat.clone()) as _), Box::new(seat.clone()));
-            let setup =
-                Setup { config, admission, size, directory, providers: vec![Box::new(port)], host };
-            let rank = Rank::new(Endpoint::open(setup).unwrap(), Box::new(seat), Some(seed));
+            let setup = Setup {
+                config,
+                admission,
+                size,
+                directory,
+                providers: vec![Box::new(port)],
+                unavailable: vec![],
+                host,
+            };
+            let rank = Rank::new(Endpoint::open(setup).unwrap(), Box::new(seat), seed);
             match catch_unwind(AssertUnwindSafe(|| body(rank))) {
                 Ok(()) => !is_victim,
                 Err(panic) => is_victim && panic.is::<Died>(),

@@ -111,7 +111,7 @@ fn behind_the_lock(r: &mut Rank, signal: Signal) -> Option<matchwire::Result<u64
     r.stage.await_flag("stopped");
     let id = r.ep.post(Op::fetch_op(remote.at(0), Reduce::Sum, 1u64 << 8)).unwrap();
     assert_eq!(kind_of(r.ep.wait_timeout(id, SOON)), ErrorKind::TimedOut);
-    if !remote.needs_progress() {
+    if !remote.needs_progress(matchwire::Rights::ALL) {
         assert_eq!(
             kind_of(r.ep.run_timeout(Op::swap(remote.at(8), 0u64), Duration::ZERO).0),
             ErrorKind::TimedOut

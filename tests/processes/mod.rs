@@ -2,5 +2,6 @@
 
 mod interrupted;
 mod machine;
+mod rdma;
 mod steady;
 mod strangers;

@@ -1,7 +1,7 @@
 //! The one-sided tests: the leader works on the other rank's segment, one operation at a time.
 
 use anyhow::{Result, ensure};
-use matchwire::{Key, Layout, Match, Op, Reduce, Remote, Rights, Sharing};
+use matchwire::{Atomics, Key, Layout, Match, Op, Reduce, Remote, Rights, Sharing};
 
 use super::{Case, Test, memory::Piece, pair::Pair, timing::Timing, verify};
 
@@ -27,7 +27,13 @@ pub(super) fn run(
     piece: Option<&mut impl Piece>,
 ) -> Result<Timing> {
     let Some(piece) = piece else {
-        let segment = pair.ep.alloc_segment(2 * case.arg, Sharing::new())?;
+        // The segment declares what the test does with it, as a program would.
+        let atomics = if case.test == Test::FetchAdd && case.arg == 8 {
+            Atomics::AddAndCompare
+        } else {
+            Atomics::All
+        };
+        let segment = pair.ep.alloc_segment(2 * case.arg, Sharing::new().atomics(atomics))?;
         let key = pair.ep.grant(&segment, .., Rights::ALL)?;
         pair.ep.send(pair.other, KEY_TAG, key.to_bytes())?;
         // It makes progress while it waits for the end of each batch.
@@ -46,7 +52,9 @@ pub(super) fn run(
         _ => accumulate(pair, remote, piece),
     }?;
     pair.ep.detach(remote)?;
-    Ok(Timing { is_emulated: remote.needs_progress(), ..timing })
+    let kind =
+        if matches!(case.test, Test::Put | Test::Get) { Rights::WRITE } else { Rights::ATOMIC };
+    Ok(Timing { is_emulated: remote.needs_progress(kind), ..timing })
 }
 
 fn there_and_back(pair: &mut Pair<'_>, remote: Remote, piece: &mut impl Piece) -> Result<Timing> {

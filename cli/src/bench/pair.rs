@@ -29,6 +29,8 @@ pub(super) struct Measured {
     pub(super) window: usize,
     pub(super) batches: usize,
     pub(super) is_emulated: bool,
+    /// The providers' totals, for each message or operation of this rank.
+    pub(super) statistics: Vec<(&'static str, f64)>,
 }
 
 pub(super) struct Pair<'a> {
@@ -84,7 +86,8 @@ impl<'a> Pair<'a> {
             (true, false) => (0, window),
             (false, _) => (usize::from(needed(2) <= u128::from(available / 4 * 3)), 1),
         };
-        let Timing { seconds_per_step: seconds, batches, is_emulated } = match case.memory {
+        let before = self.ep.statistics();
+        let Timing { seconds_per_step: seconds, batches, steps, is_emulated } = match case.memory {
             Memory::Heap => {
                 let (mut first, mut second) = (Vec::new(), Vec::new());
                 let outgoing = memory::on_heap(&mut first, outgoing, len)?;
@@ -102,7 +105,11 @@ impl<'a> Pair<'a> {
             test if test.is_one_sided() => (seconds * 1e9, "ns"),
             _ => (seconds / 2.0 * 1e9, "ns"),
         };
-        Ok(Measured { value, unit, window, batches, is_emulated })
+        let totals = self.ep.statistics().into_iter().zip(before);
+        let statistics = totals.map(|((name, after), (_, before))| {
+            (name, (after - before) as f64 / (steps * window as u64) as f64)
+        });
+        Ok(Measured { value, unit, window, batches, is_emulated, statistics: statistics.collect() })
     }
 
     fn run<P: Piece>(

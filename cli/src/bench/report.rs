@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use clap::ValueEnum;
-use serde_json::json;
+use serde_json::{Map, json};
 
 use super::{Case, Options, pair::Measured};
 
@@ -38,17 +38,21 @@ impl Report {
         provider: &str,
         measured: &Measured,
     ) -> io::Result<()> {
-        let Measured { value, unit, window, batches, is_emulated } = *measured;
+        let Measured { value, unit, window, batches, is_emulated, .. } = *measured;
         let (test, memory, mut out) = (name(case.test), name(case.memory), io::stdout().lock());
         // Two decimals, or three significant digits if that is more.
         let decimals = (2.0 - value.log10().floor()).clamp(2.0, 9.0) as usize;
         if self.json {
             let scale = 10f64.powi(decimals as i32);
+            let each = measured
+                .statistics
+                .iter()
+                .map(|&(name, each)| (name.to_owned(), json!((each * 1e3).round() / 1e3)));
             let line = json!({
                 "test": test, "arg": case.arg, "ranks": self.ranks,
                 "value": (value * scale).round() / scale, "unit": unit,
                 "provider": provider, "memory": memory, "verified": self.verified,
-                "emulated": is_emulated, "window": window, "batches": batches, "format": FORMAT,
+                "emulated": is_emulated, "window": window, "batches": batches, "per_operation": Map::from_iter(each), "format": FORMAT,
             });
             return writeln!(out, "{line}");
         }

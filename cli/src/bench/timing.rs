@@ -11,6 +11,8 @@ const FEWEST_BATCHES: usize = 3;
 pub(super) struct Timing {
     pub(super) seconds_per_step: f64,
     pub(super) batches: usize,
+    /// All that were run, timed or not.
+    pub(super) steps: u64,
     /// Whether the steps were one-sided operations that went by messages.
     pub(super) is_emulated: bool,
 }
@@ -27,5 +29,10 @@ pub(super) fn measure(mut timed: impl FnMut(u64) -> Result<f64>) -> Result<Timin
     let batches = ((TOTAL_SECONDS / seconds) as usize).clamp(FEWEST_BATCHES, BATCHES);
     let mut times = (0..batches).map(|_| timed(steps)).collect::<Result<Vec<_>>>()?;
     times.sort_by(f64::total_cmp);
-    Ok(Timing { seconds_per_step: times[batches / 2] / steps as f64, batches, is_emulated: false })
+    Ok(Timing {
+        seconds_per_step: times[batches / 2] / steps as f64,
+        batches,
+        steps: (2 + batches as u64) * steps,
+        is_emulated: false,
+    })
 }

@@ -124,6 +124,11 @@ impl Endpoint {
         Some(e.net.providers[route.provider].name())
     }
 
+    /// Running totals that the providers keep, by name, such as the work requests posted to a device.
+    pub fn statistics(&self) -> Vec<(&'static str, u64)> {
+        self.engine.net.providers.iter().flat_map(|provider| provider.statistics()).collect()
+    }
+
     /// Allocates `len` zeroed bytes of registered memory, aligned to 64 bytes, or to 4096 if there
     /// are that many.
     pub fn alloc(&mut self, len: usize) -> Result<Buf> {

@@ -38,8 +38,8 @@ impl Endpoint {
         segment.map_err(|error| Refused { op: buf, error })
     }
 
-    /// Makes a segment of memory that this library did not allocate. Peers cannot map it, so their
-    /// accesses [need this endpoint's progress](Remote::needs_progress).
+    /// Makes a segment of memory that this library did not allocate. Peers cannot map it, so unless
+    /// a device does them, their accesses [need this endpoint's progress](Remote::needs_progress).
     ///
     /// # Safety
     ///

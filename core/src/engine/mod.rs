@@ -64,7 +64,7 @@ unsafe impl Send for Engine {}
 
 impl Engine {
     pub(crate) fn new(setup: Setup) -> Result<Self> {
-        let Setup { config, admission, size, directory, providers, host } = setup;
+        let Setup { config, admission, size, directory, providers, unavailable, host } = setup;
         // Random, so that a handle from another endpoint is refused instead of being misread.
         let stamp = u32::from_le_bytes(random()?) >> 1;
         let waker = providers.iter().find_map(|provider| provider.waker());
@@ -73,13 +73,13 @@ impl Engine {
             posted: Posted::default(),
             inbox: Inbox::new(admission.budget),
             peers: Peers::new(admission.id, size, stamp),
-            net: Net::new(providers),
+            net: Net::new(providers, unavailable),
             heap: Heap::default(),
             rma: Rma::default(),
             deferred: hashbrown::HashMap::new(),
             orphans: Arc::new(Orphans::new(waker)),
             local_ops: Vec::new(),
-            pace: wait::Pace::new(config.wait),
+            pace: wait::Pace::new(config.wait, &*host),
             ticks: 0,
             closing: false,
             config,

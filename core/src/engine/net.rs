@@ -2,7 +2,7 @@
 
 use super::{Link, Route};
 use crate::{
-    Peer,
+    Error, Peer,
     lane::{Hub, Room},
     memory::Bytes,
     protocol::Header,
@@ -19,13 +19,18 @@ pub(crate) struct Net {
     pub(crate) polls: bool,
     /// The provider whose hub this is.
     pub(crate) with_lanes: Option<usize>,
+    /// The provider that opens windows on segments.
+    pub(crate) with_windows: Option<usize>,
+    /// How many times that one has been found to have no news.
+    pub(crate) lulls: u64,
+    pub(crate) unavailable: Vec<Error>,
     pub(crate) providers: Vec<Box<dyn Provider>>,
     /// For each provider, the peer behind each of its links, or the null peer.
     pub(crate) routes: Vec<Vec<Peer>>,
 }
 
 impl Net {
-    pub(super) fn new(mut providers: Vec<Box<dyn Provider>>) -> Self {
+    pub(super) fn new(mut providers: Vec<Box<dyn Provider>>, unavailable: Vec<Error>) -> Self {
         let mut hubs = providers.iter_mut().enumerate();
         let (with_lanes, hub) = hubs.find_map(|(at, provider)| Some((at, provider.hub()?))).unzip();
         Self {
@@ -34,6 +39,9 @@ impl Net {
             backlog: Vec::new(),
             polls: providers.len() > usize::from(with_lanes.is_some()),
             with_lanes,
+            with_windows: providers.iter().position(|provider| provider.limits().has_windows),
+            lulls: 0,
+            unavailable,
             routes: vec![Vec::new(); providers.len()],
             providers,
         }

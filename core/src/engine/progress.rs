@@ -5,7 +5,8 @@ use crate::{
     Peer,
     lane::{self, NEWS},
     protocol::{arrival, cancel, connection, rendezvous, transmit, trigger},
-    provider::Event,
+    provider::{Event, Purpose},
+    rma::native,
 };
 
 /// The most events that one pass takes from a provider, so that a flood cannot starve the rest.
@@ -90,7 +91,10 @@ fn answer_doorbell(e: &mut Engine) -> bool {
 
 fn take_events(e: &mut Engine, provider: usize) -> usize {
     for count in 0..EVENTS {
-        let Some(event) = e.net.providers[provider].poll() else { return count };
+        let Some(event) = e.net.providers[provider].poll() else {
+            e.net.lulls += u64::from(e.net.with_windows == Some(provider));
+            return count;
+        };
         let on = |link| e.net.peer_on(provider, link);
         match event {
             Event::Connected(made) => connection::established(e, provider, *made),
@@ -101,8 +105,12 @@ fn take_events(e: &mut Engine, provider: usize) -> usize {
             Event::Mapped(link) => {
                 on(link).into_iter().for_each(|peer| rendezvous::mapped(e, peer))
             }
-            Event::Read(link, token) => {
-                on(link).into_iter().for_each(|peer| rendezvous::read_ended(e, peer, token));
+            Event::Done(link, token, staged) => {
+                on(link).into_iter().for_each(|peer| match token.purpose {
+                    Purpose::Receive => rendezvous::read_ended(e, peer, token, staged),
+                    Purpose::Access | Purpose::Fence => native::transferred(e, peer, token, staged),
+                    Purpose::Record => native::record_read(e, peer, token.id, staged),
+                })
             }
             Event::Lost(link, reason) => {
                 on(link).into_iter().for_each(|peer| connection::lost(e, peer, &reason));

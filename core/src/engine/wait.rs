@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::{Deadline, Engine, progress};
-use crate::setup::WaitMode;
+use crate::setup::{Host, WaitMode};
 
 /// Idle passes before the first yield: a few microseconds.
 const SPINS: u32 = 1024;
@@ -26,19 +26,24 @@ const NAP: Duration = Duration::from_millis(1);
 pub(crate) struct Pace {
     /// How many idle passes to spin for.
     pub(crate) spins: u32,
+    /// `SWITCHED`, or more on a machine that is slow at everything, such as an emulated one.
+    switched: Duration,
     calm_yields: u32,
     wary_waits: u32,
     starved_lately: u32,
 }
 
 impl Pace {
-    pub(super) fn new(mode: WaitMode) -> Self {
+    pub(super) fn new(mode: WaitMode, host: &dyn Host) -> Self {
+        let reading =
+            (0..8).map(|_| host.now()).map(|start| host.now() - start).min().unwrap_or_default();
+        let switched = (40 * reading).clamp(SWITCHED, STARVED / 4);
         let spins = if mode == WaitMode::Sleep { 0 } else { SPINS };
-        Self { spins, calm_yields: 0, wary_waits: 0, starved_lately: 0 }
+        Self { spins, switched, calm_yields: 0, wary_waits: 0, starved_lately: 0 }
     }
 
     fn learn(&mut self, yielded_for: Duration) {
-        if yielded_for < SWITCHED {
+        if yielded_for < self.switched {
             self.calm_yields = self.calm_yields.saturating_add(1);
             if self.calm_yields >= CALM_YIELDS {
                 (self.spins, self.starved_lately) = (SPINS, 0);

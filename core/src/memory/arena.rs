@@ -199,6 +199,7 @@ pub(crate) struct Heap {
     /// Kept, so that allocating and dropping one buffer in a loop does not make an arena each time.
     spare: Option<Arc<Arena>>,
     holds_records: bool,
+    kept: Vec<Arc<Arena>>,
 }
 
 fn too_large(len: usize) -> Error {
@@ -244,6 +245,8 @@ impl Heap {
             header.holds_records.store(self.holds_records.into(), Ordering::Relaxed);
         }
         self.arenas.push(Arc::downgrade(&arena));
+        // A peer may read a record long after its key has been revoked.
+        self.kept.extend(self.holds_records.then(|| arena.clone()));
         if usable <= 16 * SMALLEST {
             self.spare = Some(arena.clone());
         }

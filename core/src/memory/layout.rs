@@ -177,7 +177,7 @@ impl Layout {
     /// The shape of a span over it, which must not outlast it.
     #[inline(always)]
     pub(crate) fn shape(&self) -> Shape {
-        Shape::Layout(Arc::as_ptr(&self.0))
+        Shape::Layout(Arc::as_ptr(&self.0), std::ptr::null())
     }
 }
 
@@ -234,6 +234,21 @@ impl Plan {
             lengths: block,
             disjoint: nested.is_some(),
         })
+    }
+
+    /// Where the byte numbered `from` is, and how much of its block is left from there.
+    pub(super) fn block_at(&self, from: usize) -> (usize, usize) {
+        match &self.form {
+            Form::Pieces(pieces) => {
+                let Piece { start, len, before } =
+                    pieces[pieces.partition_point(|piece| piece.before <= from) - 1];
+                (start + from - before, len + before - from)
+            }
+            &Form::Strided { start, block, ref dims } => (
+                Odometer::at(start, dims, from / block).offset + from % block,
+                block - from % block,
+            ),
+        }
     }
 
     /// Visits the bytes numbered `from..from + len`, which must be among those selected, in order.

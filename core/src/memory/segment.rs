@@ -27,8 +27,12 @@ pub enum Atomics {
     All,
     /// Only atomics on words. They take no lock, so a peer that stops or dies holds up no other.
     Words,
-    /// Neither.
+    /// None at all.
     None,
+    /// Only addition and compare-and-swap on 64-bit integers, which is what network cards can do.
+    /// Where the segment can be reached through one, it does them for everybody; otherwise this is
+    /// like `Words`.
+    AddAndCompare,
 }
 
 /// What a segment declares when it is made.

@@ -31,7 +31,8 @@ pub(crate) enum Shape {
     Registered(*const Block),
     /// A `Buf` that is borrowed for writing.
     Borrowed(*mut Buf),
-    Layout(*const Plan),
+    /// With the block of the `Buf` beneath it, or null.
+    Layout(*const Plan, *const Block),
     /// `ptr` is an array of this many `iovec`s.
     Slices(usize),
     /// This many runs, counted from `ptr`.
@@ -79,17 +80,35 @@ impl Span {
         self.is_contiguous().then_some(Bytes { ptr: self.ptr, len: self.len })
     }
 
-    /// The arena that the memory is in, if it is registered, and the offset there.
-    pub(crate) fn arena(&self) -> Option<(&Arc<Arena>, u64)> {
+    pub(super) fn block(&self) -> *const Block {
+        match self.shape {
+            Shape::Registered(block) | Shape::Layout(_, block) => block,
+            // SAFETY: the buffer outlives the operation.
+            Shape::Borrowed(buf) => unsafe { (*buf).block_ptr() },
+            _ => ptr::null(),
+        }
+    }
+
+    /// The arena that the memory is in, if it is registered.
+    pub(crate) fn registered(&self) -> Option<&Arc<Arena>> {
         // SAFETY: the buffer, and so its block, outlives the operation.
-        let block = unsafe {
-            match self.shape {
-                Shape::Registered(block) => block.as_ref()?,
-                Shape::Borrowed(buf) => (*buf).block_ptr().as_ref()?,
-                _ => return None,
-            }
+        unsafe { self.block().as_ref() }.map(|block| &block.arena)
+    }
+
+    /// The arena that the memory is in, if it is registered and contiguous, and the offset there.
+    pub(crate) fn arena(&self) -> Option<(&Arc<Arena>, u64)> {
+        let arena = self.registered().filter(|_| self.is_contiguous())?;
+        Some((arena, arena.offset_of(self.ptr)))
+    }
+
+    /// Up to `most` adjacent bytes from the one numbered `from`, in a contiguous span or a layout.
+    pub(crate) fn block_at(&self, from: usize, most: usize) -> Bytes {
+        let (start, len) = match self.shape {
+            // SAFETY: the operation holds the layout.
+            Shape::Layout(plan, _) => unsafe { &*plan }.block_at(from),
+            _ => (from, self.len - from),
         };
-        Some((&block.arena, block.arena.offset_of(self.ptr)))
+        Bytes { ptr: self.ptr.wrapping_add(start), len: len.min(most) }
     }
 
     /// Copies the next `to.len` bytes out.
@@ -154,7 +173,7 @@ impl Span {
         cursor.done += len;
         match self.shape {
             // SAFETY: the operation holds the layout.
-            Shape::Layout(plan) => unsafe { &*plan }.walk(from, len, |run| visit(self.ptr, run)),
+            Shape::Layout(plan, _) => unsafe { &*plan }.walk(from, len, |run| visit(self.ptr, run)),
             Shape::Slices(count) => {
                 // SAFETY: the operation borrows the array.
                 let slices = unsafe { std::slice::from_raw_parts(self.ptr.cast::<IoVec>(), count) };

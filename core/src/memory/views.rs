@@ -48,7 +48,8 @@ impl<B: Lend> Lend for Shaped<B> {
 
     fn lend(self) -> Lent<B::Loan> {
         let Lent { span, held, loan } = self.buffer.lend();
-        let span = Span { ptr: span.ptr, len: self.layout.len(), shape: self.layout.shape() };
+        let shape = Shape::Layout(self.layout.plan(), span.block());
+        let span = Span { ptr: span.ptr, len: self.layout.len(), shape };
         let held = Held { layout: Some(self.layout), ..held.unwrap_or_default() };
         Lent { span, held: Some(held), loan }
     }

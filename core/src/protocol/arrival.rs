@@ -8,7 +8,7 @@ use crate::{
     Envelope, Peer,
     engine::Engine,
     memory::Bytes,
-    rma::{request, service},
+    rma::{grants, native, request, service},
 };
 
 /// The most frames taken from one lane in one pass.
@@ -91,6 +91,9 @@ fn dispatch(e: &mut Engine, peer: Peer, header: Header, payload: Bytes) -> Resul
         Kind::Helped => shared_copy::helped(e, frame)?,
         Kind::Request => service::arrived(e, frame)?,
         Kind::Reply => request::reply(e, frame)?,
+        Kind::Attach => grants::attached(e, peer, header.0[1]),
+        Kind::Revoke => native::revoked(e, peer, header.0[1]),
+        Kind::Revoked => grants::acknowledged(e, peer, header.0[1]),
         Kind::Cancel => cancel::requested(e, peer, header.0[1]),
         Kind::Credit | Kind::AskCredit | Kind::Recall | Kind::Return => eager::credit(e, frame)?,
     }

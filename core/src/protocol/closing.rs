@@ -61,14 +61,17 @@ fn stop_receiving(e: &mut Engine) {
 fn drain(e: &mut Engine, deadline: Deadline) -> bool {
     let has_started = |slot: &Slot| slot.state != State::Waiting;
     let (mut open, mut waiting, mut flushed) =
-        (e.ops.unfinished(has_started), e.deferred.len(), false);
+        (e.ops.unfinished(has_started), e.deferred.len(), true);
     wait::until(e, deadline, |e| {
         while open.pop_if(|id| e.ops.find_unfinished(*id).is_none()).is_some() {}
         if open.is_empty() && std::mem::replace(&mut waiting, e.deferred.len()) != waiting {
             open = e.ops.unfinished(has_started);
         }
-        flushed = e.net.providers.iter().all(|provider| provider.is_flushed());
-        open.is_empty() && e.net.backlog.is_empty() && !e.ops.counters.is_stirred() && flushed
+        if !open.is_empty() || !e.net.backlog.is_empty() || e.ops.counters.is_stirred() {
+            return false;
+        }
+        flushed = e.net.providers.iter_mut().all(|provider| provider.is_flushed());
+        flushed
     });
     flushed
 }

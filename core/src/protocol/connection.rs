@@ -41,10 +41,11 @@ pub(crate) fn connect(e: &mut Engine, peer: Peer, address: &Address) {
         }
     }
     let names: Vec<_> = e.net.providers.iter().map(|provider| provider.name()).collect();
+    let others: String = e.net.unavailable.iter().map(|error| format!("; {error}")).collect();
     lose(
         e,
         peer,
-        format_args!("cannot be reached by any provider here ({})", names.join(", ")),
+        format_args!("cannot be reached by any provider here ({}){others}", names.join(", ")),
         true,
     );
 }
@@ -132,6 +133,8 @@ fn unlink(e: &mut Engine, peer: Peer, fate: impl Display, has_stopped: bool) -> 
     let Some(link) = e.peers.lose(peer, error) else { return false };
     link.lane.as_ref().inspect(|lane| close_lane(e, lane, has_stopped));
     e.net.detach(peer, &link);
+    grants::forget_holder(e, peer);
+    e.rma.native.forget(peer);
     e.inbox.purse.give_back(link.window.reserved());
     if let Some(assembly) = link.assembly {
         e.inbox.recycle(assembly.payload, assembly.envelope.len);

@@ -42,13 +42,19 @@ pub(crate) enum Kind {
     Request,
     /// Operation, denial or zero. The next bytes that it fetched. [`LAST`] ends a request.
     Reply,
+    /// Key. The sender's device is about to use its window.
+    Attach,
+    /// Key. The window is about to close.
+    Revoke,
+    /// Key. The sender's device has finished with its window.
+    Revoked,
 }
 
-const KINDS: [Kind; 17] = {
+const KINDS: [Kind; 20] = {
     use Kind::*;
     [
         Message, Opening, More, Announce, Pull, Data, Done, Help, Helped, Cancel, Cancelled,
-        Credit, AskCredit, Recall, Return, Request, Reply,
+        Credit, AskCredit, Recall, Return, Request, Reply, Attach, Revoke, Revoked,
     ]
 };
 

@@ -9,6 +9,7 @@ pub(crate) mod cancel;
 pub(crate) mod closing;
 pub(crate) mod connection;
 mod credit;
+pub(crate) mod device;
 mod eager;
 mod frame;
 pub(crate) mod local;

@@ -6,6 +6,7 @@
 use super::{
     Control, Fault, Header,
     arrival::Frame,
+    device,
     frame::Kind,
     receive, shared_copy,
     transmit::{self, Blocked},
@@ -13,8 +14,8 @@ use super::{
 use crate::{
     Peer,
     engine::{Engine, Link, Net, Offer, Slot, State},
-    memory::{Bytes, Shape, copy_past_cache},
-    provider::Mapped,
+    memory::{Bytes, Cursor, Shape, copy_past_cache},
+    provider::{Mapped, Purpose, Token, Work},
 };
 
 /// About as much of the last-level cache as one core keeps. Data with more than this still to come
@@ -59,18 +60,13 @@ fn fetch(e: &mut Engine, index: u32) {
             slot.state = State::Mapping;
             link.unmapped.push(slot.id);
         }
-        Mapped::No if route.limits.read > 0 && is_exclusive(slot) => {
+        Mapped::No if route.limits.transfer > 0 && !matches!(slot.span.shape, Shape::Slices(_)) => {
             slot.state = State::Reading;
             link.outbox.streams.push_back(slot.id);
             transmit::flush(e, peer);
         }
         Mapped::No => pull(e, index),
     }
-}
-
-/// Whether a sink is one run of bytes that nothing else uses, so that a device may write to it.
-fn is_exclusive(slot: &Slot) -> bool {
-    slot.span.is_contiguous() && !matches!(slot.span.shape, Shape::Aliased)
 }
 
 /// Resumes the receives that waited for a mapping.
@@ -83,22 +79,31 @@ pub(crate) fn mapped(e: &mut Engine, peer: Peer) {
 /// Starts a receive's next read, and returns whether another is needed.
 pub(super) fn start_read(net: &mut Net, link: &Link, slot: &mut Slot) -> Result<bool, Blocked> {
     let (route, transfer) = (link.route.ok_or(Blocked::Room)?, &mut slot.transfer);
-    let (done, region) = (transfer.cursor.done, transfer.region);
-    let len = (transfer.total - done).min(route.limits.read);
-    let from = region.offset(done as u64);
-    let into = Bytes { ptr: slot.span.ptr.wrapping_add(done), len };
+    let (from, left) = (
+        transfer.region.offset(transfer.cursor.done as u64),
+        transfer.total - transfer.cursor.done,
+    );
+    let token = Token { purpose: Purpose::Receive, id: slot.id.0, offset: 0 };
     // SAFETY: the receive keeps its sink until its reads have ended or the link is disconnected.
-    if !unsafe { net.providers[route.provider].read(route.id, from, into, slot.id.0) } {
-        return Err(Blocked::Room);
-    }
-    transfer.cursor.done += len;
+    unsafe {
+        device::start(
+            net,
+            route,
+            (Work::Read, from),
+            (&slot.span, &mut transfer.cursor),
+            left,
+            Some(token),
+        )?
+    };
     transfer.pending += 1;
     Ok(transfer.cursor.done < transfer.total)
 }
 
-pub(crate) fn read_ended(e: &mut Engine, peer: Peer, token: u64) {
-    let Some(index) = e.ops.named(token, peer, &[State::Reading]) else { return };
-    let transfer = &mut e.ops[index].transfer;
+pub(crate) fn read_ended(e: &mut Engine, peer: Peer, token: Token, staged: Option<Bytes>) {
+    let Some(index) = e.ops.named(token.id, peer, &[State::Reading]) else { return };
+    let Slot { span, transfer, .. } = &mut e.ops[index];
+    // SAFETY: an event's bytes are readable, and a receive's span is a sink.
+    staged.inspect(|&bytes| unsafe { span.write(&mut Cursor::at(token.offset), bytes) });
     transfer.pending -= 1;
     if transfer.pending == 0 && transfer.cursor.done == transfer.total {
         landed(e, index);

@@ -27,7 +27,7 @@ pub(crate) enum Blocked {
 }
 
 /// Sends a control frame ahead of all data, now or when there is room.
-pub(super) fn control(e: &mut Engine, peer: Peer, frame: impl Into<Control>) {
+pub(crate) fn control(e: &mut Engine, peer: Peer, frame: impl Into<Control>) {
     let (frame, Some(link)) = (frame.into(), e.peers.link(peer)) else { return };
     if !link.outbox.control.is_empty() || put_control(&mut e.net, link, frame).is_err() {
         link.outbox.control.push_back(frame);
@@ -41,7 +41,7 @@ fn put_control(net: &mut Net, link: &mut Link, frame: Control) -> Result<(), Blo
 }
 
 /// Sends a frame that has no data.
-pub(super) fn put_fields(
+pub(crate) fn put_fields(
     net: &mut Net,
     link: &mut Link,
     header: Header,
@@ -75,7 +75,8 @@ pub(crate) fn flush_backlog(e: &mut Engine) -> bool {
 /// Returns whether anything went out.
 pub(crate) fn flush(e: &mut Engine, peer: Peer) -> bool {
     let Some(link) = e.peers.link(peer).filter(|link| link.route.is_some()) else { return false };
-    let eager_limit = e.config.eager_limit;
+    let (eager_limit, batched) = (e.config.eager_limit, link.route.filter(|_| link.lane.is_none()));
+    batched.inspect(|route| e.net.providers[route.provider].batch(true));
     let mut pump = Pump { net: &mut e.net, ops: &mut e.ops, link, eager_limit, moved: false };
     let mut blocked = pump.run().is_err();
     let mut moved = pump.moved;
@@ -83,6 +84,7 @@ pub(crate) fn flush(e: &mut Engine, peer: Peer) -> bool {
         blocked |= service::flush(e, peer, &mut moved).is_err();
         blocked |= request::flush(e, peer, &mut moved).is_err();
     }
+    batched.inspect(|route| e.net.providers[route.provider].batch(false));
     let link = e.peers.open_link(peer);
     let quick = link.lane.is_some() && link.outbox.is_clear();
     link.quick_limit = if quick { eager_limit.min(Lane::INLINE) + 1 } else { 0 };
@@ -196,7 +198,7 @@ impl Pump<'_> {
         let arena = slot.span.arena().filter(|_| slot.span.len > self.eager_limit);
         let region = arena.zip(self.link.route).and_then(|((arena, offset), route)| {
             let start = self.net.providers[route.provider].expose(arena)?;
-            Some([start.key, start.at + offset])
+            Some([start.key, start.offset(offset).at])
         });
         let [key, at] = region.unwrap_or_default();
         let fields = [slot.id.0, slot.span.len as u64, key, at];

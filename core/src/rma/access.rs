@@ -1,8 +1,9 @@
 //! A one-sided operation: what it asks for, the checks at its origin, its start and its end.
 
 use super::{
-    Target, direct,
+    Rights, Target, direct,
     key::{Denial, Terms},
+    native::{self, Window},
     remote::{Attachment, Direct},
 };
 use crate::{
@@ -26,6 +27,15 @@ pub(crate) enum Verb {
 }
 
 impl Verb {
+    #[inline(always)]
+    pub(super) fn right(&self) -> Rights {
+        match self {
+            Self::Put => Rights::WRITE,
+            Self::Get => Rights::READ,
+            Self::Accumulate { .. } | Self::Atomic(_) => Rights::ATOMIC,
+        }
+    }
+
     /// Whether bytes come back.
     #[inline(always)]
     pub(super) fn fetches(&self) -> bool {
@@ -126,6 +136,7 @@ impl Access {
                 Some(update) if !update.applies() => {
                     return Err(inapplicable(update.operator, update.of().name));
                 }
+                Some(_) if terms.by_device => return Ok(None),
                 _ => return Ok(*direct),
             },
         };
@@ -173,6 +184,8 @@ pub(crate) struct Running {
     pub(super) access: Access,
     /// The cursor of the bytes coming back.
     pub(super) fetched: Cursor,
+    /// Present if a device does it.
+    pub(super) window: Option<Window>,
 }
 
 /// Starts an access that has passed its check.
@@ -184,9 +197,24 @@ pub(crate) fn start(e: &mut Engine, index: u32, access: Access) {
     if let Err(error) = connection::watch(e, owner) {
         return e.ops.fail(index, error);
     }
-    let is_direct = !access.target.remote.needs_progress();
+    let attachment =
+        e.rma.attachments.get(&access.target.remote).expect("the access has been checked");
+    let (is_unaided, by_device) =
+        (!access.target.remote.needs_progress(access.verb.right()), attachment.terms.by_device);
+    let (window, is_direct) =
+        (attachment.window.filter(|_| is_unaided), is_unaided && attachment.direct.is_some());
+    if let (true, true, Verb::Atomic(update)) = (is_direct, by_device, access.verb) {
+        let offset = access.target.span(std::ptr::null_mut(), len).block_at(0, len).ptr.addr();
+        match native::update_own(e, access.target.remote.name, offset, &update, access.operand) {
+            Ok(old) => e.ops[index].envelope.data = old,
+            Err(denial) => {
+                e.ops[index].error = Some(denial.error(&e.peers.name(owner)).with_peer(owner))
+            }
+        }
+        return e.ops.finish(index);
+    }
     e.rma.loads.of(owner).operations += 1;
-    e.rma.running.insert(index, Running { access, fetched: Cursor::default() });
+    e.rma.running.insert(index, Running { access, fetched: Cursor::default(), window });
     if is_direct {
         return direct::start(e, index);
     }

@@ -166,7 +166,8 @@ pub(super) fn retry(e: &mut Engine) -> bool {
 /// Does as much of an access as the segment's lock allows, and returns whether it has ended.
 fn advance(e: &mut Engine, index: u32) -> bool {
     let (slot, staging) = (&mut e.ops[index], &mut e.rma.staging);
-    let Running { access, fetched } = e.rma.running.get_mut(&index).expect("the access is running");
+    let Running { access, fetched, .. } =
+        e.rma.running.get_mut(&index).expect("the access is running");
     let (verb, span, total) = (&access.verb, slot.span, slot.transfer.total);
     let remote = access.target.remote;
     let direct = e.rma.attachments.direct(&remote).ok_or(Hindrance::Detached);

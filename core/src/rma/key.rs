@@ -7,10 +7,11 @@ use crate::{
     Atomics, Error, ErrorKind, Result,
     memory::Sharing,
     provider::{EndpointId, Region},
+    reduce::{Family, Operator},
 };
 
 const VERSION: u8 = 1;
-const WORDS: usize = 7;
+const WORDS: usize = 9;
 const CHECKSUM: usize = 8;
 
 /// What a key lets its holder do. Combine them with `|`.
@@ -18,6 +19,11 @@ const CHECKSUM: usize = 8;
 pub struct Rights(u8);
 
 impl Rights {
+    pub(super) fn without(self, other: Self) -> Self {
+        Self(self.0 & !other.0)
+    }
+
+    pub(super) const NONE: Self = Self(0);
     /// Get.
     pub const READ: Self = Self(1);
     /// Put.
@@ -64,12 +70,22 @@ pub(crate) enum Denial {
     NoSuchAtomics,
     NodeOnly,
     Poisoned,
+    DeviceFailed,
 }
 
 impl Denial {
     pub(super) fn from_number(number: u64) -> Option<Self> {
         use Denial::*;
-        let all = [Revoked, OutOfRange, Misaligned, NoRight, NoSuchAtomics, NodeOnly, Poisoned];
+        let all = [
+            Revoked,
+            OutOfRange,
+            Misaligned,
+            NoRight,
+            NoSuchAtomics,
+            NodeOnly,
+            Poisoned,
+            DeviceFailed,
+        ];
         all.into_iter().find(|&denial| denial as u64 == number)
     }
 
@@ -86,6 +102,7 @@ impl Denial {
             Self::NodeOnly => {
                 (ErrorKind::Forbidden, "the segment is reachable only within its node")
             }
+            Self::DeviceFailed => (ErrorKind::System, "its device failed the atomic"),
             Self::Poisoned => {
                 (ErrorKind::Poisoned, "a peer was lost in the middle of an accumulate on it")
             }
@@ -102,36 +119,52 @@ pub(crate) struct Terms {
     pub(super) sharing: Sharing,
     /// The low bits of the address of the first byte, which every mapping of it shares.
     pub(super) skew: u8,
+    /// Whether the owner's device does all the atomics.
+    pub(super) by_device: bool,
 }
 
 impl Terms {
     pub(super) fn encode(&self) -> [u64; 2] {
         let Sharing { atomics, node_only } = self.sharing;
-        let flags = [self.rights.0, atomics as u8, node_only.into(), self.skew, 0, 0, 0, 0];
+        let flags = [
+            self.rights.0,
+            atomics as u8,
+            node_only.into(),
+            self.skew,
+            self.by_device.into(),
+            0,
+            0,
+            0,
+        ];
         [self.len as u64, u64::from_le_bytes(flags)]
     }
 
     pub(super) fn decode([len, flags]: [u64; 2]) -> Option<Self> {
-        let [rights @ 1..8, atomics, node_only @ 0..2, skew, 0, 0, 0, 0] = flags.to_le_bytes()
+        let [rights @ 1..8, atomics, node_only @ 0..2, skew, by_device @ 0..2, 0, 0, 0] =
+            flags.to_le_bytes()
         else {
             return None;
         };
-        let atomics = *[Atomics::All, Atomics::Words, Atomics::None].get(usize::from(atomics))?;
+        let atomics = *[Atomics::All, Atomics::Words, Atomics::None, Atomics::AddAndCompare]
+            .get(usize::from(atomics))?;
         let (len, sharing) =
             (isize::try_from(len).ok()? as usize, Sharing { atomics, node_only: node_only == 1 });
-        Some(Self { len, rights: Rights(rights), sharing, skew })
+        Some(Self { len, rights: Rights(rights), sharing, skew, by_device: by_device == 1 })
     }
 
     /// Whether the key and its segment allow this kind of access.
     #[inline(always)]
     pub(super) fn allow(&self, verb: &Verb) -> Result<(), Denial> {
-        let (right, allowed) = match verb {
-            Verb::Put => (Rights::WRITE, true),
-            Verb::Get => (Rights::READ, true),
-            Verb::Accumulate { .. } => (Rights::ATOMIC, self.sharing.atomics == Atomics::All),
-            Verb::Atomic(_) => (Rights::ATOMIC, self.sharing.atomics != Atomics::None),
+        let allowed = match verb {
+            Verb::Put | Verb::Get => true,
+            Verb::Accumulate { .. } => self.sharing.atomics == Atomics::All,
+            Verb::Atomic(update) if self.sharing.atomics == Atomics::AddAndCompare => {
+                let is_wide = update.of().family == Family::Integer && update.of().size == 8;
+                is_wide && matches!(update.operator, Operator::Sum | Operator::CompareSwap)
+            }
+            Verb::Atomic(_) => self.sharing.atomics != Atomics::None,
         };
-        match self.rights.contains(right) {
+        match self.rights.contains(verb.right()) {
             false => Err(Denial::NoRight),
             true if allowed => Ok(()),
             true => Err(Denial::NoSuchAtomics),
@@ -149,6 +182,8 @@ pub struct Key {
     pub(super) terms: Terms,
     /// Where the owner's record of it is, if peers can map the segment.
     pub(super) record: Option<Region>,
+    /// Where a device finds that record, if the key has a window.
+    pub(super) record_for_devices: Option<Region>,
 }
 
 impl Key {
@@ -170,10 +205,11 @@ impl Key {
     /// The key as bytes, which begin with a version and end with a checksum. Whoever has them, and a
     /// connection to the owner, can use the key.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let ([len, flags], Region { key, at }) =
-            (self.terms.encode(), self.record.unwrap_or_default());
+        let [len, flags] = self.terms.encode();
+        let [near, far] = [self.record, self.record_for_devices].map(Option::unwrap_or_default);
+        let EndpointId { job, rank } = self.owner;
         let words: [u64; WORDS] =
-            [self.owner.job, self.owner.rank.into(), self.name, len, flags, key, at];
+            [job, rank.into(), self.name, len, flags, near.key, near.at, far.key, far.at];
         let mut bytes: Vec<_> =
             [VERSION].into_iter().chain(words.into_iter().flat_map(u64::to_le_bytes)).collect();
         bytes.extend_from_slice(&blake3::hash(&bytes).as_bytes()[..CHECKSUM]);
@@ -205,15 +241,19 @@ impl Key {
             .ok_or_else(|| malformed(format_args!("a field is impossible")))
     }
 
-    fn decode([job, rank, name, len, flags, key, at]: [u64; WORDS]) -> Option<Self> {
+    fn decode([job, rank, name, len, flags, regions @ ..]: [u64; WORDS]) -> Option<Self> {
         let (owner, terms) =
             (EndpointId { job, rank: rank.try_into().ok()? }, Terms::decode([len, flags])?);
-        // No record is at the start of an arena.
+        // No record is at the start of an arena, or at address zero.
+        let region = |n: usize| {
+            Some(Region { key: regions[n], at: regions[n + 1] }).filter(|region| region.at != 0)
+        };
         (name != 0).then_some(Self {
             owner,
             name,
             terms,
-            record: (at != 0).then_some(Region { key, at }),
+            record: region(0),
+            record_for_devices: region(2),
         })
     }
 }
@@ -230,7 +270,8 @@ mod tests {
     use super::*;
 
     const VERSION_1: &str = "010100000000000000020000000000000003000000000000000010000000000000\
-        050000000000000004000000000000004010000000000000a13fec05ff6f3359";
+        05000000000000000400000000000000401000000000000006000000000000000020000000000000\
+        473f7ebe55796906";
 
     #[test]
     fn version_1_opens_and_is_written_unchanged() {

@@ -1,14 +1,15 @@
 //! One-sided operations.
 //!
 //! An owner makes keys to its segments (`grants`), and an origin attaches them (`remote`). An
-//! operation (`access`) is done by the origin itself where the memory is mapped (`direct`). Otherwise
-//! it travels in frames (`request`), and the owner does it (`service`). Both end in `site`.
+//! operation (`access`) is done by the origin itself where the memory is mapped (`direct`), or by its
+//! device (`native`). Otherwise it travels in frames (`request`), and the owner does it (`service`). Both end in `site`.
 
 pub(crate) mod access;
 pub(crate) mod direct;
 pub(crate) mod flush;
 pub(crate) mod grants;
 mod key;
+pub(crate) mod native;
 pub(crate) mod remote;
 pub(crate) mod request;
 pub(crate) mod service;
@@ -27,6 +28,7 @@ use crate::{OpId, engine::Engine, memory::Run};
 pub(crate) struct Rma {
     pub(crate) grants: grants::Grants,
     pub(crate) attachments: remote::Attachments,
+    pub(crate) native: native::Native,
     /// The operations that have started and not ended, by their slots.
     pub(crate) running: HashMap<u32, access::Running>,
     loads: flush::Loads,
@@ -46,5 +48,5 @@ pub(crate) fn poll(e: &mut Engine) -> bool {
     if !std::mem::take(&mut e.rma.polls) {
         return false;
     }
-    grants::settle(e) | direct::retry(e)
+    grants::settle(e, false) | direct::retry(e) | native::poll(e)
 }

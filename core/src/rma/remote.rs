@@ -10,9 +10,10 @@ use std::{
 };
 
 use super::{
-    Key,
+    Key, Rights,
     grants::RECORD_WORDS,
     key::{Denial, Terms},
+    native::{self, Window},
     site::Site,
 };
 use crate::{
@@ -30,7 +31,8 @@ pub struct Remote {
     pub(super) name: u64,
     pub(super) owner: Peer,
     len: usize,
-    is_direct: bool,
+    /// The kinds of access that are not emulated.
+    unaided: Rights,
 }
 
 impl Remote {
@@ -55,10 +57,10 @@ impl Remote {
         self.len == 0
     }
 
-    /// Whether operations on it are emulated with messages, and so complete only while its owner
-    /// makes progress. If not, the owner takes no part in them.
-    pub fn needs_progress(&self) -> bool {
-        !self.is_direct
+    /// Whether any of these kinds of operation on it is emulated with messages, and so completes only
+    /// while its owner makes progress. The owner takes no part in the others.
+    pub fn needs_progress(&self, kinds: Rights) -> bool {
+        !self.unaided.contains(kinds)
     }
 }
 
@@ -89,6 +91,7 @@ pub(super) struct Attachment {
     remote: Remote,
     pub(super) terms: Terms,
     pub(super) direct: Option<Direct>,
+    pub(super) window: Option<Window>,
     _memory: Memory,
 }
 
@@ -136,13 +139,20 @@ impl Attachments {
         self.find(remote)?.direct
     }
 
-    fn insert(&mut self, owner: Peer, name: u64, (terms, direct, _memory): Reached) -> Remote {
+    fn insert(
+        &mut self,
+        owner: Peer,
+        name: u64,
+        Reached { terms, direct, window, memory }: Reached,
+        unaided: Rights,
+    ) -> Remote {
         let index = self.vacant.pop().unwrap_or_else(|| {
             self.entries.push(None);
             self.entries.len() as u32 - 1
         });
-        let remote = Remote { index, name, owner, len: terms.len, is_direct: direct.is_some() };
-        self.entries[index as usize] = Some(Attachment { remote, terms, direct, _memory });
+        let remote = Remote { index, name, owner, len: terms.len, unaided };
+        self.entries[index as usize] =
+            Some(Attachment { remote, terms, direct, window, _memory: memory });
         remote
     }
 
@@ -169,32 +179,62 @@ pub(crate) fn attach(e: &mut Engine, key: &Key) -> Result<Poll<Remote>> {
         Ok(Poll::Pending) => return Ok(Poll::Pending),
         Err(denial) => return Err(denial.error(&e.peers.name(owner)).with_peer(owner)),
     };
-    Ok(Poll::Ready(e.rma.attachments.insert(owner, key.name, reached)))
+    let has_atomics = e
+        .peers
+        .link(owner)
+        .and_then(|link| link.route)
+        .is_some_and(|route| route.limits.has_atomics);
+    let unaided = match &reached {
+        _ if owner == e.peers.me => Rights::ALL,
+        Reached { direct: Some(_), terms, .. } if !terms.by_device => Rights::ALL,
+        Reached { window: Some(_), terms, .. } if terms.by_device && has_atomics => Rights::ALL,
+        Reached { direct: None, window: None, .. } => Rights::NONE,
+        _ => Rights::READ | Rights::WRITE,
+    };
+    Ok(Poll::Ready(e.rma.attachments.insert(owner, key.name, reached, unaided)))
 }
 
-type Reached = (Terms, Option<Direct>, Memory);
+struct Reached {
+    terms: Terms,
+    direct: Option<Direct>,
+    window: Option<Window>,
+    memory: Memory,
+}
+
+impl Reached {
+    fn emulated(terms: Terms) -> Self {
+        Self { terms, direct: None, window: None, memory: None }
+    }
+
+    fn directly(terms: Terms, direct: Direct, memory: impl Send + 'static) -> Self {
+        Self { terms, direct: Some(direct), window: None, memory: Some(Box::new(memory)) }
+    }
+}
 
 fn reach(e: &mut Engine, owner: Peer, key: &Key) -> Result<Poll<Reached>, Denial> {
     if owner == e.peers.me {
         let grant = e.rma.grants.valid.get(&key.name).ok_or(Denial::Revoked)?;
         let direct = Direct { site: grant.site, seal: NonNull::from(&grant.words()[0]) };
-        return Ok(Poll::Ready((
-            grant.terms,
-            Some(direct),
-            Some(Box::new(grant.record.arena.clone())),
-        )));
+        return Ok(Poll::Ready(Reached::directly(grant.terms, direct, grant.record.arena.clone())));
     }
     let link = e.peers.open_link(owner);
     let Some(route) = link.route else { return Ok(Poll::Pending) };
     if link.lane.is_none() && key.terms.sharing.node_only {
         return Err(Denial::NodeOnly);
     }
+    if let Some(record) =
+        key.record_for_devices.filter(|_| route.limits.has_windows && !e.config.emulate_one_sided)
+    {
+        let attached = native::attach(e, owner, route, key.name, record)?;
+        return Ok(attached
+            .map(|(terms, window)| Reached { window: Some(window), ..Reached::emulated(terms) }));
+    }
     let record = key.record.filter(|_| link.lane.is_some() && !e.config.emulate_one_sided);
     match record.map(|record| map(e, route, key.name, record)) {
         Some(Ok(reached)) => Ok(Poll::Ready(reached)),
         Some(Err(Unmapped::Yet)) => Ok(Poll::Pending),
         Some(Err(Unmapped::Revoked)) => Err(Denial::Revoked),
-        Some(Err(Unmapped::Unavailable)) | None => Ok(Poll::Ready((key.terms, None, None))),
+        Some(Err(Unmapped::Unavailable)) | None => Ok(Poll::Ready(Reached::emulated(key.terms))),
     }
 }
 
@@ -220,12 +260,12 @@ fn map(e: &mut Engine, route: Route, name: u64, record: Region) -> Result<Reache
                 .filter(|bytes| bytes.ptr.addr().is_multiple_of(alignment));
             Ok((mapping, bytes.ok_or(Unmapped::Revoked)?.ptr))
         };
-    let (records, record) = locate(record, 8 * RECORD_WORDS, 8 * RECORD_WORDS)?;
+    let (records, record) = locate(record, 8 * RECORD_WORDS, 64)?;
     // SAFETY: the record is mapped and aligned, and any bits are valid.
     let words = unsafe { &*record.cast::<[AtomicU64; RECORD_WORDS]>() };
     let was_valid =
         Arena::holds_records(&records, record) && words[0].load(Ordering::Acquire) == name;
-    let [_, len, flags, key, at, lock_key, lock_at, _] =
+    let [_, len, flags, key, at, lock_key, lock_at, ..] =
         words.each_ref().map(|word| word.load(Ordering::Relaxed));
     fence(Ordering::Acquire);
     let is_valid = was_valid && words[0].load(Ordering::Relaxed) == name;
@@ -238,9 +278,9 @@ fn map(e: &mut Engine, route: Route, name: u64, record: Region) -> Result<Reache
         std::ptr::null()
     };
     let direct = Direct { site: Site { base, lock }, seal: NonNull::from(&words[0]) };
-    Ok((
+    Ok(Reached::directly(
         Terms { skew: base.addr() as u8, ..terms },
-        Some(direct),
-        Some(Box::new([records, data, locks])),
+        direct,
+        [records, data, locks],
     ))
 }

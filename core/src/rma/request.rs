@@ -3,6 +3,7 @@
 use super::{
     access::{self, Running, Verb},
     key::Denial,
+    native,
     wire::{self, FIELDS, REQUEST_BYTES, RUN_BYTES, WINDOW},
 };
 use crate::{
@@ -15,22 +16,27 @@ use crate::{
     },
 };
 
-/// Sends requests for as long as the window allows. `moved` is set if any goes out.
+/// Sends requests, and starts transfers, for as long as there is room. `moved` is set if any goes out.
 pub(crate) fn flush(e: &mut Engine, owner: Peer, moved: &mut bool) -> Result<(), Blocked> {
     while let Some(&id) = e.peers.open_link(owner).outbox.accesses.front() {
         if let Some(index) = e.ops.find(id).filter(|&index| e.ops[index].state == State::Requesting)
         {
-            if e.rma.loads.of(owner).requests == WINDOW {
-                return Ok(());
-            }
-            let is_last = send_next(e, owner, index)?;
+            let window = e.rma.running[&index].window;
+            let is_last = match window {
+                Some(window) => native::start_next(e, owner, index, window)?,
+                None if e.rma.loads.of(owner).requests == WINDOW => return Ok(()),
+                None => send_next(e, owner, index)?,
+            };
             *moved = true;
             if !is_last {
                 continue;
             }
             e.ops[index].state = State::Requested;
             let access = &e.rma.running[&index].access;
-            if access.level == Level::Reusable && !access.verb.fetches() && access.notice.is_none()
+            if window.is_none()
+                && access.level == Level::Reusable
+                && !access.verb.fetches()
+                && access.notice.is_none()
             {
                 access::end(e, index);
             }
@@ -46,6 +52,18 @@ fn local(verb: &Verb, slot: &Slot, word: *mut u64) -> Span {
         Verb::Atomic(_) => Span { ptr: word.cast(), len: slot.transfer.total, ..Span::EMPTY },
         _ => slot.span,
     }
+}
+
+/// Stores the next bytes that an access has fetched.
+///
+/// # Safety
+///
+/// They must be readable, and the access must be one that fetches.
+pub(super) unsafe fn land_bytes(verb: &Verb, slot: &mut Slot, cursor: &mut Cursor, bytes: Bytes) {
+    let mut word = slot.envelope.data;
+    // SAFETY: the buffer of an access that fetches is a sink.
+    unsafe { local(verb, slot, &raw mut word).write(cursor, bytes) };
+    slot.envelope.data = word;
 }
 
 /// Sends an access's next request, and returns whether that was its last.
@@ -134,7 +152,11 @@ fn land(
     error: Option<crate::Error>,
 ) -> Result<(), Fault> {
     let (slot, bytes) = (&mut e.ops[index], frame.payload);
-    let Running { access, fetched } = e.rma.running.get_mut(&index).expect("the access is running");
+    let Running { access, fetched, window } =
+        e.rma.running.get_mut(&index).expect("the access is running");
+    if window.is_some() {
+        return Err(Fault::UNKNOWN_OPERATION);
+    }
     let asked = if access.verb.fetches() { slot.transfer.cursor.done } else { 0 };
     let pending = slot.transfer.pending.checked_sub(frame.header.has(LAST).into());
     slot.transfer.pending =
@@ -143,10 +165,8 @@ fn land(
         (slot.state, slot.error) = (State::Requested, slot.error.take().or(error));
     }
     if slot.error.is_none() && bytes.len > 0 {
-        let mut word = slot.envelope.data;
-        // SAFETY: a frame's payload is readable, and the buffer of an access that fetches is a sink.
-        unsafe { local(&access.verb, slot, &raw mut word).write(fetched, bytes) };
-        slot.envelope.data = word;
+        // SAFETY: a frame's payload is readable, and no more has come than was asked for.
+        unsafe { land_bytes(&access.verb, slot, fetched, bytes) };
     }
     if slot.state == State::Requested && slot.transfer.pending == 0 {
         if slot.error.is_none() && fetched.done < asked {

@@ -6,6 +6,7 @@
 use super::{
     access::Verb,
     key::Denial,
+    native,
     site::{Locker, Obstacle, Site},
     wire::{self, WINDOW},
 };
@@ -105,6 +106,25 @@ unsafe fn serve(
     operands: *const u8,
 ) -> Result<(), Blocked> {
     let mut admitted = admit(e, origin, request);
+    if let (Ok(_), Verb::Atomic(update)) = (admitted, request.verb)
+        && e.rma.grants.valid[&request.key].terms.by_device
+    {
+        e.net.reserve(e.peers.open_link(origin), 8).ok_or(Blocked::Room)?;
+        // SAFETY: an atomic that a device does has an operand of one word.
+        let operand = unsafe { operands.cast::<u64>().read_unaligned() };
+        match native::update_own(e, request.key, request.runs[0].start, &update, operand) {
+            Ok(old) => {
+                let header = Header::new(Kind::Reply, request.operation, 0).flag(LAST, true);
+                return transmit::put_fields(
+                    &mut e.net,
+                    e.peers.open_link(origin),
+                    header,
+                    &[old.to_le()],
+                );
+            }
+            Err(denial) => admitted = Err(denial),
+        }
+    }
     let (link, verb) = (e.peers.open_link(origin), &request.verb);
     loop {
         let (done, left) = (request.cursor.done, request.len - request.cursor.done);

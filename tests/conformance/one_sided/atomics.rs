@@ -46,7 +46,7 @@ fn each_atomic_returns_the_old_value_and_touches_only_its_word(mut r: Rank) {
 }
 
 fn count_exactly(mut r: Rank, atomics: Atomics) {
-    let rounds: u64 = if r.is_simulated { 100 } else { 3000 };
+    let rounds: u64 = if !r.is_fast() { 100 } else { 3000 };
     let (segment, remote) = r.first_ranks_segment(8000, Sharing::new().atomics(atomics));
     let mut tickets = Vec::new();
     for round in 0..rounds {

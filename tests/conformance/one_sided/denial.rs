@@ -92,15 +92,6 @@ fn a_key_and_its_segment_allow_only_what_they_say(mut r: Rank) {
     }
 }
 
-/// A key with one of its words changed, and a checksum to suit.
-fn forge(key: &[u8], word: usize, change: impl Fn(u64) -> u64) -> Key {
-    let (mut bytes, at) = (key[..key.len() - 8].to_vec(), 1 + 8 * word);
-    let value = change(u64::from_le_bytes(bytes[at..at + 8].try_into().unwrap()));
-    bytes[at..at + 8].copy_from_slice(&value.to_le_bytes());
-    bytes.extend_from_slice(&blake3::hash(&bytes).as_bytes()[..8]);
-    Key::from_bytes(&bytes).unwrap()
-}
-
 fn a_forged_key_gains_nothing(mut r: Rank) {
     let segment = r.ep.alloc_segment(LONG, Sharing::new()).unwrap();
     let keys = [Rights::ALL, Rights::READ]

@@ -173,8 +173,8 @@ fn random_operations_equal_a_scalar_model(mut r: Rank) {
         round::<Complex32>,
         round::<Complex64>,
     ];
-    // One real job has to cover what many simulated ones do between them.
-    for n in 0..if r.is_simulated { 12 } else { 150 } {
+    // Where it is cheap, one job covers what many simulated ones do between them.
+    for n in 0..if !r.is_fast() { 12 } else { 150 } {
         for round in rounds {
             round(&mut r, &mut rng, if n % 4 == 0 { ours } else { theirs });
         }

@@ -58,11 +58,17 @@ fn a_holder_that_computes_does_not_delay_a_revocation(mut r: Rank) {
     let (segment, remote) = r.first_ranks_segment(8, Sharing::new());
     r.ep.put(remote.at(0), &[1u64]).unwrap();
     r.barrier();
+    // Where a device does its accesses, a holder must acknowledge.
+    let must_acknowledge = r.ep.provider(r.other) == Some("verbs");
     if let Some(segment) = segment {
         assert_eq!(r.ep.reclaim(segment).unwrap().len(), 8);
         r.stage.raise("revoked");
     }
-    r.stage.await_flag("revoked");
+    if must_acknowledge {
+        r.progress_until("revoked")
+    } else {
+        r.stage.await_flag("revoked")
+    }
     assert_eq!(kind_of(r.ep.fetch_add(remote.at(0), 1u64)), ErrorKind::Revoked);
     r.barrier();
 }
@@ -96,10 +102,12 @@ fn the_death_of_an_owner_fails_every_access_by_name(mut r: Rank) {
     r.stage.raise("posted");
     let mut done = r.ep.wait(get).unwrap();
     assert_eq!(done.take_vec::<u8>().unwrap().len(), LONG);
-    assert_eq!(
-        [done.result().is_err(), r.ep.flush(Flush::All).is_err()],
-        [remote.needs_progress(); 2]
-    );
+    if remote.needs_progress(Rights::READ) {
+        assert_eq!(
+            [kind_of(done.result()), kind_of(r.ep.flush(Flush::All))],
+            [ErrorKind::PeerLost; 2]
+        );
+    }
     assert_eq!(kind_of(r.ep.probe(r.from(9))), ErrorKind::PeerLost);
     for error in [
         r.ep.put(remote.at(0), &[1u8]).unwrap_err(),

@@ -1,6 +1,6 @@
 //! Puts and gets: their forms, their completion, and the memory that they work on.
 
-use matchwire::{ErrorKind, Flush, Level, Match, Op, Rights, Sharing};
+use matchwire::{Atomics, ErrorKind, Flush, Level, Match, Op, Rights, Sharing};
 
 use crate::harness::*;
 
@@ -98,10 +98,13 @@ fn too_many_pending_are_refused_whole(mut r: Rank) {
     r.stage.await_flag("computing");
     let refusal =
         (0..20u64).find_map(|n| Some((n, r.ep.post(Op::get(remote.at(0), vec![n])).err()?)));
-    assert_eq!(refusal.is_some(), remote.needs_progress());
+    assert!(refusal.is_some() || !remote.needs_progress(Rights::READ));
     if let Some((n, refused)) = refusal {
-        assert_eq!((n, refused.error().kind()), (8, ErrorKind::Limit));
-        assert_eq!(refused.into_inner().into_buffer(), [8]);
+        assert!(n == 8 || n > 8 && !remote.needs_progress(Rights::READ));
+        assert_eq!(
+            (refused.error().kind(), refused.into_inner().into_buffer()),
+            (ErrorKind::Limit, vec![n])
+        );
     }
     r.stage.raise("posted");
     r.ep.flush(Flush::All).unwrap();
@@ -111,7 +114,8 @@ fn too_many_pending_are_refused_whole(mut r: Rank) {
 
 fn a_target_that_computes_is_reached_or_said_to_be_needed(mut r: Rank) {
     if r.rank == 1 {
-        let segment = r.ep.alloc_segment(64, Sharing::new()).unwrap();
+        let segment =
+            r.ep.alloc_segment(64, Sharing::new().atomics(Atomics::AddAndCompare)).unwrap();
         let key = r.ep.grant(&segment, .., Rights::ALL).unwrap();
         r.ep.send(r.other, 1, key.to_bytes()).unwrap();
         r.stage.await_flag("tried");
@@ -120,11 +124,11 @@ fn a_target_that_computes_is_reached_or_said_to_be_needed(mut r: Rank) {
     }
     let remote = r.attach_from(r.other);
     let id = r.ep.post(Op::put(remote.at(0), vec![40u64])).unwrap();
-    assert_eq!(r.ep.test(id).unwrap().is_none(), remote.needs_progress());
-    if remote.needs_progress() {
+    if remote.needs_progress(Rights::ALL) {
+        assert!(r.ep.test(id).unwrap().is_none());
         r.stage.raise("tried");
-        r.ep.wait(id).unwrap().result().unwrap();
     }
+    r.ep.wait(id).unwrap().result().unwrap();
     let mut value = [0u64];
     assert_eq!(r.ep.fetch_add(remote.at(0), 2u64).unwrap(), 40);
     r.ep.get(remote.at(0), &mut value).unwrap();
@@ -174,7 +178,7 @@ fn foreign_memory_is_served_by_its_owner(mut r: Rank) {
         unsafe { r.ep.share_foreign(memory.as_mut_ptr().cast(), 8000, Sharing::new()) }.unwrap();
     let key = r.ep.grant(&segment, .., Rights::ALL).unwrap();
     let (remote, own) = (r.swap_keys(&key), r.ep.attach(&key).unwrap());
-    assert!(remote.needs_progress() && !own.needs_progress());
+    assert!(remote.needs_progress(Rights::ATOMIC) && !own.needs_progress(Rights::ALL));
     // SAFETY: the pointers are only compared.
     assert_eq!(
         unsafe { [remote, own].map(|remote| r.ep.remote_ptr(remote)) },

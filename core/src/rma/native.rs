@@ -1,0 +1,248 @@
+//! The origin's side of accesses that a device does, through a window that the owner has opened.
+//!
+//! A device cannot look at a key's record before each access, and one that is refused costs the
+//! connection. So an origin tells the owner when it attaches, and the window stays open until every
+//! such origin has acknowledged the key's revocation.
+
+use std::task::Poll;
+
+use hashbrown::{HashMap, hash_map::Entry};
+
+use super::{
+    access::{self, Running, Verb},
+    grants::{RECORD_WORDS, WINDOW_WORD},
+    key::{Denial, Terms},
+};
+use crate::{
+    Peer,
+    engine::{Engine, Route, State},
+    memory::{Bytes, Cursor},
+    protocol::{
+        Header, Kind, device,
+        transmit::{self, Blocked},
+    },
+    provider::{Local, Purpose, Region, Token, Work},
+    reduce::{Operator, Update},
+};
+
+/// Where a device finds a key's range, and its record.
+#[derive(Clone, Copy)]
+pub(crate) struct Window {
+    data: Region,
+    record: Region,
+}
+
+enum Lookup {
+    /// The owner has been told, and the record has yet to be asked for.
+    Told,
+    Reading,
+    Read([u64; RECORD_WORDS]),
+}
+
+#[derive(Default)]
+pub(crate) struct Native {
+    /// The keys of which this endpoint has told their owners, and which have not been revoked.
+    keys: HashMap<(Peer, u64), Lookup>,
+    /// Revocations to acknowledge once their accesses have ended.
+    revocations: Vec<(Peer, u64)>,
+}
+
+impl Native {
+    pub(crate) fn forget(&mut self, owner: Peer) {
+        self.keys.retain(|key, _| key.0 != owner);
+    }
+}
+
+/// The device's form of an atomic, if it has one.
+pub(super) fn work_of(update: &Update, operand: u64) -> Work {
+    match update.operator {
+        Operator::CompareSwap => Work::CompareSwap(update.scalar[0], operand),
+        _ => Work::Add(operand),
+    }
+}
+
+/// Starts a fetch of a few bytes that belong to no buffer.
+fn fetch(
+    e: &mut Engine,
+    route: Route,
+    (work, from): (Work, Region),
+    len: usize,
+    token: Token,
+) -> Result<(), Blocked> {
+    let local = Local::Staged(len, &mut |_| {});
+    // SAFETY: it touches no memory but the provider's own.
+    let started = unsafe {
+        e.net.providers[route.provider].transfer(route.id, work, from, local, Some(token))
+    };
+    started.then_some(()).ok_or(Blocked::Room)
+}
+
+/// Tells the owner, and then reads the key's record. If that still has the key's name, the owner
+/// will find the frame before it closes the window.
+pub(super) fn attach(
+    e: &mut Engine,
+    owner: Peer,
+    route: Route,
+    name: u64,
+    record: Region,
+) -> Result<Poll<(Terms, Window)>, Denial> {
+    let told = match e.rma.native.keys.entry((owner, name)) {
+        Entry::Occupied(entry) => Ok(entry.into_mut()),
+        Entry::Vacant(entry) => {
+            let header = Header::new(Kind::Attach, name, 0);
+            transmit::put_fields(&mut e.net, e.peers.open_link(owner), header, &[])
+                .map(|()| entry.insert(Lookup::Told))
+        }
+    };
+    match told {
+        Ok(&mut Lookup::Read(words)) => {
+            let Some(terms) = Terms::decode([words[1], words[2]]).filter(|_| words[0] == name)
+            else {
+                e.rma.native.keys.remove(&(owner, name));
+                return Err(Denial::Revoked);
+            };
+            let data = Region { key: words[WINDOW_WORD], at: words[WINDOW_WORD + 1] };
+            return Ok(Poll::Ready((terms, Window { data, record })));
+        }
+        Ok(Lookup::Told) => {
+            let token = Token { purpose: Purpose::Record, id: name, offset: 0 };
+            match fetch(e, route, (Work::Read, record), 8 * RECORD_WORDS, token) {
+                Ok(()) => _ = e.rma.native.keys.insert((owner, name), Lookup::Reading),
+                Err(_) => e.rma.polls = true,
+            }
+        }
+        Ok(Lookup::Reading) => {}
+        Err(_) => e.rma.polls = true,
+    }
+    Ok(Poll::Pending)
+}
+
+pub(crate) fn record_read(e: &mut Engine, owner: Peer, name: u64, bytes: Option<Bytes>) {
+    // SAFETY: an event's bytes are readable.
+    let words = bytes.and_then(|bytes| unsafe { bytes.words() }).map_or([0; _], |read| read.0);
+    if let Some(lookup @ Lookup::Reading) = e.rma.native.keys.get_mut(&(owner, name)) {
+        *lookup = Lookup::Read(words.map(u64::to_le));
+    }
+}
+
+/// Handles `Revoke`.
+pub(crate) fn revoked(e: &mut Engine, owner: Peer, name: u64) {
+    match e.rma.native.keys.get_mut(&(owner, name)) {
+        // The read may have found the key valid a moment before.
+        Some(lookup @ Lookup::Reading) => *lookup = Lookup::Read([0; _]),
+        _ => drop(e.rma.native.keys.remove(&(owner, name))),
+    }
+    if !e.rma.native.revocations.contains(&(owner, name)) {
+        e.rma.native.revocations.push((owner, name));
+    }
+    acknowledge(e);
+}
+
+fn acknowledge(e: &mut Engine) {
+    let mut at = 0;
+    while let Some(&(owner, name)) = e.rma.native.revocations.get(at) {
+        let uses_it = |(&index, running): (&u32, &Running)| {
+            running.access.target.remote.name == name && e.ops[index].state != State::Stalled
+        };
+        if e.peers.link(owner).is_some() && e.rma.running.iter().any(uses_it) {
+            (at, e.rma.polls) = (at + 1, true);
+        } else {
+            e.rma.native.revocations.swap_remove(at);
+            transmit::control(e, owner, Header::new(Kind::Revoked, name, 0));
+        }
+    }
+}
+
+/// Acknowledges the revocations that can be, and returns whether there were any.
+pub(super) fn poll(e: &mut Engine) -> bool {
+    let before = e.rma.native.revocations.len();
+    acknowledge(e);
+    e.rma.native.revocations.len() < before
+}
+
+/// Starts an access's next transfer, and returns whether that was its last.
+pub(super) fn start_next(
+    e: &mut Engine,
+    owner: Peer,
+    index: u32,
+    window: Window,
+) -> Result<bool, Blocked> {
+    let route = e.peers.open_link(owner).route.ok_or(Blocked::Room)?;
+    let (slot, access) = (&mut e.ops[index], &e.rma.running[&index].access);
+    let (done, total, name) =
+        (slot.transfer.cursor.done, slot.transfer.total, access.target.remote.name);
+    let token = Token { purpose: Purpose::Access, id: slot.id.0, offset: 0 };
+    let is_valid = matches!(e.rma.native.keys.get(&(owner, name)), Some(Lookup::Read(words)) if words[0] == name);
+    if !is_valid && (done < total || total == 0) && slot.error.is_none() {
+        slot.error = Some(Denial::Revoked.error(&e.peers.name(owner)).with_peer(owner));
+    }
+    if done == total || !is_valid {
+        // The acknowledgement of a write does not prove that the owner's processor can see it. The
+        // answer to a read behind it does, and tells when the device has finished with the buffer.
+        let token = Token { purpose: Purpose::Fence, ..token };
+        fetch(e, route, (Work::Read, window.record), 1, token)?;
+        e.ops[index].transfer.pending += 1;
+        return Ok(true);
+    }
+    let block = access.target.span(std::ptr::null_mut(), total).block_at(done, total - done);
+    let (remote, verb) = (window.data.offset(block.ptr.addr() as u64), access.verb);
+    if let Verb::Atomic(update) = verb {
+        let work = work_of(&update, access.operand);
+        fetch(e, route, (work, remote), total, token)?;
+        e.ops[index].transfer.cursor.done = total;
+    } else {
+        let (work, token) =
+            if verb.sends() { (Work::Write, None) } else { (Work::Read, Some(token)) };
+        // SAFETY: the access ends only when its last token has come back, or the link has ended.
+        unsafe {
+            device::start(
+                &mut e.net,
+                route,
+                (work, remote),
+                (&slot.span, &mut slot.transfer.cursor),
+                block.len,
+                token,
+            )?
+        };
+    }
+    let transfer = &mut e.ops[index].transfer;
+    transfer.pending += usize::from(verb.fetches());
+    Ok(verb.fetches() && transfer.cursor.done == total)
+}
+
+pub(crate) fn transferred(e: &mut Engine, owner: Peer, token: Token, staged: Option<Bytes>) {
+    let Some(index) = e.ops.named(token.id, owner, &[State::Requesting, State::Requested]) else {
+        return;
+    };
+    let (slot, Some(Running { access, fetched, .. })) =
+        (&mut e.ops[index], e.rma.running.get_mut(&index))
+    else {
+        return;
+    };
+    if let Some(bytes) = staged.filter(|_| token.purpose == Purpose::Access) {
+        if fetched.done != token.offset {
+            *fetched = Cursor::at(token.offset);
+        }
+        // SAFETY: an event's bytes are readable, and are those that were asked for.
+        unsafe { super::request::land_bytes(&access.verb, slot, fetched, bytes) };
+    }
+    slot.transfer.pending -= 1;
+    if slot.state == State::Requested && slot.transfer.pending == 0 {
+        access::end(e, index);
+    }
+}
+
+/// Does an atomic on this endpoint's own segment through its device.
+pub(super) fn update_own(
+    e: &mut Engine,
+    name: u64,
+    offset: usize,
+    update: &Update,
+    operand: u64,
+) -> Result<u64, Denial> {
+    let grant = e.rma.grants.valid.get(&name).ok_or(Denial::Revoked)?;
+    let (provider, window) = grant.window.ok_or(Denial::Revoked)?;
+    let old = e.net.providers[provider]
+        .update_own(work_of(update, operand), window.offset(offset as u64));
+    old.map_err(|_| Denial::DeviceFailed)
+}

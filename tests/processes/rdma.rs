@@ -1,0 +1,285 @@
+//! What only an RDMA device can show.
+
+use std::process::Command;
+
+use matchwire::{Atomics, Builder, ErrorKind, Match, Op, Rights, Sharing};
+use nix::libc;
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::{
+    conformance::traffic::random_traffic_keeps_its_order_and_its_bytes as random_traffic,
+    harness::{processes::*, rdma::can_run, *},
+};
+
+on_verbs! {
+    a_transfer_is_split_at_the_devices_largest_message: Job::of(2).set("provider", "verbs"),
+    an_inline_limit_of_64_or_beyond_the_devices_works: Job::of(2).set("provider", "verbs").set_on(0, "verbs_inline", "64").set_on(1, "verbs_inline", "4k").set("traffic_class", "104"),
+    one_job_mixes_shm_and_verbs: two_nodes(),
+    the_device_does_the_atomics_of_owner_neighbour_and_stranger: two_nodes(),
+    a_forked_child_neither_breaks_its_parent_nor_hides_its_death: Job::of(2).set("provider", "verbs").losing(1),
+    a_stopped_holder_delays_a_revocation_until_it_is_cut_off: Job::of(2).set("provider", "verbs"),
+    a_forged_place_costs_only_its_own_connection: Job::of(3).set("provider", "verbs"),
+}
+
+/// Ranks 0 and 2 share a node.
+fn two_nodes() -> Job {
+    Job::of(3).set("node", "even").set_on(1, "node", "odd")
+}
+
+fn a_transfer_is_split_at_the_devices_largest_message(mut r: Rank) {
+    // Soft-RoCE's is 8 MiB.
+    const LEN: usize = (8 << 20) + 4099;
+    if r.rank == 0 {
+        let source = r.registered(&pattern(LEN, 1));
+        return r.ep.send(r.other, 1, &source).unwrap();
+    }
+    let mut sink = r.ep.alloc(LEN).unwrap();
+    r.ep.recv(r.from(1), &mut sink).unwrap();
+    assert!(sink[..] == pattern(LEN, 1));
+    // Staging it would take a thousand requests.
+    assert!(r.ep.statistics()[0].1 < 100, "{:?}", r.ep.statistics());
+}
+
+fn an_inline_limit_of_64_or_beyond_the_devices_works(mut r: Rank) {
+    for len in (0..600).step_by(8) {
+        r.ep.send(r.other, 1, &pattern(len, 1)).unwrap();
+        r.expect(r.from(1), len, 1);
+    }
+}
+
+fn one_job_mixes_shm_and_verbs(mut r: Rank) {
+    r.barrier();
+    if r.rank == 0 {
+        assert_eq!(
+            [1, 2].map(|rank| r.ep.provider(r.world.peer(rank))),
+            [Some("verbs"), Some("shm")]
+        );
+    }
+    random_traffic(r);
+}
+
+fn the_device_does_the_atomics_of_owner_neighbour_and_stranger(mut r: Rank) {
+    let (segment, remote) =
+        r.first_ranks_segment(8, Sharing::new().atomics(Atomics::AddAndCompare));
+    assert_eq!(remote.needs_progress(Rights::ATOMIC), r.rank == 2);
+    assert_eq!(kind_of(r.ep.swap(remote.at(0), 1u64)), ErrorKind::Forbidden);
+    let tickets: Vec<u64> = (0..200).map(|_| r.ep.fetch_add(remote.at(0), 1u64).unwrap()).collect();
+    r.ep.send(r.world.peer(0), 2, tickets).unwrap();
+    if segment.is_some() {
+        let mut all: Vec<_> =
+            (0..3).flat_map(|_| r.ep.recv_vec::<u64>(Match::tag(2)).unwrap().0).collect();
+        all.sort_unstable();
+        assert!(all.into_iter().eq(0..600));
+    }
+    for turn in 0..3 {
+        r.barrier();
+        if turn == r.rank as u64 {
+            assert_eq!(
+                [0, 600 + turn]
+                    .map(|expected| r.ep.compare_swap(remote.at(0), expected, 601 + turn).unwrap()),
+                [600 + turn; 2]
+            );
+        }
+    }
+    r.barrier();
+}
+
+fn a_forked_child_neither_breaks_its_parent_nor_hides_its_death(mut r: Rank) {
+    let mut source = r.ep.alloc(LONG).unwrap();
+    if r.rank == 0 {
+        (0..2).for_each(|mark| _ = r.expect(r.from(1), LONG, mark));
+        r.barrier();
+        return assert_eq!(kind_of(r.ep.probe(r.from(2))), ErrorKind::PeerLost);
+    }
+    for mark in 0..2 {
+        source.copy_from_slice(&pattern(LONG, mark));
+        r.ep.send(r.other, 1, &source).unwrap();
+        // SAFETY: the child only waits, until the launcher ends it.
+        unsafe {
+            if libc::fork() == 0 {
+                libc::sleep(2 * PATIENCE.as_secs() as u32);
+                libc::_exit(0);
+            }
+        }
+    }
+    r.barrier();
+    r.stage.die();
+}
+
+fn a_stopped_holder_delays_a_revocation_until_it_is_cut_off(mut r: Rank) {
+    let (segment, remote) = r.first_ranks_segment(8, Sharing::new());
+    let Some(segment) = segment else {
+        r.ep.send(r.other, 2, &[std::process::id()]).unwrap();
+        r.stage.raise("idle");
+        r.stage.await_flag("cut");
+        return assert_eq!(kind_of(r.ep.put(remote.at(0), &[1u64])), ErrorKind::PeerLost);
+    };
+    let pid = Pid::from_raw(r.ep.recv_vec::<i32>(r.from(2)).unwrap().0[0]).unwrap();
+    r.stage.await_flag("idle");
+    kill_process(pid, Signal::STOP).unwrap();
+    // This is long enough for probes, which a stopped process's device still answers.
+    let refused = r.ep.reclaim_timeout(segment, std::time::Duration::from_secs(3)).unwrap_err();
+    assert_eq!((refused.error().kind(), r.ep.watch(r.other).is_ok()), (ErrorKind::TimedOut, true));
+    r.ep.disconnect(r.other).unwrap();
+    assert_eq!(r.ep.reclaim(refused.into_inner()).unwrap()[..], [0; 8]);
+    kill_process(pid, Signal::CONT).unwrap();
+    r.stage.raise("cut");
+}
+
+fn a_forged_place_costs_only_its_own_connection(mut r: Rank) {
+    let segment = r.ep.alloc_segment(8, Sharing::new()).unwrap();
+    let key = r.ep.grant(&segment, .., Rights::ALL).unwrap().to_bytes();
+    match r.rank {
+        0 => {
+            r.ep.send(r.other, 1, &key).unwrap();
+            assert_eq!(kind_of(r.ep.probe(r.from(2))), ErrorKind::PeerLost);
+            r.ep.send(r.world.peer(2), 1, &pattern(LONG, 1)).unwrap();
+        }
+        1 => {
+            let key = r.ep.recv_vec::<u8>(Match::tag(1)).unwrap().0;
+            assert_eq!(
+                kind_of(r.ep.attach(&forge(&key, 8, |address| address ^ 1 << 40))),
+                ErrorKind::PeerLost
+            );
+        }
+        _ => _ = r.expect(r.from(1), LONG, 1),
+    }
+}
+
+fn open(secret: &str) -> matchwire::Result<matchwire::Endpoint> {
+    Builder::new().set("provider", "verbs").secret(secret).open()
+}
+
+fn has_device(name: &str) -> bool {
+    can_run(name, !rdma::devices().is_empty(), "an RDMA device")
+}
+
+#[test]
+fn without_a_device_the_provider_says_why_it_is_unavailable() {
+    let error =
+        Builder::new().set("provider", "verbs").set("device", "absent0").open().unwrap_err();
+    assert!(
+        error.kind() == ErrorKind::Unavailable
+            && error.to_string().contains("verbs is unavailable: "),
+        "{error}"
+    );
+}
+
+#[test]
+fn a_wrong_secret_and_a_restarted_peer_are_refused_over_verbs() {
+    if !has_device("a_wrong_secret_and_a_restarted_peer_are_refused_over_verbs") {
+        return;
+    }
+    let (mut server, mut client, mut stranger) =
+        (open("s").unwrap(), open("s").unwrap(), open("t").unwrap());
+    let refused = stranger.connect(&server.address());
+    assert!(
+        stranger.send(refused, 1, &NOTHING).unwrap_err().to_string().contains("secrets differ")
+    );
+    let (old, segment) =
+        (client.connect(&server.address()), server.alloc_segment(8, Sharing::new()).unwrap());
+    let key = server.grant(&segment, .., Rights::ALL).unwrap();
+    let remote = client.attach(&key).unwrap();
+    drop(server);
+    let mut server = open("s").unwrap();
+    let new = client.connect(&server.address());
+    assert_eq!(kind_of(client.probe(Match::any().from(old))), ErrorKind::PeerLost);
+    assert_eq!(
+        [kind_of(client.put(remote.at(0), &[1u8])), kind_of(client.attach(&key))],
+        [ErrorKind::PeerLost; 2]
+    );
+    client.send(new, 1, "new").unwrap();
+    assert_eq!(server.recv_vec::<u8>(Match::any()).unwrap().0, b"new");
+}
+
+#[test]
+fn calls_that_cross_make_one_connection_over_verbs() {
+    for _ in (0..10).filter(|_| has_device("calls_that_cross_make_one_connection_over_verbs")) {
+        let (mut a, mut b) = (open("s").unwrap(), open("s").unwrap());
+        let (to_b, to_a) = (a.connect(&b.address()), b.connect(&a.address()));
+        a.send(to_b, 1, "a").unwrap();
+        b.send(to_a, 1, "b").unwrap();
+        assert_eq!(a.recv_vec::<u8>(Match::any().from(to_b)).unwrap().0, b"b");
+        assert_eq!(b.recv_vec::<u8>(Match::any().from(to_a)).unwrap().0, b"a");
+    }
+}
+
+#[test]
+fn a_low_locked_memory_limit_is_explained_over_verbs() {
+    if !has_device("a_low_locked_memory_limit_is_explained_over_verbs") {
+        return;
+    }
+    let directory = tempfile::tempdir().unwrap();
+    let program = directory.path().join("matchwire");
+    std::fs::copy(env!("CARGO_BIN_EXE_matchwire"), &program).unwrap();
+    let mut command = Command::new("sh");
+    command
+        .args(["-c", r#"ulimit -l 64 && exec "$0" bench latency 8 --provider verbs"#])
+        .arg(program);
+    if rustix::process::geteuid().is_root() {
+        std::fs::set_permissions(&directory, std::os::unix::fs::PermissionsExt::from_mode(0o755))
+            .unwrap();
+        std::os::unix::process::CommandExt::uid(&mut command, 65534);
+    }
+    let Ended { status, stderr, .. } = Running::start(command.current_dir("/")).finish();
+    let words = ["cannot register another", "limit is 64 KiB", "ulimit -l"];
+    assert!(!status.success() && words.iter().all(|words| stderr.contains(words)), "{stderr}");
+}
+
+/// These change the network, so they run only in the guest, and one at a time.
+#[test]
+fn a_dead_port_unequal_mtus_and_a_lost_link_over_verbs() {
+    let in_guest = rustix::system::uname().nodename() == c"rxe-vm";
+    if !can_run(
+        "a_dead_port_unequal_mtus_and_a_lost_link_over_verbs",
+        in_guest,
+        "the soft-RoCE guest",
+    ) {
+        return;
+    }
+    let ip = |arguments: &str| {
+        assert!(Command::new("/bin/ip").args(arguments.split(' ')).status().unwrap().success())
+    };
+    let on =
+        |device| Builder::new().set("provider", "verbs").set("device", device).secret("s").open();
+    for caller in 0..2 {
+        ip("link set eth0 mtu 4200");
+        let [mut a, mut b] = [caller, 1 - caller].map(|n| on(["rxe0", "rxe1"][n]).unwrap());
+        let peer = a.connect(&b.address());
+        for len in [900, 1100, 5000] {
+            a.send(peer, 1, &pattern(len, 1)).unwrap();
+            let (bytes, envelope) = b.recv_vec::<u8>(Match::any()).unwrap();
+            b.send(envelope.source(), 1, bytes).unwrap();
+            assert!(a.recv_vec::<u8>(Match::any()).unwrap().0 == pattern(len, 1));
+        }
+        ip("link set eth0 mtu 1500");
+    }
+    let (mut a, b) = (on("rxe1").unwrap(), on("rxe0").unwrap());
+    let peer = a.connect(&b.address());
+    a.send(peer, 1, &NOTHING).unwrap();
+    // Dropping every packet is a cut that no event reports.
+    let tc = |arguments: &str| {
+        assert!(Command::new("/sbin/tc").args(arguments.split(' ')).status().unwrap().success())
+    };
+    tc("qdisc replace dev eth1 root netem loss 100%");
+    let outcome = a.run_timeout(Op::recv(Match::any().from(peer), &mut [0u8]), PATIENCE).0;
+    tc("qdisc del dev eth1 root");
+    assert_eq!(kind_of(outcome), ErrorKind::PeerLost);
+    drop((a, b));
+    ip("link add dead0 type veth peer name dead1");
+    ip("address add 10.78.0.1/24 dev dead0");
+    assert!(
+        Command::new("rdma")
+            .args("link add aaa0 type rxe netdev dead0".split(' '))
+            .status()
+            .unwrap()
+            .success()
+    );
+    let (mut a, mut b, dead) = (open("s").unwrap(), open("s").unwrap(), on("aaa0"));
+    assert!(Command::new("rdma").args("link delete aaa0".split(' ')).status().unwrap().success());
+    ip("link delete dead0");
+    assert_eq!(kind_of(dead), ErrorKind::Unavailable);
+    let peer = a.connect(&b.address());
+    a.send(peer, 1, "live").unwrap();
+    assert_eq!(b.recv_vec::<u8>(Match::any()).unwrap().0, b"live");
+}

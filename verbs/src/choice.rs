@@ -1,0 +1,97 @@
+//! Chooses the device, port and address to use.
+//!
+//! The candidates are the machine's addresses that rdma_cm can bind to a device. That leaves out
+//! link-local GIDs, and leaves the choice of a GID to the kernel.
+
+use std::{
+    cmp::Reverse,
+    ffi::CStr,
+    net::{IpAddr, SocketAddr},
+    path::Path,
+};
+
+use matchwire_core::{Error, Result};
+use nix::net::if_::InterfaceFlags;
+
+use crate::{
+    Options,
+    cm::{Channel, Id},
+    sys::{self, check, rdma, unavailable},
+};
+
+/// A bound identifier that is not listening yet, and its port.
+pub(crate) struct Choice {
+    pub(crate) id: Id,
+    pub(crate) address: SocketAddr,
+    pub(crate) name: String,
+    pub(crate) port: sys::ibv_port_attr,
+}
+
+fn routable_addresses() -> Result<Vec<IpAddr>> {
+    let interfaces =
+        nix::ifaddrs::getifaddrs().map_err(|cause| Error::system("list addresses", cause))?;
+    let addresses =
+        interfaces.filter(|at| !at.flags.contains(InterfaceFlags::IFF_LOOPBACK)).filter_map(|at| {
+            let address = at.address?;
+            let v6 = address
+                .as_sockaddr_in6()
+                .map(|v6| v6.ip())
+                .filter(|ip| !ip.is_unicast_link_local());
+            address.as_sockaddr_in().map(|v4| v4.ip().into()).or(v6.map(IpAddr::from))
+        });
+    Ok(addresses.collect())
+}
+
+fn candidate(channel: &Channel, ip: IpAddr, traffic_class: u8) -> Option<Choice> {
+    let id = Id::new(channel, u32::MAX, traffic_class).ok()?;
+    let address = SocketAddr::new(ip, id.bind(SocketAddr::new(ip, 0)).ok()?);
+    let ((context, number), mut port) = (id.place(), sys::ibv_port_attr::default());
+    // SAFETY: a context lasts as long as its identifier, and the call fills a prefix of `port`.
+    let name = unsafe {
+        let name = CStr::from_ptr(rdma().ibv_get_device_name(context.as_ref()?.device));
+        check(rdma().ibv_query_port(context, number, (&raw mut port).cast()), "query a port")
+            .ok()?;
+        name.to_string_lossy().into_owned()
+    };
+    Some(Choice { id, address, name, port })
+}
+
+impl Choice {
+    fn suits(&self, options: &Options) -> bool {
+        options.device.as_ref().is_none_or(|name| name.eq_ignore_ascii_case(&self.name))
+            && options.port.is_none_or(|port| port == self.id.place().1)
+            && options.address.is_none_or(|address| address == self.address.ip())
+    }
+
+    fn is_active(&self) -> bool {
+        self.port.state == sys::IBV_PORT_ACTIVE
+    }
+
+    /// The least is best: on this core's NUMA node, then the fastest, then IPv4.
+    fn rank(&self) -> impl Ord + use<> {
+        let device = Path::new("/sys/class/infiniband").join(&self.name);
+        let read = |path: String| std::fs::read_to_string(device.join(path)).unwrap_or_default();
+        let (node, core) = (read("device/numa_node".into()), rustix::thread::sched_getcpu());
+        let is_near =
+            Path::new(&format!("/sys/devices/system/cpu/cpu{core}/node{}", node.trim())).exists();
+        let rate = read(format!("ports/{}/rate", self.id.place().1));
+        let gigabits = rate.split([' ', '.']).next().and_then(|digits| digits.parse::<u32>().ok());
+        (!is_near, Reverse(gigabits), self.address.is_ipv6(), self.name.clone())
+    }
+}
+
+pub(crate) fn choose(channel: &Channel, options: &Options) -> Result<Choice> {
+    let addresses = routable_addresses()?.into_iter();
+    let all: Vec<_> =
+        addresses.filter_map(|ip| candidate(channel, ip, options.traffic_class)).collect();
+    let describe = |choice: &Choice| {
+        let state = if choice.is_active() { "active" } else { "down" };
+        format!("{} port {} at {} ({state})", choice.name, choice.id.place().1, choice.address.ip())
+    };
+    let found = all.iter().map(describe).collect::<Vec<_>>().join(", ");
+    let usable = all.into_iter().filter(|choice| choice.suits(options) && choice.is_active());
+    usable.min_by_key(Choice::rank).ok_or_else(|| match found.is_empty() {
+        true => unavailable("no RDMA port has an IP address; on InfiniBand, bring up IPoIB"),
+        false => unavailable(format_args!("no active port suits the settings; there is {found}")),
+    })
+}

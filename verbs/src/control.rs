@@ -1,0 +1,322 @@
+//! The control thread: it makes connections and hears of their end, while the application computes.
+
+use std::{
+    net::SocketAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+        mpsc,
+    },
+    time::{Duration, Instant},
+};
+
+use bytemuck::Zeroable;
+use hashbrown::HashMap;
+use matchwire_core::provider::{Admission, Alarm, EndpointId, Grant, LinkId};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use crate::{
+    cm::{Event, Id, Offer},
+    device::Device,
+    greeting::{CROSSED, Greeting},
+    pair::Pair,
+    sys,
+};
+
+/// How often idle links are probed, and crossed calls tried again.
+const TICK: Duration = Duration::from_secs(1);
+/// The most times that a call is put off for one from its peer which does not come.
+const CROSSINGS: u32 = 20;
+
+pub(crate) enum Command {
+    Connect(EndpointId, SocketAddr),
+    Disconnect(LinkId),
+    Stop,
+}
+
+pub(crate) enum News {
+    /// A queue pair is ready to receive. It may send once it has, or once it is established.
+    Prepared(LinkId, Arc<Pair>, Greeting, Grant),
+    Established(LinkId),
+    Lost(LinkId, String),
+    Unreachable(EndpointId, String),
+}
+
+/// How the two threads get each other's attention.
+pub(crate) struct Signals {
+    pub(crate) application: Alarm,
+    pub(crate) control: Alarm,
+    pub(crate) has_news: AtomicBool,
+    pub(crate) has_ticked: AtomicBool,
+}
+
+impl Signals {
+    pub(crate) fn raise(&self) {
+        self.has_news.store(true, Ordering::SeqCst);
+        self.application.raise();
+    }
+}
+
+struct Line {
+    pair: Option<Arc<Pair>>,
+    id: Id,
+    peer: EndpointId,
+    /// Present until the application has been told of the line.
+    call: Option<Call>,
+}
+
+struct Call {
+    address: SocketAddr,
+    grant: Grant,
+    crossings: u32,
+}
+
+pub(crate) struct Control {
+    lines: HashMap<u32, Line>,
+    by_peer: HashMap<EndpointId, u32>,
+    vacant: Vec<u32>,
+    crossed: Vec<(EndpointId, SocketAddr, u32)>,
+    admission: Admission,
+    signals: Arc<Signals>,
+    news: mpsc::Sender<News>,
+    device: Arc<Device>,
+}
+
+type Step = Result<(), String>;
+
+fn text(error: matchwire_core::Error) -> String {
+    error.to_string()
+}
+
+impl Control {
+    pub(crate) fn new(
+        device: Arc<Device>,
+        admission: Admission,
+        signals: Arc<Signals>,
+        news: mpsc::Sender<News>,
+    ) -> Self {
+        let (lines, by_peer, vacant, crossed) = Default::default();
+        Self { lines, by_peer, vacant, crossed, admission, signals, news, device }
+    }
+
+    pub(crate) fn run(mut self, commands: &mpsc::Receiver<Command>) {
+        let (device, signals, mut last_tick) =
+            (self.device.clone(), self.signals.clone(), Instant::now());
+        loop {
+            let files = [
+                device.async_file(),
+                device.channel.file(),
+                std::os::fd::AsFd::as_fd(&signals.control),
+            ];
+            let mut files = files.map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN));
+            let is_busy = !self.lines.is_empty() || !self.crossed.is_empty();
+            let timeout = Timespec::try_from(TICK.saturating_sub(last_tick.elapsed()))
+                .ok()
+                .filter(|_| is_busy);
+            let _ = poll(&mut files, timeout.as_ref());
+            signals.control.clear();
+            for command in commands.try_iter() {
+                match command {
+                    Command::Connect(peer, address) => self.connect(peer, address, 0),
+                    Command::Disconnect(link) => self.remove(link.0),
+                    Command::Stop => return,
+                }
+            }
+            device.channel.next().into_iter().for_each(|event| self.handle(event));
+            let has_event = !files[0].revents().is_empty();
+            if has_event && device.take_async_event() {
+                let numbers: Vec<_> = self.lines.keys().copied().collect();
+                numbers
+                    .into_iter()
+                    .for_each(|number| self.end(number, "the RDMA device has failed".into()));
+            }
+            // Whatever else an event was, a probe shows which links it has broken.
+            if has_event || last_tick.elapsed() >= TICK {
+                last_tick = Instant::now();
+                signals.has_ticked.store(true, Ordering::Relaxed);
+                signals.raise();
+                for (peer, address, crossings) in std::mem::take(&mut self.crossed) {
+                    self.connect(peer, address, crossings);
+                }
+            }
+        }
+    }
+
+    fn tell(&self, news: News) {
+        let _ = self.news.send(news);
+        self.signals.raise();
+    }
+
+    fn add(
+        &mut self,
+        id: Id,
+        peer: EndpointId,
+        pair: Option<Arc<Pair>>,
+        call: Option<Call>,
+    ) -> u32 {
+        if let Some(&loser) = self.by_peer.get(&peer) {
+            self.remove(loser);
+        }
+        self.crossed.retain(|call| call.0 != peer);
+        let number = self.vacant.pop().unwrap_or(self.lines.len() as u32);
+        id.set_line(number);
+        self.by_peer.insert(peer, number);
+        self.lines.insert(number, Line { pair, id, peer, call });
+        number
+    }
+
+    fn remove(&mut self, number: u32) {
+        let Some(line) = self.lines.remove(&number) else { return };
+        line.id.disconnect();
+        self.by_peer.remove(&line.peer);
+        self.vacant.push(number);
+    }
+
+    fn connect(&mut self, peer: EndpointId, address: SocketAddr, crossings: u32) {
+        if self.by_peer.contains_key(&peer) {
+            return;
+        }
+        let (device, from) = (&self.device, SocketAddr::new(self.device.address.ip(), 0));
+        let id = Id::new(&device.channel, u32::MAX, device.options.traffic_class);
+        match id.and_then(|id| id.resolve_address(from, address).map(|()| id)) {
+            Ok(id) => {
+                _ = self.add(
+                    id,
+                    peer,
+                    None,
+                    Some(Call { address, grant: self.admission.budget.grant(), crossings }),
+                )
+            }
+            Err(cause) => self.tell(News::Unreachable(peer, text(cause))),
+        }
+    }
+
+    fn handle(&mut self, mut event: Event) {
+        if let Some(id) = event.caller.take() {
+            return self.answer(id, &event.data);
+        }
+        let Some(line) = self.lines.get(&event.line) else { return };
+        let step = match event.kind {
+            sys::RDMA_CM_EVENT_ADDR_RESOLVED => line.id.resolve_route().map_err(text),
+            sys::RDMA_CM_EVENT_ROUTE_RESOLVED => self.call(event.line),
+            sys::RDMA_CM_EVENT_CONNECT_RESPONSE => self.complete(event.line, &event.data),
+            sys::RDMA_CM_EVENT_ESTABLISHED => {
+                return self.tell(News::Established(LinkId(event.line)));
+            }
+            sys::RDMA_CM_EVENT_REJECTED => self.rejected(event.line, &event.data),
+            sys::RDMA_CM_EVENT_DISCONNECTED => {
+                Err("it has closed, disconnected or ended".to_owned())
+            }
+            sys::RDMA_CM_EVENT_TIMEWAIT_EXIT => Ok(()),
+            _ => Err(event.describe()),
+        };
+        step.unwrap_or_else(|reason| self.end(event.line, reason));
+    }
+
+    fn greet(
+        &self,
+        id: &Id,
+        pair: &Pair,
+        credit: u64,
+        to: EndpointId,
+        caller: Option<&Greeting>,
+    ) -> Step {
+        let (device, mut greeting) = (&self.device, Greeting::zeroed());
+        greeting.queue_pair = pair.queue.number;
+        (greeting.credit, greeting.window) = (credit as u32, pair.window() as u16);
+        (greeting.mtu, greeting.reads) = (device.port.active_mtu as u8, device.reads());
+        let greeting = greeting.sign(&self.admission, to, caller.map(|caller| caller.queue_pair));
+        let reads = caller.map_or(greeting.reads, |caller| caller.reads.min(greeting.reads));
+        let (queue_pair, data) = (greeting.queue_pair, bytemuck::bytes_of(&greeting));
+        id.offer(
+            &Offer { queue_pair, has_srq: device.srq.is_some(), reads, data },
+            caller.is_some(),
+        )
+        .map_err(text)
+    }
+
+    fn call(&mut self, number: u32) -> Step {
+        let Some(Line { id, peer, call: Some(call), .. }) = self.lines.get(&number) else {
+            return Ok(());
+        };
+        if id.place().0 != self.device.context() {
+            return Err("its address is reached through another device".to_owned());
+        }
+        let pair = Pair::new(&self.device, id).map_err(text)?;
+        self.greet(id, &pair, call.grant.bytes(), *peer, None)?;
+        self.lines.entry(number).and_modify(|line| line.pair = Some(pair));
+        Ok(())
+    }
+
+    fn join(&self, pair: &Pair, id: &Id, theirs: &Greeting) -> Step {
+        pair.connect(id, theirs.mtu.into(), theirs.reads.min(self.device.reads())).map_err(text)
+    }
+
+    fn answer(&mut self, id: Id, data: &[u8]) {
+        let hello = match Greeting::verify(data, &self.admission, None) {
+            Ok(hello) => hello,
+            Err(reason) => return id.reject(reason.as_bytes()),
+        };
+        let (peer, grant) = (hello.from(), self.admission.budget.grant());
+        let rival = self.by_peer.get(&peer).map(|rival| &self.lines[rival]);
+        if rival.is_some_and(|rival| rival.call.is_none() || self.admission.id < peer) {
+            return id.reject(CROSSED);
+        }
+        let pair = Pair::new(&self.device, &id).map_err(text);
+        let pair = match pair.and_then(|pair| self.join(&pair, &id, &hello).map(|()| pair)) {
+            Ok(pair) => pair,
+            Err(reason) => return id.reject(reason.as_bytes()),
+        };
+        let (number, credit) = (self.add(id, peer, Some(pair.clone()), None), grant.bytes());
+        // The news must be there before the first frame can be.
+        self.tell(News::Prepared(LinkId(number), pair.clone(), hello, grant));
+        let greeted = self.greet(&self.lines[&number].id, &pair, credit, peer, Some(&hello));
+        greeted.unwrap_or_else(|reason| self.end(number, reason));
+    }
+
+    fn complete(&mut self, number: u32, data: &[u8]) -> Step {
+        let Some(Line { id, peer, pair: Some(pair), .. }) = self.lines.get(&number) else {
+            return Ok(());
+        };
+        let (pair, welcome) =
+            (pair.clone(), Greeting::verify(data, &self.admission, Some(pair.queue.number))?);
+        if welcome.from() != *peer {
+            return Err("another endpoint is at that address".to_owned());
+        }
+        self.join(&pair, id, &welcome)?;
+        let Some(call) = self.lines.get_mut(&number).and_then(|line| line.call.take()) else {
+            return Ok(());
+        };
+        self.tell(News::Prepared(LinkId(number), pair, welcome, call.grant));
+        self.lines[&number].id.establish().map_err(text)?;
+        self.tell(News::Established(LinkId(number)));
+        Ok(())
+    }
+
+    fn rejected(&mut self, number: u32, data: &[u8]) -> Step {
+        let Line { peer, call, .. } = &self.lines[&number];
+        if let Some(call) =
+            call.as_ref().filter(|call| data.starts_with(CROSSED) && call.crossings < CROSSINGS)
+        {
+            self.crossed.push((*peer, call.address, call.crossings + 1));
+            self.remove(number);
+            return Ok(());
+        }
+        Err(match String::from_utf8_lossy(data).replace(char::is_control, "") {
+            reason if reason.is_empty() => {
+                "it has closed its endpoint, or its process has ended".to_owned()
+            }
+            reason => format!("it refused: {reason}"),
+        })
+    }
+
+    fn end(&mut self, number: u32, reason: String) {
+        match self.lines.get(&number) {
+            Some(&Line { peer, call: Some(_), .. }) => {
+                self.remove(number);
+                self.tell(News::Unreachable(peer, reason));
+            }
+            _ => self.tell(News::Lost(LinkId(number), reason)),
+        }
+    }
+}

@@ -1,0 +1,252 @@
+//! What all of an endpoint's connections share on their device.
+
+use std::{
+    net::SocketAddr,
+    os::fd::BorrowedFd,
+    ptr::null_mut,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+use matchwire_core::{Error, ErrorKind, Result};
+
+use crate::{
+    Options,
+    choice::{self, Choice},
+    cm::{Channel, Id},
+    memory::{Buffer, FRAME, Slab},
+    sys::{self, Owned, check, fast, own, rdma},
+};
+
+/// The shared receive queue grows by this many buffers.
+const SLAB: usize = 32;
+/// It grows for the sake of busy peers only up to this many.
+const GENEROUS: usize = 384;
+const LONGEST_SRQ: usize = 16384;
+
+/// What has been promised to connections, so that no queue can overflow.
+#[derive(Default)]
+pub(crate) struct Ledger {
+    slabs: Vec<Slab>,
+    /// Buffers in the shared receive queue that no peer has credit for.
+    pub(crate) spare: usize,
+    /// Completions that could be outstanding at once.
+    pub(crate) completions: usize,
+}
+
+pub(crate) struct Device {
+    pub(crate) srq: Option<Owned<sys::ibv_srq>>,
+    ledger: Mutex<Ledger>,
+    pub(crate) cq: Owned<sys::ibv_cq>,
+    notifications: Owned<sys::ibv_comp_channel>,
+    pub(crate) domain: Owned<sys::ibv_pd>,
+    pub(crate) listener: Id,
+    pub(crate) channel: Channel,
+    pub(crate) address: SocketAddr,
+    pub(crate) attributes: sys::ibv_device_attr,
+    pub(crate) port: sys::ibv_port_attr,
+    /// With `depth` cut to the device's limit.
+    pub(crate) options: Options,
+}
+
+impl Device {
+    pub(crate) fn open(mut options: Options) -> Result<Self> {
+        sys::load()?;
+        let channel = Channel::new()
+            .map_err(|cause| sys::unavailable(format_args!("{cause}; is there an RDMA device?")))?;
+        let Choice { id: listener, address, port, .. } = choice::choose(&channel, &options)?;
+        let (context, mut attributes) = (listener.place().0, sys::ibv_device_attr::default());
+        // SAFETY: the listener keeps the context open, and each object outlives those made from it.
+        let device = unsafe {
+            check(rdma().ibv_query_device(context, &mut attributes), "query the device")?;
+            let domain =
+                own!(rdma().ibv_alloc_pd(context), ibv_dealloc_pd, "allocate a protection domain")?;
+            let notifications = rdma().ibv_create_comp_channel(context);
+            let notifications =
+                own!(notifications, ibv_destroy_comp_channel, "create a completion channel")?;
+            let cq = rdma().ibv_create_cq(
+                context,
+                attributes.max_cqe.min(255),
+                null_mut(),
+                notifications.ptr(),
+                0,
+            );
+            let cq = own!(cq, ibv_destroy_cq, "create a completion queue")?;
+            let max_wr = (attributes.max_srq_wr as usize).min(LONGEST_SRQ) as u32;
+            let mut wanted = sys::ibv_srq_init_attr {
+                srq_context: null_mut(),
+                attr: sys::ibv_srq_attr { max_wr, max_sge: 1, srq_limit: 0 },
+            };
+            let srq = (options.uses_srq && attributes.max_srq > 0).then(|| {
+                own!(
+                    rdma().ibv_create_srq(domain.ptr(), &mut wanted),
+                    ibv_destroy_srq,
+                    "create a shared receive queue"
+                )
+            });
+            options.depth = options.depth.min(attributes.max_qp_wr as usize - 1);
+            let (srq, ledger) = (srq.transpose()?, Mutex::default());
+            Self {
+                srq,
+                ledger,
+                cq,
+                notifications,
+                domain,
+                listener,
+                channel,
+                address,
+                attributes,
+                port,
+                options,
+            }
+        };
+        for file in [device.notification_file(), device.async_file()] {
+            rustix::io::ioctl_fionbio(file, true)
+                .map_err(|cause| Error::system("open the device", cause))?;
+        }
+        Ok(device)
+    }
+
+    pub(crate) fn context(&self) -> *mut sys::ibv_context {
+        self.listener.place().0
+    }
+
+    pub(crate) fn notification_file(&self) -> BorrowedFd<'_> {
+        // SAFETY: the channel keeps it open.
+        unsafe { BorrowedFd::borrow_raw((*self.notifications.ptr()).fd) }
+    }
+
+    pub(crate) fn async_file(&self) -> BorrowedFd<'_> {
+        // SAFETY: the context keeps it open.
+        unsafe { BorrowedFd::borrow_raw((*self.context()).async_fd) }
+    }
+
+    pub(crate) fn has_atomics(&self) -> bool {
+        self.attributes.atomic_cap != sys::IBV_ATOMIC_NONE
+    }
+
+    /// The most reads and atomics in flight on a connection, each way.
+    pub(crate) fn reads(&self) -> u8 {
+        self.attributes.max_qp_rd_atom.min(self.attributes.max_qp_init_rd_atom).min(16) as u8
+    }
+
+    /// The most pieces in one work request, of whatever kind.
+    pub(crate) fn gather(&self) -> usize {
+        let for_reads = Some(self.attributes.max_sge_rd).filter(|&most| most > 0);
+        self.attributes.max_sge.min(for_reads.unwrap_or(1)).clamp(1, crate::link::PIECES as i32)
+            as usize
+    }
+
+    pub(crate) fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Makes room in the completion queue for `count` more.
+    pub(crate) fn promise_completions(&self, count: usize) -> Result<()> {
+        let (mut ledger, most) = (self.ledger(), self.attributes.max_cqe as usize);
+        let needed = ledger.completions + count;
+        if needed > most {
+            let text = format_args!(
+                "the device's completion queue holds {most} entries; lower MATCHWIRE_VERBS_DEPTH for more peers"
+            );
+            return Err(Error::new(ErrorKind::Limit, text));
+        }
+        // SAFETY: the queue is alive, and only the holder of the ledger resizes it.
+        unsafe {
+            if needed > (*self.cq.ptr()).cqe as usize {
+                check(
+                    rdma().ibv_resize_cq(self.cq.ptr(), (2 * needed).min(most) as i32),
+                    "enlarge the completion queue",
+                )?;
+            }
+        }
+        ledger.completions = needed;
+        Ok(())
+    }
+
+    /// Sets aside `count` buffers of the shared receive queue. One that is not `essential` is refused
+    /// once the queue is large.
+    pub(crate) fn promise_receives(&self, count: usize, essential: bool) -> Result<()> {
+        let mut ledger = self.ledger();
+        let most = (self.attributes.max_srq_wr as usize).min(if essential {
+            LONGEST_SRQ
+        } else {
+            GENEROUS
+        });
+        while ledger.spare < count {
+            if (ledger.slabs.len() + 1) * SLAB > most {
+                return Err(Error::new(
+                    ErrorKind::Limit,
+                    "the shared receive queue is too short for another peer",
+                ));
+            }
+            let slab = Slab::new(self.domain.ptr(), SLAB)?;
+            let mut buffers = slab.buffers();
+            ledger.slabs.push(slab);
+            // SAFETY: the slab lasts as long as the queue.
+            buffers.try_for_each(|buffer| unsafe { self.post_receive(null_mut(), buffer) })?;
+            ledger.spare += SLAB;
+        }
+        ledger.spare -= count;
+        Ok(())
+    }
+
+    /// Posts to the shared receive queue if there is one, and otherwise to `queue_pair`.
+    ///
+    /// # Safety
+    ///
+    /// The buffer must be unused, and outlast the queue.
+    #[inline]
+    pub(crate) unsafe fn post_receive(
+        &self,
+        queue_pair: *mut sys::ibv_qp,
+        buffer: Buffer,
+    ) -> Result<()> {
+        // SAFETY: the caller vouches for the buffer, and the request is copied.
+        let status = unsafe {
+            let (mut piece, mut refused) = (buffer.piece(FRAME), null_mut());
+            let mut request = sys::ibv_recv_wr {
+                wr_id: buffer.0,
+                next: null_mut(),
+                sg_list: &mut piece,
+                num_sge: 1,
+            };
+            match &self.srq {
+                Some(srq) => fast!(post_srq_recv(srq.ptr(), &mut request, &mut refused)),
+                None => fast!(post_recv(queue_pair, &mut request, &mut refused)),
+            }
+        };
+        check(status, "post a receive")
+    }
+
+    /// Has the next completion make the notification file readable.
+    pub(crate) fn arm(&self) {
+        let (mut cq, mut context) = (null_mut(), null_mut());
+        // SAFETY: the objects are alive. A request yields one event, so the loop ends.
+        unsafe {
+            while rdma().ibv_get_cq_event(self.notifications.ptr(), &mut cq, &mut context) == 0 {
+                rdma().ibv_ack_cq_events(cq, 1);
+            }
+            fast!(req_notify_cq(self.cq.ptr(), 0));
+        }
+    }
+
+    /// Acknowledges an asynchronous event, and returns whether it leaves the endpoint unable to work.
+    pub(crate) fn take_async_event(&self) -> bool {
+        let mut event = sys::ibv_async_event::default();
+        // SAFETY: the context is open, and the type of an event tells which of its elements is set.
+        unsafe {
+            if rdma().ibv_get_async_event(self.context(), &mut event) != 0 {
+                return false;
+            }
+            let is_fatal = match event.event_type {
+                sys::IBV_EVENT_CQ_ERR => event.element.cq == self.cq.ptr(),
+                sys::IBV_EVENT_SRQ_ERR => {
+                    Some(event.element.srq) == self.srq.as_ref().map(Owned::ptr)
+                }
+                kind => kind == sys::IBV_EVENT_DEVICE_FATAL,
+            };
+            rdma().ibv_ack_async_event(&mut event);
+            is_fatal
+        }
+    }
+}

@@ -1,0 +1,343 @@
+//! The InfiniBand and RoCE provider of `matchwire`, over libibverbs and librdmacm.
+//!
+//! `control` makes connections in a thread of its own, and `traffic` is the data path.
+
+mod choice;
+mod cm;
+mod control;
+mod device;
+mod greeting;
+mod link;
+mod loopback;
+mod memory;
+mod pair;
+#[doc(hidden)]
+pub mod sys;
+mod traffic;
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    ptr::NonNull,
+    sync::{Arc, Weak, atomic::Ordering, mpsc},
+    thread::JoinHandle,
+};
+
+use control::{Command, Control, News, Signals};
+use device::Device;
+use hashbrown::HashMap;
+use link::{Link, Outstanding, PIECES};
+use loopback::Loopback;
+use matchwire_core::{
+    Error, Result, Rights,
+    provider::{
+        Admission, Alarm, Arena, Bytes, Connection, EndpointId, Event, Limits, LinkId, Local,
+        Provider, Region, Token, Work,
+    },
+};
+use memory::{FRAME, Registration};
+use rustix::event::epoll;
+use traffic::Traffic;
+
+/// The provider's settings. Their defaults and meanings are in `matchwire`'s table.
+#[derive(Clone, Debug, Default)]
+#[allow(missing_docs)]
+pub struct Options {
+    pub device: Option<String>,
+    pub port: Option<u8>,
+    pub address: Option<IpAddr>,
+    pub traffic_class: u8,
+    pub inline: usize,
+    pub depth: usize,
+    pub uses_srq: bool,
+}
+
+/// One endpoint's verbs provider.
+pub struct Verbs {
+    traffic: Traffic,
+    loopback: Option<Loopback>,
+    /// By the arena's id. One that could not be registered is not tried again.
+    arenas: HashMap<u64, (Weak<Arena>, Option<Registration>)>,
+    /// By their remote keys.
+    windows: HashMap<u64, Registration>,
+    inbox: Inbox,
+    commands: mpsc::Sender<Command>,
+    thread: Option<JoinHandle<()>>,
+    /// Readable when there is a completion or news.
+    epoll: OwnedFd,
+    device: Arc<Device>,
+}
+
+// SAFETY: the only raw pointers are those of work requests that have yet to be posted.
+unsafe impl Send for Verbs {}
+
+/// The application's end of the control thread's news.
+struct Inbox {
+    news: mpsc::Receiver<News>,
+    signals: Arc<Signals>,
+    depth: usize,
+}
+
+impl Inbox {
+    #[inline]
+    fn catch_up(&self, traffic: &mut Traffic) {
+        if self.signals.has_news.load(Ordering::Acquire) {
+            self.take_news(traffic);
+        }
+    }
+
+    #[cold]
+    fn take_news(&self, traffic: &mut Traffic) {
+        self.signals.has_news.swap(false, Ordering::SeqCst);
+        for news in self.news.try_iter() {
+            match news {
+                News::Prepared(link, pair, theirs, granted) => {
+                    let connection = Connection {
+                        peer: theirs.from(),
+                        link,
+                        granted,
+                        credit: theirs.credit.into(),
+                        lane: None,
+                    };
+                    traffic
+                        .add(link, Link::new(pair, connection, theirs.window.into(), self.depth));
+                }
+                News::Established(link) => traffic.announce(link),
+                News::Lost(link, reason) => traffic.fail(link, reason),
+                News::Unreachable(peer, reason) => traffic.report(Event::Unreachable(peer, reason)),
+            }
+        }
+    }
+}
+
+impl Verbs {
+    /// Opens a device, and starts to accept connections on one of its addresses.
+    pub fn open(admission: Admission, options: Options) -> Result<Self> {
+        let device = Arc::new(Device::open(options)?);
+        let traffic = Traffic::new(device.clone())?;
+        let (application, control) = (Alarm::new()?, Alarm::new()?);
+        let signals = Arc::new(Signals {
+            application,
+            control,
+            has_news: false.into(),
+            has_ticked: false.into(),
+        });
+        let ((commands, orders), (outbox, news)) = (mpsc::channel(), mpsc::channel());
+        let control = Control::new(device.clone(), admission, signals.clone(), outbox);
+        device.listener.listen()?;
+        let start = || -> std::io::Result<_> {
+            let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+            for file in [device.notification_file(), signals.application.as_fd()] {
+                epoll::add(&epoll, file, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
+            }
+            let thread =
+                std::thread::Builder::new().name("matchwire-verbs".to_owned()).spawn(move || {
+                    // Signals are for the program's own threads.
+                    let _ = nix::sys::signal::SigSet::all().thread_block();
+                    control.run(&orders);
+                });
+            Ok((epoll, Some(thread?)))
+        };
+        let (epoll, thread) =
+            start().map_err(|cause| Error::system("start the verbs provider", cause))?;
+        let (inbox, (arenas, windows)) =
+            (Inbox { news, signals, depth: device.options.depth }, Default::default());
+        Ok(Self {
+            traffic,
+            loopback: None,
+            arenas,
+            windows,
+            inbox,
+            commands,
+            thread,
+            epoll,
+            device,
+        })
+    }
+
+    fn command(&self, command: Command) {
+        // The thread keeps its end until it is told to stop.
+        let _ = self.commands.send(command);
+        self.inbox.signals.control.raise();
+    }
+
+    /// Unpins the pages of arenas that have been freed.
+    fn forget_freed_arenas(&mut self) {
+        self.arenas.retain(|_, (arena, _)| arena.strong_count() > 0);
+    }
+
+    fn register(&mut self, arena: &Arc<Arena>) -> Option<&Registration> {
+        if !self.arenas.contains_key(&arena.id()) {
+            self.forget_freed_arenas();
+            let access = sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_REMOTE_READ;
+            let registration = Registration::new(self.device.domain.ptr(), arena.bytes(), access);
+            self.arenas.insert(arena.id(), (Arc::downgrade(arena), registration.ok()));
+        }
+        self.arenas[&arena.id()].1.as_ref()
+    }
+}
+
+fn parse(address: &[u8]) -> Option<SocketAddr> {
+    std::str::from_utf8(address).ok()?.parse().ok()
+}
+
+// SAFETY: the buffer of `reserve` stays free until `commit`, and that of an event is not used again
+// before the next `poll` or the `disconnect` of its link.
+unsafe impl Provider for Verbs {
+    fn name(&self) -> &'static str {
+        "verbs"
+    }
+
+    fn limits(&self) -> Limits {
+        let (device, transfer) = (&self.device, self.device.port.max_msg_sz.min(1 << 30) as usize);
+        Limits {
+            frame: FRAME,
+            transfer,
+            gather: device.gather(),
+            has_windows: true,
+            has_atomics: device.has_atomics(),
+        }
+    }
+
+    fn address(&self) -> Vec<u8> {
+        self.device.address.to_string().into()
+    }
+
+    fn reaches(&self, address: &[u8]) -> bool {
+        parse(address).is_some_and(|address| address.is_ipv4() == self.device.address.is_ipv4())
+    }
+
+    fn connect(&mut self, peer: EndpointId, address: &[u8]) {
+        parse(address).inspect(|&address| self.command(Command::Connect(peer, address)));
+    }
+
+    fn disconnect(&mut self, link: LinkId) {
+        self.traffic.remove(link, |traffic| self.inbox.catch_up(traffic));
+        self.command(Command::Disconnect(link));
+    }
+
+    fn poll(&mut self) -> Option<Event> {
+        if self.inbox.signals.has_ticked.load(Ordering::Relaxed) {
+            self.inbox.signals.has_ticked.store(false, Ordering::Relaxed);
+            self.traffic.probe_silent_links();
+            self.forget_freed_arenas();
+        }
+        self.traffic.next(|traffic| self.inbox.catch_up(traffic))
+    }
+
+    fn reserve(&mut self, link: LinkId, _: usize) -> Option<NonNull<u8>> {
+        self.traffic.link(link).filter(|link| link.credits > 1)?;
+        NonNull::new(self.traffic.next_buffer(link)?.ptr())
+    }
+
+    fn commit(&mut self, link: LinkId, len: usize) {
+        if let Some(request) = self.traffic.link(link).map(Link::send_request) {
+            self.traffic.submit_staged(link, request, len, Outstanding::default());
+        }
+    }
+
+    fn batch(&mut self, on: bool) {
+        self.traffic.is_batching = on;
+        self.traffic.post();
+    }
+
+    fn is_flushed(&mut self) -> bool {
+        self.traffic.is_flushed()
+    }
+
+    fn expose(&mut self, arena: &Arc<Arena>) -> Option<Region> {
+        self.register(arena).map(Registration::region)
+    }
+
+    unsafe fn transfer(
+        &mut self,
+        link: LinkId,
+        work: Work,
+        remote: Region,
+        local: Local<'_>,
+        token: Option<Token>,
+    ) -> bool {
+        let (request, after) =
+            (link::request(work, remote), Outstanding { token, ..Outstanding::default() });
+        let Some(buffer) = self.traffic.next_buffer(link) else { return false };
+        match local {
+            Local::Registered(arena, pieces) => {
+                let Some(lkey) = self.register(arena).map(Registration::local_key) else {
+                    return false;
+                };
+                let mut list = [sys::ibv_sge::default(); PIECES];
+                for (entry, piece) in list.iter_mut().zip(pieces) {
+                    *entry = sys::ibv_sge {
+                        addr: piece.ptr.expose_provenance() as u64,
+                        length: piece.len as u32,
+                        lkey,
+                    };
+                }
+                self.traffic.submit(link, request, &list[..pieces.len()], after);
+            }
+            Local::Staged(len, fill) if work == Work::Write => {
+                fill(Bytes { ptr: buffer.ptr(), len });
+                self.traffic.submit_staged(link, request, len, after);
+            }
+            Local::Staged(len, _) => self.traffic.submit_staged(
+                link,
+                request,
+                len,
+                Outstanding { fetches: len, ..after },
+            ),
+        }
+        true
+    }
+
+    unsafe fn open_window(&mut self, bytes: Bytes, rights: Rights) -> Result<Region> {
+        let flag = |right, flags| if rights.contains(right) { flags } else { 0 };
+        let access = flag(Rights::READ, sys::IBV_ACCESS_REMOTE_READ)
+            | flag(Rights::WRITE, sys::IBV_ACCESS_REMOTE_WRITE | sys::IBV_ACCESS_LOCAL_WRITE)
+            | flag(Rights::ATOMIC, sys::IBV_ACCESS_REMOTE_ATOMIC | sys::IBV_ACCESS_LOCAL_WRITE);
+        if rights.contains(Rights::ATOMIC) && self.loopback.is_none() {
+            self.loopback = Some(Loopback::new(&self.device)?);
+        }
+        self.forget_freed_arenas();
+        let registration = Registration::new(self.device.domain.ptr(), bytes, access)?;
+        let region = registration.region();
+        self.windows.insert(region.key, registration);
+        Ok(region)
+    }
+
+    fn close_window(&mut self, window: Region) {
+        self.windows.remove(&window.key);
+    }
+
+    fn update_own(&mut self, work: Work, word: Region) -> Result<u64> {
+        self.loopback
+            .as_mut()
+            .expect("a window with the right to atomics is open")
+            .update(work, word)
+    }
+
+    fn arm(&mut self) {
+        self.inbox.signals.application.clear();
+        self.device.arm();
+    }
+
+    fn waker(&self) -> Option<Box<dyn Fn() + Send + Sync>> {
+        let signals = Arc::downgrade(&self.inbox.signals);
+        Some(Box::new(move || signals.upgrade().iter().for_each(|signals| signals.raise())))
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.epoll.as_fd())
+    }
+
+    fn statistics(&self) -> Vec<(&'static str, u64)> {
+        let link::Tally { requests, signalled } = self.traffic.tally;
+        vec![("work_requests", requests), ("signalled_completions", signalled)]
+    }
+}
+
+impl Drop for Verbs {
+    fn drop(&mut self) {
+        self.command(Command::Stop);
+        self.thread.take().map(JoinHandle::join);
+    }
+}

@@ -1,0 +1,122 @@
+//! A queue pair connected to itself, through which the device does atomics on this process's own
+//! memory. Only those are atomic with the ones that it does for peers.
+
+use std::{
+    ptr::null_mut,
+    time::{Duration, Instant},
+};
+
+use matchwire_core::{
+    Error, ErrorKind, Result,
+    provider::{Region, Work},
+};
+
+use crate::{
+    device::Device,
+    link,
+    memory::{Buffer, Slab},
+    pair::QueuePair,
+    sys::{self, Owned, check, fast, rdma},
+};
+
+/// Longer than the device takes to give up by itself.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub(crate) struct Loopback {
+    queue: QueuePair,
+    cq: Owned<sys::ibv_cq>,
+    result: Buffer,
+    _slab: Slab,
+}
+
+/// The path from the device's port to itself.
+fn own_path(device: &Device) -> sys::ibv_ah_attr {
+    let ((context, port_num), ours) = (device.listener.place(), device.listener.gid());
+    let is_ours = |&index: &i32| {
+        let mut gid = sys::ibv_gid::default();
+        // SAFETY: the context is open, and any bytes are a GID.
+        unsafe { rdma().ibv_query_gid(context, port_num, index, &mut gid) == 0 && gid.raw == ours }
+    };
+    let sgid_index = (0..device.port.gid_tbl_len.min(256)).find(is_ours).unwrap_or(0) as u8;
+    sys::ibv_ah_attr {
+        grh: sys::ibv_global_route {
+            dgid: sys::ibv_gid { raw: ours },
+            sgid_index,
+            hop_limit: 64,
+            ..Default::default()
+        },
+        is_global: (u32::from(device.port.link_layer) == sys::IBV_LINK_LAYER_ETHERNET).into(),
+        dlid: device.port.lid,
+        port_num,
+        ..Default::default()
+    }
+}
+
+impl Loopback {
+    pub(crate) fn new(device: &Device) -> Result<Self> {
+        use sys::*;
+        let slab = Slab::new(device.domain.ptr(), 1)?;
+        // SAFETY: the context is open.
+        let cq = unsafe { rdma().ibv_create_cq(device.context(), 4, null_mut(), null_mut(), 0) };
+        let cq = own!(cq, ibv_destroy_cq, "create a completion queue")?;
+        let (queue, ah_attr) = (QueuePair::new(device, cq.ptr(), null_mut(), 1)?, own_path(device));
+        let path = ibv_qp_attr {
+            ah_attr,
+            port_num: ah_attr.port_num,
+            path_mtu: device.port.active_mtu,
+            dest_qp_num: queue.number,
+            ..Default::default()
+        };
+        for (qp_state, mask) in [
+            (IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS),
+            (
+                IBV_QPS_RTR,
+                IBV_QP_AV
+                    | IBV_QP_PATH_MTU
+                    | IBV_QP_DEST_QPN
+                    | IBV_QP_RQ_PSN
+                    | IBV_QP_MAX_DEST_RD_ATOMIC
+                    | IBV_QP_MIN_RNR_TIMER,
+            ),
+            (
+                IBV_QPS_RTS,
+                IBV_QP_SQ_PSN
+                    | IBV_QP_TIMEOUT
+                    | IBV_QP_RETRY_CNT
+                    | IBV_QP_RNR_RETRY
+                    | IBV_QP_MAX_QP_RD_ATOMIC,
+            ),
+        ] {
+            queue.advance(device, (ibv_qp_attr { qp_state, ..path }, IBV_QP_STATE | mask), 1)?;
+        }
+        let result = slab.buffers().next().expect("the slab has a buffer");
+        Ok(Self { queue, cq, result, _slab: slab })
+    }
+
+    /// Does an atomic, and returns the old value.
+    pub(crate) fn update(&mut self, work: Work, word: Region) -> Result<u64> {
+        let (mut request, mut done, start) =
+            (link::request(work, word), sys::ibv_wc::default(), Instant::now());
+        // SAFETY: the slab outlasts the queue, and the result is read once the device has written it.
+        unsafe {
+            let (mut piece, mut refused) = (self.result.piece(8), null_mut());
+            (request.sg_list, request.num_sge, request.send_flags) =
+                (&mut piece, 1, sys::IBV_SEND_SIGNALED);
+            check(
+                fast!(post_send(self.queue.ptr(), &mut request, &mut refused)),
+                "post an atomic",
+            )?;
+            let mut polls = std::iter::repeat_with(|| fast!(poll_cq(self.cq.ptr(), 1, &mut done)));
+            if polls.find(|&count| count != 0 || start.elapsed() > PATIENCE) == Some(1)
+                && done.status == sys::IBV_WC_SUCCESS
+            {
+                return Ok(self.result.ptr().cast::<u64>().read_volatile());
+            }
+        }
+        self.queue.stop();
+        Err(Error::new(
+            ErrorKind::System,
+            "the device failed an atomic on this endpoint's own memory",
+        ))
+    }
+}

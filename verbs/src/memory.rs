@@ -1,0 +1,97 @@
+//! Registered memory: regions, and slabs of buffers for frames.
+
+use matchwire_core::{
+    Error, ErrorKind, Result,
+    provider::{Bytes, Mapping, Region, SharedFile},
+};
+use rustix::process::{Resource, getrlimit};
+
+use crate::sys::{self, Owned, own, rdma};
+
+/// The longest frame.
+pub(crate) const FRAME: usize = 8 << 10;
+/// Before each buffer is its slab's local key, on a cache line of its own.
+const PREFIX: usize = 64;
+
+pub(crate) struct Registration(Owned<sys::ibv_mr>);
+
+impl Registration {
+    pub(crate) fn new(domain: *mut sys::ibv_pd, bytes: Bytes, access: u32) -> Result<Self> {
+        // SAFETY: registering only pins the pages. Whoever hands out its keys vouches for their use.
+        let region =
+            unsafe { rdma().ibv_reg_mr(domain, bytes.ptr.cast(), bytes.len as _, access as i32) };
+        let cause = rustix::io::Errno::from_io_error(&std::io::Error::last_os_error());
+        let is_short = region.is_null()
+            && matches!(cause, Some(rustix::io::Errno::NOMEM | rustix::io::Errno::PERM));
+        if is_short && let Some(limit) = getrlimit(Resource::Memlock).current {
+            let (need, limit) = (bytes.len.div_ceil(1024), limit / 1024);
+            let text = format_args!(
+                "cannot register another {need} KiB: the locked-memory limit is {limit} KiB; raise it with `ulimit -l`"
+            );
+            return Err(Error::new(ErrorKind::System, text));
+        }
+        own!(region, ibv_dereg_mr, "register memory").map(Self)
+    }
+
+    pub(crate) fn local_key(&self) -> u32 {
+        // SAFETY: the region is alive.
+        unsafe { (*self.0.ptr()).lkey }
+    }
+
+    /// How peers name its first byte.
+    pub(crate) fn region(&self) -> Region {
+        // SAFETY: the region is alive.
+        unsafe {
+            Region { key: (*self.0.ptr()).rkey.into(), at: (*self.0.ptr()).addr.addr() as u64 }
+        }
+    }
+}
+
+/// Buffers in shared pages, which a fork does not copy from under the device.
+pub(crate) struct Slab {
+    _registration: Registration,
+    mapping: Mapping,
+}
+
+impl Slab {
+    pub(crate) fn new(domain: *mut sys::ibv_pd, buffers: usize) -> Result<Self> {
+        let mapping = SharedFile::create("matchwire-frames", buffers * (PREFIX + FRAME))?.mapping;
+        let registration = Registration::new(domain, mapping.bytes(), sys::IBV_ACCESS_LOCAL_WRITE)?;
+        let (key, slab) = (registration.local_key(), Self { _registration: registration, mapping });
+        // SAFETY: each buffer has its prefix, which is aligned.
+        slab.buffers()
+            .for_each(|buffer| unsafe { buffer.ptr().sub(PREFIX).cast::<u32>().write(key) });
+        Ok(slab)
+    }
+
+    pub(crate) fn buffers(&self) -> impl Iterator<Item = Buffer> + use<> {
+        let Bytes { ptr, len } = self.mapping.bytes();
+        (PREFIX..len)
+            .step_by(PREFIX + FRAME)
+            .map(move |at| Buffer((ptr.expose_provenance() + at) as u64))
+    }
+}
+
+/// The address of [`FRAME`] bytes in a slab, which is also the id of their work request.
+#[derive(Clone, Copy)]
+pub(crate) struct Buffer(pub(crate) u64);
+
+impl Buffer {
+    #[inline]
+    pub(crate) fn ptr(self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.0 as usize)
+    }
+
+    /// # Safety
+    ///
+    /// Its slab must be alive.
+    #[inline]
+    pub(crate) unsafe fn piece(self, len: usize) -> sys::ibv_sge {
+        // SAFETY: the caller vouches for the slab, which wrote the key.
+        sys::ibv_sge {
+            addr: self.0,
+            length: len as u32,
+            lkey: unsafe { self.ptr().sub(PREFIX).cast::<u32>().read() },
+        }
+    }
+}

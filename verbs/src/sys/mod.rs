@@ -1,0 +1,87 @@
+//! libibverbs and librdmacm, opened at run time, and ownership of what they create.
+
+#[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
+mod bindings;
+
+use std::{io, ptr::NonNull, sync::OnceLock};
+
+pub use bindings::*;
+use matchwire_core::{Error, ErrorKind, Result};
+
+static LIBRARY: OnceLock<Result<Rdma, String>> = OnceLock::new();
+
+/// Opens both libraries, for good. The first brings the second with it.
+pub(crate) fn load() -> Result<()> {
+    // SAFETY: their initialisers only set up their own state.
+    let open = || unsafe { Rdma::new("librdmacm.so.1") }.map_err(|cause| cause.to_string());
+    LIBRARY.get_or_init(open).as_ref().map(drop).map_err(|cause| {
+        unavailable(format_args!("{cause}; install rdma-core (librdmacm1 and ibverbs-providers)"))
+    })
+}
+
+pub(crate) fn unavailable(why: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Unavailable, format_args!("the provider verbs is unavailable: {why}"))
+}
+
+pub(crate) fn rdma() -> &'static Rdma {
+    LIBRARY.get().and_then(|library| library.as_ref().ok()).expect("`load` has succeeded")
+}
+
+/// The outcome of a call that returns zero, or else an error number or -1 with `errno`.
+pub(crate) fn check(status: i32, action: &str) -> Result<()> {
+    match status {
+        0 => Ok(()),
+        1.. => Err(Error::system(action, io::Error::from_raw_os_error(status))),
+        _ => Err(Error::system(action, io::Error::last_os_error())),
+    }
+}
+
+/// An object of either library, which is destroyed when this is dropped. Whoever holds several
+/// declares each before those that it depends on.
+pub(crate) struct Owned<T>(NonNull<T>, fn(*mut T));
+
+// SAFETY: both libraries lock their own objects.
+unsafe impl<T> Send for Owned<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Owned<T> {}
+
+impl<T> Owned<T> {
+    /// Takes the result of a call that returns null, with `errno`, when it fails.
+    pub(crate) fn new(object: *mut T, destroy: fn(*mut T), action: &str) -> Result<Self> {
+        let object =
+            NonNull::new(object).ok_or_else(|| Error::system(action, io::Error::last_os_error()));
+        Ok(Self(object?, destroy))
+    }
+
+    #[inline(always)]
+    pub(crate) fn ptr(&self) -> *mut T {
+        self.0.as_ptr()
+    }
+}
+
+impl<T> Drop for Owned<T> {
+    fn drop(&mut self) {
+        self.1(self.ptr());
+    }
+}
+
+/// Owns the result of a call, given the function that destroys it and what the call was to do.
+macro_rules! own {
+    ($object:expr, $destroy:ident, $action:expr) => {{
+        fn destroy<T>(object: *mut T) {
+            // SAFETY: it was created by the matching call, and its owner is the last to use it.
+            unsafe { $crate::sys::rdma().$destroy(object.cast()) };
+        }
+        $crate::sys::Owned::new($object, destroy, $action)
+    }};
+}
+pub(crate) use own;
+
+/// Calls one of the functions that `verbs.h` defines inline, through its device's table.
+macro_rules! fast {
+    ($function:ident($object:expr $(, $argument:expr)*)) => {{
+        let object = $object;
+        (*(*object).context).ops.$function.expect("every driver has it")(object $(, $argument)*)
+    }};
+}
+pub(crate) use fast;
