@@ -264,6 +264,9 @@ pub unsafe trait Provider: Send {
         unreachable!("the provider has no atomics")
     }
 
+    /// Has the link's next transfer wait for its earlier reads and atomics to end.
+    fn order_next(&mut self, _link: LinkId) {}
+
     /// While this is on, frames and transfers may be held back to be posted together.
     fn batch(&mut self, _on: bool) {}
 

@@ -166,7 +166,7 @@ impl Network {
         };
         *staging = vec![0; if read.into.ptr.is_null() { source.len } else { 0 }];
         let staged =
-            read.into.ptr.is_null().then(|| Bytes { ptr: staging.as_mut_ptr(), len: source.len });
+            read.into.ptr.is_null().then_some(Bytes { ptr: staging.as_mut_ptr(), len: source.len });
         // SAFETY: the source is inside a live arena, and the core vouched for the sink.
         unsafe { staged.unwrap_or(read.into).ptr.copy_from(source.ptr, source.len) };
         Some(Event::Done(LinkId(read.peer as u32), read.token, staged))

@@ -18,6 +18,7 @@ on_verbs! {
     the_device_does_the_atomics_of_owner_neighbour_and_stranger: two_nodes(),
     a_forked_child_neither_breaks_its_parent_nor_hides_its_death: Job::of(2).set("provider", "verbs").losing(1),
     a_stopped_holder_delays_a_revocation_until_it_is_cut_off: Job::of(2).set("provider", "verbs"),
+    a_put_passes_an_accumulate_and_a_detached_key_delays_nothing: Job::of(2).set("provider", "verbs"),
     a_forged_place_costs_only_its_own_connection: Job::of(3).set("provider", "verbs"),
 }
 
@@ -124,6 +125,24 @@ fn a_stopped_holder_delays_a_revocation_until_it_is_cut_off(mut r: Rank) {
     assert_eq!(r.ep.reclaim(refused.into_inner()).unwrap()[..], [0; 8]);
     kill_process(pid, Signal::CONT).unwrap();
     r.stage.raise("cut");
+}
+
+fn a_put_passes_an_accumulate_and_a_detached_key_delays_nothing(mut r: Rank) {
+    let (segment, remote) = r.first_ranks_segment(LONG + 8, Sharing::new());
+    let Some(segment) = segment else {
+        r.ep.post(Op::accumulate(remote.at(8), vec![1u8; LONG], matchwire::Reduce::<u8>::Sum))
+            .unwrap();
+        r.ep.put(remote.at(0), &[1u64]).unwrap();
+        r.stage.raise("put");
+        r.ep.wait_next().unwrap().result().unwrap();
+        r.ep.detach(remote).unwrap();
+        r.barrier();
+        return r.stage.await_flag("reclaimed");
+    };
+    r.stage.await_flag("put");
+    r.barrier();
+    assert_eq!(r.ep.reclaim(segment).unwrap()[LONG], 1);
+    r.stage.raise("reclaimed");
 }
 
 fn a_forged_place_costs_only_its_own_connection(mut r: Rank) {

@@ -143,8 +143,8 @@ impl Id {
         id.set_line(line);
         if traffic_class != 0 {
             let (level, name) = (sys::RDMA_OPTION_ID as i32, sys::RDMA_OPTION_ID_TOS as i32);
-            // SAFETY: the option is one byte.
             check(
+                // SAFETY: the option is one byte.
                 unsafe {
                     rdma().rdma_set_option(id.0.ptr(), level, name, (&raw mut class).cast(), 1)
                 },
@@ -207,8 +207,8 @@ impl Id {
     pub(crate) fn attributes(&self, state: sys::ibv_qp_state) -> Result<(sys::ibv_qp_attr, u32)> {
         let (mut attributes, mut mask) =
             (sys::ibv_qp_attr { qp_state: state, ..Default::default() }, 0);
-        // SAFETY: both are writable.
         check(
+            // SAFETY: both are writable.
             unsafe { rdma().rdma_init_qp_attr(self.0.ptr(), &mut attributes, &mut mask) },
             "find a path",
         )?;

@@ -23,10 +23,12 @@ use crate::{
     sys,
 };
 
-/// How often idle links are probed, and crossed calls tried again.
+/// How often idle links are probed, and postponed calls tried again.
 const TICK: Duration = Duration::from_secs(1);
-/// The most times that a call is put off for one from its peer which does not come.
-const CROSSINGS: u32 = 20;
+/// The most times that a call is put off, as it is for one from its peer that has crossed it.
+const ATTEMPTS: u32 = 20;
+/// InfiniBand's reason for a rejection.
+const STALE_CONNECTION: i32 = 10;
 
 pub(crate) enum Command {
     Connect(EndpointId, SocketAddr),
@@ -68,14 +70,14 @@ struct Line {
 struct Call {
     address: SocketAddr,
     grant: Grant,
-    crossings: u32,
+    attempts: u32,
 }
 
 pub(crate) struct Control {
     lines: HashMap<u32, Line>,
     by_peer: HashMap<EndpointId, u32>,
     vacant: Vec<u32>,
-    crossed: Vec<(EndpointId, SocketAddr, u32)>,
+    postponed: Vec<(EndpointId, SocketAddr, u32)>,
     admission: Admission,
     signals: Arc<Signals>,
     news: mpsc::Sender<News>,
@@ -88,6 +90,15 @@ fn text(error: matchwire_core::Error) -> String {
     error.to_string()
 }
 
+fn refusal(data: &[u8]) -> String {
+    match String::from_utf8_lossy(data).replace(char::is_control, "") {
+        reason if reason.is_empty() => {
+            "it has closed its endpoint, or its process has ended".to_owned()
+        }
+        reason => format!("it refused: {reason}"),
+    }
+}
+
 impl Control {
     pub(crate) fn new(
         device: Arc<Device>,
@@ -95,8 +106,8 @@ impl Control {
         signals: Arc<Signals>,
         news: mpsc::Sender<News>,
     ) -> Self {
-        let (lines, by_peer, vacant, crossed) = Default::default();
-        Self { lines, by_peer, vacant, crossed, admission, signals, news, device }
+        let (lines, by_peer, vacant, postponed) = Default::default();
+        Self { lines, by_peer, vacant, postponed, admission, signals, news, device }
     }
 
     pub(crate) fn run(mut self, commands: &mpsc::Receiver<Command>) {
@@ -109,7 +120,7 @@ impl Control {
                 std::os::fd::AsFd::as_fd(&signals.control),
             ];
             let mut files = files.map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN));
-            let is_busy = !self.lines.is_empty() || !self.crossed.is_empty();
+            let is_busy = !self.lines.is_empty() || !self.postponed.is_empty();
             let timeout = Timespec::try_from(TICK.saturating_sub(last_tick.elapsed()))
                 .ok()
                 .filter(|_| is_busy);
@@ -124,7 +135,10 @@ impl Control {
             }
             device.channel.next().into_iter().for_each(|event| self.handle(event));
             let has_event = !files[0].revents().is_empty();
-            if has_event && device.take_async_event() {
+            if has_event {
+                device.take_async_event();
+            }
+            if device.has_failed() {
                 let numbers: Vec<_> = self.lines.keys().copied().collect();
                 numbers
                     .into_iter()
@@ -135,8 +149,8 @@ impl Control {
                 last_tick = Instant::now();
                 signals.has_ticked.store(true, Ordering::Relaxed);
                 signals.raise();
-                for (peer, address, crossings) in std::mem::take(&mut self.crossed) {
-                    self.connect(peer, address, crossings);
+                for (peer, address, attempts) in std::mem::take(&mut self.postponed) {
+                    self.connect(peer, address, attempts);
                 }
             }
         }
@@ -157,7 +171,7 @@ impl Control {
         if let Some(&loser) = self.by_peer.get(&peer) {
             self.remove(loser);
         }
-        self.crossed.retain(|call| call.0 != peer);
+        self.postponed.retain(|call| call.0 != peer);
         let number = self.vacant.pop().unwrap_or(self.lines.len() as u32);
         id.set_line(number);
         self.by_peer.insert(peer, number);
@@ -172,7 +186,7 @@ impl Control {
         self.vacant.push(number);
     }
 
-    fn connect(&mut self, peer: EndpointId, address: SocketAddr, crossings: u32) {
+    fn connect(&mut self, peer: EndpointId, address: SocketAddr, attempts: u32) {
         if self.by_peer.contains_key(&peer) {
             return;
         }
@@ -184,7 +198,7 @@ impl Control {
                     id,
                     peer,
                     None,
-                    Some(Call { address, grant: self.admission.budget.grant(), crossings }),
+                    Some(Call { address, grant: self.admission.budget.grant(), attempts }),
                 )
             }
             Err(cause) => self.tell(News::Unreachable(peer, text(cause))),
@@ -203,11 +217,21 @@ impl Control {
             sys::RDMA_CM_EVENT_ESTABLISHED => {
                 return self.tell(News::Established(LinkId(event.line)));
             }
-            sys::RDMA_CM_EVENT_REJECTED => self.rejected(event.line, &event.data),
+            // A busy subnet manager drops queries, and a peer may remember an old queue pair.
+            sys::RDMA_CM_EVENT_ROUTE_ERROR if self.put_off(event.line) => Ok(()),
+            sys::RDMA_CM_EVENT_REJECTED => {
+                let may_pass = event.data.starts_with(CROSSED) || event.status == STALE_CONNECTION;
+                if may_pass && self.put_off(event.line) {
+                    Ok(())
+                } else {
+                    Err(refusal(&event.data))
+                }
+            }
             sys::RDMA_CM_EVENT_DISCONNECTED => {
                 Err("it has closed, disconnected or ended".to_owned())
             }
-            sys::RDMA_CM_EVENT_TIMEWAIT_EXIT => Ok(()),
+            // A probe finds out whether a change of address has broken the path.
+            sys::RDMA_CM_EVENT_TIMEWAIT_EXIT | sys::RDMA_CM_EVENT_ADDR_CHANGE => Ok(()),
             _ => Err(event.describe()),
         };
         step.unwrap_or_else(|reason| self.end(event.line, reason));
@@ -293,21 +317,15 @@ impl Control {
         Ok(())
     }
 
-    fn rejected(&mut self, number: u32, data: &[u8]) -> Step {
+    /// Has a call tried again at the next tick, unless it has been tried often enough.
+    fn put_off(&mut self, number: u32) -> bool {
         let Line { peer, call, .. } = &self.lines[&number];
-        if let Some(call) =
-            call.as_ref().filter(|call| data.starts_with(CROSSED) && call.crossings < CROSSINGS)
-        {
-            self.crossed.push((*peer, call.address, call.crossings + 1));
-            self.remove(number);
-            return Ok(());
-        }
-        Err(match String::from_utf8_lossy(data).replace(char::is_control, "") {
-            reason if reason.is_empty() => {
-                "it has closed its endpoint, or its process has ended".to_owned()
-            }
-            reason => format!("it refused: {reason}"),
-        })
+        let Some(call) = call.as_ref().filter(|call| call.attempts < ATTEMPTS) else {
+            return false;
+        };
+        self.postponed.push((*peer, call.address, call.attempts + 1));
+        self.remove(number);
+        true
     }
 
     fn end(&mut self, number: u32, reason: String) {

@@ -44,6 +44,8 @@ pub(crate) struct Device {
     pub(crate) address: SocketAddr,
     pub(crate) attributes: sys::ibv_device_attr,
     pub(crate) port: sys::ibv_port_attr,
+    /// The index of the partition key that its address is in.
+    pub(crate) partition: u16,
     /// With `depth` cut to the device's limit.
     pub(crate) options: Options,
 }
@@ -55,6 +57,7 @@ impl Device {
             .map_err(|cause| sys::unavailable(format_args!("{cause}; is there an RDMA device?")))?;
         let Choice { id: listener, address, port, .. } = choice::choose(&channel, &options)?;
         let (context, mut attributes) = (listener.place().0, sys::ibv_device_attr::default());
+        let partition = listener.attributes(sys::IBV_QPS_INIT)?.0.pkey_index;
         // SAFETY: the listener keeps the context open, and each object outlives those made from it.
         let device = unsafe {
             check(rdma().ibv_query_device(context, &mut attributes), "query the device")?;
@@ -63,14 +66,20 @@ impl Device {
             let notifications = rdma().ibv_create_comp_channel(context);
             let notifications =
                 own!(notifications, ibv_destroy_comp_channel, "create a completion channel")?;
-            let cq = rdma().ibv_create_cq(
-                context,
-                attributes.max_cqe.min(255),
-                null_mut(),
-                notifications.ptr(),
-                0,
-            );
-            let cq = own!(cq, ibv_destroy_cq, "create a completion queue")?;
+            let create = |entries: i32| {
+                let cq = rdma().ibv_create_cq(
+                    context,
+                    attributes.max_cqe.min(entries),
+                    null_mut(),
+                    notifications.ptr(),
+                    0,
+                );
+                own!(cq, ibv_destroy_cq, "create a completion queue")
+            };
+            // It grows with the connections, on a device that can resize one.
+            let small = create(127)?;
+            let cq =
+                if rdma().ibv_resize_cq(small.ptr(), 255) == 0 { small } else { create(32767)? };
             let max_wr = (attributes.max_srq_wr as usize).min(LONGEST_SRQ) as u32;
             let mut wanted = sys::ibv_srq_init_attr {
                 srq_context: null_mut(),
@@ -96,6 +105,7 @@ impl Device {
                 address,
                 attributes,
                 port,
+                partition,
                 options,
             }
         };
@@ -230,23 +240,44 @@ impl Device {
         }
     }
 
-    /// Acknowledges an asynchronous event, and returns whether it leaves the endpoint unable to work.
-    pub(crate) fn take_async_event(&self) -> bool {
+    /// Acknowledges an asynchronous event. A process's endpoints share their context, so it may be
+    /// about another one's queue.
+    pub(crate) fn take_async_event(&self) {
         let mut event = sys::ibv_async_event::default();
         // SAFETY: the context is open, and the type of an event tells which of its elements is set.
         unsafe {
-            if rdma().ibv_get_async_event(self.context(), &mut event) != 0 {
-                return false;
+            if rdma().ibv_get_async_event(self.context(), &mut event) == 0 {
+                broken().extend(match event.event_type {
+                    sys::IBV_EVENT_CQ_ERR => Some(event.element.cq.addr()),
+                    sys::IBV_EVENT_SRQ_ERR => Some(event.element.srq.addr()),
+                    sys::IBV_EVENT_DEVICE_FATAL => Some(self.context().addr()),
+                    _ => None,
+                });
+                rdma().ibv_ack_async_event(&mut event);
             }
-            let is_fatal = match event.event_type {
-                sys::IBV_EVENT_CQ_ERR => event.element.cq == self.cq.ptr(),
-                sys::IBV_EVENT_SRQ_ERR => {
-                    Some(event.element.srq) == self.srq.as_ref().map(Owned::ptr)
-                }
-                kind => kind == sys::IBV_EVENT_DEVICE_FATAL,
-            };
-            rdma().ibv_ack_async_event(&mut event);
-            is_fatal
         }
     }
+
+    fn queues(&self) -> [usize; 2] {
+        [self.cq.ptr().addr(), self.srq.as_ref().map_or(0, |srq| srq.ptr().addr())]
+    }
+
+    /// Whether an event has left the endpoint unable to work.
+    pub(crate) fn has_failed(&self) -> bool {
+        broken()
+            .iter()
+            .any(|object| self.queues().contains(object) || *object == self.context().addr())
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        broken().retain(|object| !self.queues().contains(object));
+    }
+}
+
+/// The addresses of the process's contexts and queues that have failed.
+fn broken() -> MutexGuard<'static, Vec<usize>> {
+    static BROKEN: Mutex<Vec<usize>> = Mutex::new(Vec::new());
+    BROKEN.lock().unwrap_or_else(PoisonError::into_inner)
 }

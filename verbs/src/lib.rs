@@ -236,6 +236,10 @@ unsafe impl Provider for Verbs {
         }
     }
 
+    fn order_next(&mut self, link: LinkId) {
+        self.traffic.link(link).into_iter().for_each(|link| link.fences_next = true);
+    }
+
     fn batch(&mut self, on: bool) {
         self.traffic.is_batching = on;
         self.traffic.post();
@@ -309,10 +313,9 @@ unsafe impl Provider for Verbs {
     }
 
     fn update_own(&mut self, work: Work, word: Region) -> Result<u64> {
-        self.loopback
-            .as_mut()
-            .expect("a window with the right to atomics is open")
-            .update(work, word)
+        // One that fails is dropped, so the next atomic starts afresh.
+        let mut loopback = self.loopback.take().map_or_else(|| Loopback::new(&self.device), Ok)?;
+        loopback.update(work, word).inspect(|_| self.loopback = Some(loopback))
     }
 
     fn arm(&mut self) {

@@ -47,6 +47,8 @@ pub(crate) struct Link {
     pub(crate) has_answered: bool,
     pub(crate) failure: Option<String>,
     pub(crate) is_stopped: bool,
+    /// Whether the next transfer must wait for earlier reads and atomics.
+    pub(crate) fences_next: bool,
 }
 
 /// Work requests for one link that have not been posted.
@@ -104,6 +106,7 @@ impl Link {
             has_answered: true,
             failure: None,
             is_stopped: false,
+            fences_next: false,
         }
     }
 
@@ -148,6 +151,9 @@ impl Link {
         {
             request.send_flags |= sys::IBV_SEND_INLINE;
             batch.inlined.push(buffer);
+        }
+        if after.token.is_some() && std::mem::take(&mut self.fences_next) {
+            request.send_flags |= sys::IBV_SEND_FENCE;
         }
         self.unsignalled += 1;
         if after.token.is_some() || after.buffer.is_some() || 2 * self.unsignalled >= self.depth {

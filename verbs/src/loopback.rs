@@ -63,6 +63,7 @@ impl Loopback {
         let path = ibv_qp_attr {
             ah_attr,
             port_num: ah_attr.port_num,
+            pkey_index: device.partition,
             path_mtu: device.port.active_mtu,
             dest_qp_num: queue.number,
             ..Default::default()

@@ -87,10 +87,10 @@ impl Buffer {
     /// Its slab must be alive.
     #[inline]
     pub(crate) unsafe fn piece(self, len: usize) -> sys::ibv_sge {
-        // SAFETY: the caller vouches for the slab, which wrote the key.
         sys::ibv_sge {
             addr: self.0,
             length: len as u32,
+            // SAFETY: the caller vouches for the slab, which wrote the key.
             lkey: unsafe { self.ptr().sub(PREFIX).cast::<u32>().read() },
         }
     }

@@ -145,9 +145,9 @@ impl Pair {
             depth + 1,
         )?;
         queue.advance(device, id.attributes(sys::IBV_QPS_INIT)?, 0)?;
-        // SAFETY: the pair drops its slab after its queue.
         own.iter()
             .flat_map(Slab::buffers)
+            // SAFETY: the pair drops its slab after its queue.
             .try_for_each(|buffer| unsafe { device.post_receive(queue.ptr(), buffer) })?;
         Ok(Arc::new(Self { queue, _receives: own, share }))
     }

@@ -17,6 +17,7 @@ use crate::{
     device::Device,
     link::{self, Batch, Link, Outstanding, SEND, Tally},
     memory::{Buffer, FRAME, Slab},
+    pair::Pair,
     sys::{self, fast, rdma},
 };
 
@@ -24,6 +25,9 @@ const SEND_BUFFERS: usize = 128;
 const POLL: usize = 32;
 /// How long a stopped queue pair may take to flush before it is taken to have.
 const FLUSHING: Duration = Duration::from_secs(2);
+/// How long a queue pair is kept after that, since destroying it would erase the completion of a
+/// shared receive that it was still filling.
+const LINGERING: Duration = Duration::from_millis(20);
 
 /// An event, and the buffer that holds its bytes.
 enum Ready {
@@ -50,6 +54,8 @@ pub(crate) struct Traffic {
     completions: [sys::ibv_wc; POLL],
     /// Links that have failed and are not yet stopped.
     failed: Vec<LinkId>,
+    /// Queue pairs that have been removed, and when.
+    lingering: VecDeque<(Instant, Arc<Pair>)>,
     batch: Batch,
     batched_for: Option<LinkId>,
     pub(crate) is_batching: bool,
@@ -63,7 +69,7 @@ impl Traffic {
     pub(crate) fn new(device: Arc<Device>) -> Result<Self> {
         let sends = Slab::new(device.domain.ptr(), SEND_BUFFERS)?;
         let (links, by_number, ready, lent, completions, failed) = Default::default();
-        let (batch, batched_for, is_batching, tally) = Default::default();
+        let (lingering, batch, batched_for, is_batching, tally) = Default::default();
         let free = sends.buffers().collect();
         Ok(Self {
             links,
@@ -72,6 +78,7 @@ impl Traffic {
             lent,
             completions,
             failed,
+            lingering,
             batch,
             batched_for,
             is_batching,
@@ -208,7 +215,11 @@ impl Traffic {
             self.recycle(&lent);
         }
         if self.ready.is_empty() {
+            let is_due = self.lingering.front().is_some_and(|pair| pair.0.elapsed() > LINGERING);
             self.take_completions(&mut catch_up);
+            if is_due && self.ready.is_empty() {
+                self.lingering.pop_front();
+            }
             while let Some(id) = self.failed.pop() {
                 self.lose(id, &mut catch_up);
             }
@@ -276,6 +287,9 @@ impl Traffic {
                 fast!(poll_cq(self.device.cq.ptr(), POLL as i32, self.completions.as_mut_ptr()))
             };
             catch_up(self);
+            for id in (0..self.links.len() as u32).take_while(|_| count < 0) {
+                self.fail(LinkId(id), "the completion queue has failed".to_owned());
+            }
             (0..count.max(0) as usize).for_each(|at| self.complete(self.completions[at]));
             if count < POLL as i32 || self.ready.len() > before {
                 return;
@@ -378,6 +392,7 @@ impl Traffic {
         if let Some(link) = self.links.get_mut(id.0 as usize).and_then(Option::take) {
             self.by_number.remove(&link.pair.queue.number);
             self.free.extend(link.outstanding.iter().filter_map(|request| request.buffer));
+            self.lingering.push_back((Instant::now(), link.pair));
         }
     }
 }

@@ -228,7 +228,7 @@ impl<'a> Pair<'a> {
     ) -> Result<Timing> {
         let idle = (0..depth).map(|n| {
             let selector = source.into_iter().fold(Match::tag(IDLE_TAG + n), Match::from);
-            self.ep.post(Op::recv(selector, Vec::<u8>::new()))
+            self.ep.post(Op::recv(selector, Vec::<u8>::new())).map_err(matchwire::Error::from)
         });
         let idle = idle.collect::<Result<Vec<_>, _>>()?;
         let timing = measure(self)?;

@@ -19,7 +19,8 @@ use crate::{
 
 impl Op<Revoke, ()> {
     /// Revokes one of this endpoint's keys. Accesses that have not begun fail from its start, and it
-    /// completes once none is under way, or its peer has been cut off. Cancelling it only ends the wait.
+    /// completes once none is under way, or its peer has been cut off. A holder whose device does
+    /// its accesses must make progress, to acknowledge it. Cancelling it only ends the wait.
     pub fn revoke(key: &Key) -> Self {
         Self::new(Revoke(Revoked::Key(key.clone())), ())
     }
@@ -106,7 +107,7 @@ impl Endpoint {
     }
 
     /// Makes a key usable: connects to its owner, and maps its segment if that is possible. It needs no
-    /// progress from the owner.
+    /// progress from the owner, unless the connection is too full for one short message.
     ///
     /// If the key has been revoked it fails, or, where accesses [are emulated](Remote::needs_progress),
     /// they do.
@@ -127,7 +128,7 @@ impl Endpoint {
 
     /// Frees what attaching took. Operations on it that have not finished may fail.
     pub fn detach(&mut self, remote: Remote) -> Result<()> {
-        self.engine.rma.attachments.remove(&remote)
+        remote::detach(self.engine(), remote)
     }
 
     /// The first byte of a key's range, if it is mapped in this process and has not been revoked.

@@ -67,11 +67,16 @@ pub(crate) struct Outbox {
     pub(crate) streams: VecDeque<OpId>,
     /// The peer's one-sided requests that wait for room for their replies, or for a lock.
     pub(crate) requests: VecDeque<Request>,
-    /// Emulated one-sided operations with requests to send.
-    pub(crate) accesses: VecDeque<OpId>,
+    /// One-sided operations with more to start: emulated ones, and those that a device does, which
+    /// must not wait behind them for the peer's progress.
+    pub(crate) accesses: [VecDeque<OpId>; 2],
 }
 
 impl Outbox {
+    pub(crate) fn has_accesses(&self) -> bool {
+        self.accesses.iter().any(|queue| !queue.is_empty())
+    }
+
     /// Whether a new message would be overtaking nothing that it must follow.
     pub(crate) fn is_clear(&self) -> bool {
         self.control.is_empty() && self.heads.is_empty()

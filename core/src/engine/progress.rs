@@ -90,7 +90,12 @@ fn answer_doorbell(e: &mut Engine) -> bool {
 }
 
 fn take_events(e: &mut Engine, provider: usize) -> usize {
+    let (endings, is_polled) = (e.ops.endings, e.net.with_lanes != Some(provider));
     for count in 0..EVENTS {
+        // The program is likely to answer what has just ended, and the rest can follow that.
+        if is_polled && e.ops.endings != endings {
+            return count;
+        }
         let Some(event) = e.net.providers[provider].poll() else {
             e.net.lulls += u64::from(e.net.with_windows == Some(provider));
             return count;
@@ -109,7 +114,7 @@ fn take_events(e: &mut Engine, provider: usize) -> usize {
                 on(link).into_iter().for_each(|peer| match token.purpose {
                     Purpose::Receive => rendezvous::read_ended(e, peer, token, staged),
                     Purpose::Access | Purpose::Fence => native::transferred(e, peer, token, staged),
-                    Purpose::Record => native::record_read(e, peer, token.id, staged),
+                    Purpose::Record => native::record_read(e, peer, token, staged),
                 })
             }
             Event::Lost(link, reason) => {

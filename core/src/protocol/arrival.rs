@@ -92,7 +92,7 @@ fn dispatch(e: &mut Engine, peer: Peer, header: Header, payload: Bytes) -> Resul
         Kind::Request => service::arrived(e, frame)?,
         Kind::Reply => request::reply(e, frame)?,
         Kind::Attach => grants::attached(e, peer, header.0[1]),
-        Kind::Revoke => native::revoked(e, peer, header.0[1]),
+        Kind::Revoke => native::give_up(e, peer, header.0[1]),
         Kind::Revoked => grants::acknowledged(e, peer, header.0[1]),
         Kind::Cancel => cancel::requested(e, peer, header.0[1]),
         Kind::Credit | Kind::AskCredit | Kind::Recall | Kind::Return => eager::credit(e, frame)?,

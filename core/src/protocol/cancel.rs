@@ -33,9 +33,9 @@ pub(crate) fn request(e: &mut Engine, index: u32) {
         State::Requesting | State::Stalled if slot.transfer.cursor.done == 0 => {
             access::fail(e, index, Error::CANCELLED);
             let limit = 2 * e.rma.running.len() + 64;
-            if let Some(link) = e.peers.link(peer).filter(|link| link.outbox.accesses.len() > limit)
-            {
-                link.outbox.accesses.retain(|&id| e.ops.find_unfinished(id).is_some());
+            let queues = e.peers.link(peer).into_iter().flat_map(|link| &mut link.outbox.accesses);
+            for queue in queues.filter(|queue| queue.len() > limit) {
+                queue.retain(|&id| e.ops.find_unfinished(id).is_some());
             }
         }
         State::Local => {

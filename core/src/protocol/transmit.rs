@@ -80,7 +80,7 @@ pub(crate) fn flush(e: &mut Engine, peer: Peer) -> bool {
     let mut pump = Pump { net: &mut e.net, ops: &mut e.ops, link, eager_limit, moved: false };
     let mut blocked = pump.run().is_err();
     let mut moved = pump.moved;
-    if !link.outbox.requests.is_empty() || !link.outbox.accesses.is_empty() {
+    if !link.outbox.requests.is_empty() || link.outbox.has_accesses() {
         blocked |= service::flush(e, peer, &mut moved).is_err();
         blocked |= request::flush(e, peer, &mut moved).is_err();
     }

@@ -213,13 +213,16 @@ pub(crate) fn start(e: &mut Engine, index: u32, access: Access) {
         }
         return e.ops.finish(index);
     }
+    if window.is_some() && !e.rma.native.is_valid(owner, access.target.remote.name) {
+        return e.ops.fail(index, Denial::Revoked.error(&e.peers.name(owner)).with_peer(owner));
+    }
     e.rma.loads.of(owner).operations += 1;
     e.rma.running.insert(index, Running { access, fetched: Cursor::default(), window });
     if is_direct {
         return direct::start(e, index);
     }
     e.ops[index].state = State::Requesting;
-    e.peers.open_link(owner).outbox.accesses.push_back(id);
+    e.peers.open_link(owner).outbox.accesses[usize::from(window.is_some())].push_back(id);
     transmit::flush(e, owner);
 }
 

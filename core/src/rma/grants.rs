@@ -145,14 +145,15 @@ pub(crate) fn attached(e: &mut Engine, holder: Peer, name: u64) {
     let Grants { valid, revoked, .. } = &mut e.rma.grants;
     if let Some(grant) = valid.get_mut(&name) {
         grant.holders.insert(holder);
-    } else if revoked.get_mut(&name).is_some_and(|grant| grant.holders.insert(holder)) {
+    } else if revoked.get_mut(&name).is_none_or(|grant| grant.holders.insert(holder)) {
         transmit::control(e, holder, Header::new(Kind::Revoke, name, 0));
     }
 }
 
 /// Handles `Revoked`.
 pub(crate) fn acknowledged(e: &mut Engine, holder: Peer, name: u64) {
-    e.rma.grants.revoked.get_mut(&name).map(|grant| grant.holders.remove(&holder));
+    let Grants { valid, revoked, .. } = &mut e.rma.grants;
+    valid.get_mut(&name).or(revoked.get_mut(&name)).map(|grant| grant.holders.remove(&holder));
 }
 
 /// Notes that a peer's connection, and with it all access by its device, has ended.

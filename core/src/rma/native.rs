@@ -35,7 +35,8 @@ pub(crate) struct Window {
 enum Lookup {
     /// The owner has been told, and the record has yet to be asked for.
     Told,
-    Reading,
+    /// With a number that tells this read from that of an earlier attempt.
+    Reading(usize),
     Read([u64; RECORD_WORDS]),
 }
 
@@ -43,11 +44,16 @@ enum Lookup {
 pub(crate) struct Native {
     /// The keys of which this endpoint has told their owners, and which have not been revoked.
     keys: HashMap<(Peer, u64), Lookup>,
-    /// Revocations to acknowledge once their accesses have ended.
+    /// Keys that were revoked or detached, to be given up once their accesses have ended.
     revocations: Vec<(Peer, u64)>,
+    reads: usize,
 }
 
 impl Native {
+    pub(super) fn is_valid(&self, owner: Peer, name: u64) -> bool {
+        matches!(self.keys.get(&(owner, name)), Some(Lookup::Read(words)) if words[0] == name)
+    }
+
     pub(crate) fn forget(&mut self, owner: Peer) {
         self.keys.retain(|key, _| key.0 != owner);
     }
@@ -86,6 +92,12 @@ pub(super) fn attach(
     name: u64,
     record: Region,
 ) -> Result<Poll<(Terms, Window)>, Denial> {
+    // Giving up an earlier attachment of the same key must not overtake this one.
+    if e.rma.native.revocations.contains(&(owner, name))
+        || !e.peers.open_link(owner).outbox.control.is_empty()
+    {
+        return Ok(Poll::Pending);
+    }
     let told = match e.rma.native.keys.entry((owner, name)) {
         Entry::Occupied(entry) => Ok(entry.into_mut()),
         Entry::Vacant(entry) => {
@@ -105,31 +117,36 @@ pub(super) fn attach(
             return Ok(Poll::Ready((terms, Window { data, record })));
         }
         Ok(Lookup::Told) => {
-            let token = Token { purpose: Purpose::Record, id: name, offset: 0 };
+            e.rma.native.reads += 1;
+            let token = Token { purpose: Purpose::Record, id: name, offset: e.rma.native.reads };
             match fetch(e, route, (Work::Read, record), 8 * RECORD_WORDS, token) {
-                Ok(()) => _ = e.rma.native.keys.insert((owner, name), Lookup::Reading),
+                Ok(()) => {
+                    _ = e.rma.native.keys.insert((owner, name), Lookup::Reading(token.offset))
+                }
                 Err(_) => e.rma.polls = true,
             }
         }
-        Ok(Lookup::Reading) => {}
+        Ok(Lookup::Reading(_)) => {}
         Err(_) => e.rma.polls = true,
     }
     Ok(Poll::Pending)
 }
 
-pub(crate) fn record_read(e: &mut Engine, owner: Peer, name: u64, bytes: Option<Bytes>) {
+pub(crate) fn record_read(e: &mut Engine, owner: Peer, token: Token, bytes: Option<Bytes>) {
     // SAFETY: an event's bytes are readable.
     let words = bytes.and_then(|bytes| unsafe { bytes.words() }).map_or([0; _], |read| read.0);
-    if let Some(lookup @ Lookup::Reading) = e.rma.native.keys.get_mut(&(owner, name)) {
+    if let Some(lookup) = e.rma.native.keys.get_mut(&(owner, token.id))
+        && matches!(*lookup, Lookup::Reading(read) if read == token.offset)
+    {
         *lookup = Lookup::Read(words.map(u64::to_le));
     }
 }
 
-/// Handles `Revoke`.
-pub(crate) fn revoked(e: &mut Engine, owner: Peer, name: u64) {
+/// Stops using a key, because its owner has said `Revoke` or its last attachment has gone.
+pub(crate) fn give_up(e: &mut Engine, owner: Peer, name: u64) {
     match e.rma.native.keys.get_mut(&(owner, name)) {
         // The read may have found the key valid a moment before.
-        Some(lookup @ Lookup::Reading) => *lookup = Lookup::Read([0; _]),
+        Some(lookup @ Lookup::Reading(_)) => *lookup = Lookup::Read([0; _]),
         _ => drop(e.rma.native.keys.remove(&(owner, name))),
     }
     if !e.rma.native.revocations.contains(&(owner, name)) {
@@ -172,7 +189,7 @@ pub(super) fn start_next(
     let (done, total, name) =
         (slot.transfer.cursor.done, slot.transfer.total, access.target.remote.name);
     let token = Token { purpose: Purpose::Access, id: slot.id.0, offset: 0 };
-    let is_valid = matches!(e.rma.native.keys.get(&(owner, name)), Some(Lookup::Read(words)) if words[0] == name);
+    let is_valid = e.rma.native.is_valid(owner, name);
     if !is_valid && (done < total || total == 0) && slot.error.is_none() {
         slot.error = Some(Denial::Revoked.error(&e.peers.name(owner)).with_peer(owner));
     }
@@ -188,6 +205,9 @@ pub(super) fn start_next(
     let (remote, verb) = (window.data.offset(block.ptr.addr() as u64), access.verb);
     if let Verb::Atomic(update) = verb {
         let work = work_of(&update, access.operand);
+        if access.ordered {
+            e.net.providers[route.provider].order_next(route.id);
+        }
         fetch(e, route, (work, remote), total, token)?;
         e.ops[index].transfer.cursor.done = total;
     } else {

@@ -156,17 +156,23 @@ impl Attachments {
         remote
     }
 
-    pub(crate) fn remove(&mut self, remote: &Remote) -> Result<()> {
-        self.get(remote)?;
-        self.entries[remote.index as usize] = None;
-        self.vacant.push(remote.index);
-        Ok(())
-    }
-
     /// The first byte of a key's range, if it is mapped here.
     pub(crate) fn pointer(&self, remote: &Remote) -> Option<*mut u8> {
         Some(self.direct(remote).filter(|direct| direct.is_valid(remote.name))?.site.base)
     }
+}
+
+pub(crate) fn detach(e: &mut Engine, remote: Remote) -> Result<()> {
+    let attachments = &mut e.rma.attachments;
+    let had_window = attachments.get(&remote)?.window.is_some();
+    attachments.entries[remote.index as usize] = None;
+    attachments.vacant.push(remote.index);
+    if had_window
+        && attachments.entries.iter().flatten().all(|other| other.remote.name != remote.name)
+    {
+        native::give_up(e, remote.owner, remote.name);
+    }
+    Ok(())
 }
 
 /// Attaches a key, unless the connection or a mapping has yet to be made.

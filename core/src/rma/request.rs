@@ -18,7 +18,11 @@ use crate::{
 
 /// Sends requests, and starts transfers, for as long as there is room. `moved` is set if any goes out.
 pub(crate) fn flush(e: &mut Engine, owner: Peer, moved: &mut bool) -> Result<(), Blocked> {
-    while let Some(&id) = e.peers.open_link(owner).outbox.accesses.front() {
+    [0, 1].map(|queue| flush_queue(e, owner, queue, moved)).into_iter().collect()
+}
+
+fn flush_queue(e: &mut Engine, owner: Peer, queue: usize, moved: &mut bool) -> Result<(), Blocked> {
+    while let Some(&id) = e.peers.open_link(owner).outbox.accesses[queue].front() {
         if let Some(index) = e.ops.find(id).filter(|&index| e.ops[index].state == State::Requesting)
         {
             let window = e.rma.running[&index].window;
@@ -41,7 +45,7 @@ pub(crate) fn flush(e: &mut Engine, owner: Peer, moved: &mut bool) -> Result<(),
                 access::end(e, index);
             }
         }
-        e.peers.open_link(owner).outbox.accesses.pop_front();
+        e.peers.open_link(owner).outbox.accesses[queue].pop_front();
     }
     Ok(())
 }
@@ -139,7 +143,7 @@ pub(crate) fn reply(e: &mut Engine, frame: Frame) -> Result<(), Fault> {
         None => error.into_iter().for_each(|error| e.rma.loads.keep_failure(owner, error)),
     }
     e.rma.loads.tidy(owner);
-    if !e.peers.open_link(owner).outbox.accesses.is_empty() {
+    if e.peers.open_link(owner).outbox.has_accesses() {
         transmit::flush(e, owner);
     }
     Ok(())

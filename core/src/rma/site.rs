@@ -133,8 +133,8 @@ impl Site {
     ) -> Result<u64, Obstacle> {
         macro_rules! with {
             ($atomic:ty, $bits:ty) => {{
-                // SAFETY: the caller vouches for the word, and for the site with its lock.
                 let (word, lock) =
+                    // SAFETY: the caller vouches for the word, and for the site with its lock.
                     unsafe { (<$atomic>::from_ptr(word.cast()), self.lock.as_ref()) };
                 let widen = |bits: $bits| bits_of(bits)[0];
                 let narrow = |bits: u64| {

@@ -179,8 +179,8 @@ fn foreign_memory_is_served_by_its_owner(mut r: Rank) {
     let key = r.ep.grant(&segment, .., Rights::ALL).unwrap();
     let (remote, own) = (r.swap_keys(&key), r.ep.attach(&key).unwrap());
     assert!(remote.needs_progress(Rights::ATOMIC) && !own.needs_progress(Rights::ALL));
-    // SAFETY: the pointers are only compared.
     assert_eq!(
+        // SAFETY: the pointers are only compared.
         unsafe { [remote, own].map(|remote| r.ep.remote_ptr(remote)) },
         [None, Some(segment.as_ptr())]
     );
