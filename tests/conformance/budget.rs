@@ -76,6 +76,7 @@ fn too_many_open_sends_are_refused_and_the_connection_stays(mut r: Rank) {
         r.stage.await_flag("refused");
         (0..=last).rev().for_each(|tag| _ = r.expect(r.from(tag), 0, 0));
     }
+    r.barrier();
 }
 
 /// Each in turn is left holding credit for a long message. Together that is more than the budget.

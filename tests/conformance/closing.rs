@@ -7,7 +7,7 @@ use matchwire::{ErrorKind, Match, Op};
 use crate::harness::*;
 
 on_every_provider! {
-    dropping_right_after_posting_loses_nothing: Job::of(2).set("linger", "120s"),
+    dropping_right_after_posting_loses_nothing: Job::of(2),
     closing_returns_every_buffer_and_waits_for_no_idle_peer: Job::of(2),
     closing_reports_a_send_that_nobody_takes: Job::of(2),
     two_ranks_that_close_with_open_sends_do_not_wait_for_each_other: Job::of(2),

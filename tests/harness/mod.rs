@@ -103,7 +103,9 @@ pub struct Job {
 
 impl Job {
     pub fn of(ranks: usize) -> Self {
-        Self { ranks, settings: vec![], victim: None, prelude: |_| {}, seeds: 24 }
+        // An emulated machine can be slower than these settings' defaults allow for.
+        let settings = vec![(None, "grace", "100s"), (None, "linger", "100s")];
+        Self { ranks, settings, victim: None, prelude: |_| {}, seeds: 24 }
     }
 
     pub fn set(mut self, name: &'static str, value: &'static str) -> Self {

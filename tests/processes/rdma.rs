@@ -245,7 +245,7 @@ fn a_low_locked_memory_limit_is_explained_over_verbs() {
     assert!(!status.success() && words.iter().all(|words| stderr.contains(words)), "{stderr}");
 }
 
-/// These change the network, so they run only in the guest, and one at a time.
+/// These change the network, so they run only in the guest, and after all other tests.
 #[test]
 fn a_dead_port_unequal_mtus_and_a_lost_link_over_verbs() {
     let in_guest = rustix::system::uname().nodename() == c"rxe-vm";
@@ -294,9 +294,8 @@ fn a_dead_port_unequal_mtus_and_a_lost_link_over_verbs() {
             .unwrap()
             .success()
     );
+    // The device stays, since the kernel would not remove it while this process has it open.
     let (mut a, mut b, dead) = (open("s").unwrap(), open("s").unwrap(), on("aaa0"));
-    assert!(Command::new("rdma").args("link delete aaa0".split(' ')).status().unwrap().success());
-    ip("link delete dead0");
     assert_eq!(kind_of(dead), ErrorKind::Unavailable);
     let peer = a.connect(&b.address());
     a.send(peer, 1, "live").unwrap();
