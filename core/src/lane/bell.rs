@@ -40,7 +40,7 @@ impl Request {
     }
 }
 
-const GROUPS: usize = if cfg!(loom) { 1 } else { 64 };
+const GROUPS: usize = if cfg!(loom) { 2 } else { 64 };
 
 /// How many bells a doorbell has.
 pub(super) const BELLS: u32 = GROUPS as u32 * 64;
