@@ -94,6 +94,8 @@ pub struct Limits {
     pub has_windows: bool,
     /// Whether it does atomics.
     pub has_atomics: bool,
+    /// Whether its `disconnect` may leave reads [`Loose`].
+    pub is_loose: bool,
 }
 
 /// What a transfer does at the peer. An atomic is on an aligned 64-bit word, and fetches it.
@@ -102,9 +104,30 @@ pub struct Limits {
 pub enum Work {
     Read,
     Write,
+    /// A write that a frame is about to announce, and had best not overtake.
+    WriteAhead,
+    /// Moves nothing, and ends once the link's earlier writes are visible to the peer's processor.
+    /// It is given a readable byte of the peer's, and a staged byte of its own.
+    Flush,
     Add(u64),
     /// The value expected, and the new one.
     CompareSwap(u64, u64),
+}
+
+impl Work {
+    /// Whether bytes of this side go to the peer.
+    pub fn is_write(self) -> bool {
+        matches!(self, Self::Write | Self::WriteAhead)
+    }
+}
+
+/// What may go on after a link has ended, on a provider that cannot stop it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Loose {
+    /// Reads may still land in registered memory.
+    pub reads: bool,
+    /// The peer may still write to the windows that it has attached.
+    pub writes: bool,
 }
 
 /// This side of a transfer.
@@ -128,6 +151,7 @@ pub(crate) enum Purpose {
     Receive,
     Access,
     Fence,
+    Flush,
     Record,
 }
 
@@ -137,6 +161,8 @@ pub struct Connection {
     pub peer: EndpointId,
     /// The provider's name for it.
     pub link: LinkId,
+    /// What both ends can do.
+    pub limits: Limits,
     /// The credit that the peer was told of in the handshake.
     pub granted: Grant,
     /// The credit that the peer told of.
@@ -159,8 +185,8 @@ pub enum Event {
     /// the next `poll`. A provider with windows ends a link's transfers in order. One that fails loses
     /// its link.
     Done(LinkId, Token, Option<Bytes>),
-    /// The link has ended for this reason, after all of its frames. The peer will never again write
-    /// to this process's memory.
+    /// The link has ended for this reason, after all of its frames. A peer on a lane will never
+    /// again write to this process's memory.
     Lost(LinkId, String),
 }
 
@@ -197,9 +223,9 @@ pub unsafe trait Provider: Send {
     /// Starts to connect. `Connected` or `Unreachable` follows, or is already on its way.
     fn connect(&mut self, peer: EndpointId, address: &[u8]);
 
-    /// Ends a link; called once for each. No transfer on it, from either side, touches local memory
-    /// afterwards.
-    fn disconnect(&mut self, link: LinkId);
+    /// Ends a link; called once for each. But for what it returns, no transfer on the link, from
+    /// either side, changes local memory afterwards, and no read of the peer's ends with later bytes.
+    fn disconnect(&mut self, link: LinkId) -> Loose;
 
     /// The next piece of news.
     fn poll(&mut self) -> Option<Event>;
@@ -218,6 +244,21 @@ pub unsafe trait Provider: Send {
     /// Sends the first `len` bytes of what `reserve` gave.
     fn commit(&mut self, _link: LinkId, _len: usize) {}
 
+    /// Sends three header words and a payload as one frame, or returns false if it cannot now.
+    ///
+    /// # Safety
+    ///
+    /// The payload must be readable, and the frame within the link's limit.
+    #[inline]
+    unsafe fn send(&mut self, link: LinkId, header: &[u64; 3], payload: Bytes) -> bool {
+        let len = size_of_val(header) + payload.len;
+        let Some(room) = self.reserve(link, len) else { return false };
+        // SAFETY: the room is that long.
+        unsafe { write_frame(room.as_ptr(), header, payload) };
+        self.commit(link, len);
+        true
+    }
+
     /// Whether every committed frame would arrive even if this process ended now.
     fn is_flushed(&mut self) -> bool {
         true
@@ -231,7 +272,7 @@ pub unsafe trait Provider: Send {
         Mapped::No
     }
 
-    /// Starts a transfer, in order with the link's frames, or returns false if it cannot now.
+    /// Starts a transfer, or returns false if it cannot now.
     ///
     /// # Safety
     ///
@@ -256,16 +297,24 @@ pub unsafe trait Provider: Send {
         unreachable!("the provider has no windows")
     }
 
-    /// No device touches the window's bytes afterwards.
-    fn close_window(&mut self, _window: Region) {}
+    /// Returns false if a device might still touch the window's bytes.
+    fn close_window(&mut self, _window: Region) -> bool {
+        true
+    }
 
     /// Does an atomic on a word in one of this endpoint's own windows, and waits for its old value.
     fn update_own(&mut self, _work: Work, _word: Region) -> Result<u64> {
         unreachable!("the provider has no atomics")
     }
 
-    /// Has the link's next transfer wait for its earlier reads and atomics to end.
+    /// Has the link's next transfer take effect after its earlier frames have arrived, and its earlier
+    /// transfers have ended.
     fn order_next(&mut self, _link: LinkId) {}
+
+    /// Whether a frame that is sent now would arrive only once the link's writes are visible.
+    fn frames_follow_writes(&mut self, _link: LinkId) -> bool {
+        false
+    }
 
     /// While this is on, frames and transfers may be held back to be posted together.
     fn batch(&mut self, _on: bool) {}
@@ -287,6 +336,17 @@ pub unsafe trait Provider: Send {
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         None
     }
+}
+
+/// Lays out a frame for [`Provider::send`].
+///
+/// # Safety
+///
+/// The payload must be readable, and `room` have space for it and the header.
+#[inline(always)]
+pub unsafe fn write_frame(room: *mut u8, header: &[u64; 3], payload: Bytes) {
+    // SAFETY: the caller vouches for both.
+    unsafe { crate::memory::copy(payload.ptr, Bytes::put_words(room, header), payload.len) };
 }
 
 /// `N` unguessable bytes.

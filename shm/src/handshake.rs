@@ -11,7 +11,7 @@ use std::{
 use matchwire_core::{
     Error,
     lane::{self, HOME_BYTES, Lane, PAIR_BYTES, Side, Wiring},
-    provider::{Alarm, Connection, EndpointId, Grant, LinkId, Mapping, SharedFile, random},
+    provider::{Alarm, Connection, EndpointId, Grant, Limits, LinkId, Mapping, SharedFile, random},
 };
 use rustix::io::Errno;
 
@@ -106,6 +106,7 @@ fn establish(
         Box::new(Connection {
             peer: theirs.from.into(),
             link,
+            limits: Limits::default(),
             granted,
             credit: theirs.credit,
             lane,

@@ -23,7 +23,8 @@ use matchwire_core::{
     Error, Result,
     lane::Hub,
     provider::{
-        Admission, Arena, EndpointId, Event, Limits, LinkId, Mapped, Mapping, Provider, Region,
+        Admission, Arena, EndpointId, Event, Limits, LinkId, Loose, Mapped, Mapping, Provider,
+        Region,
     },
 };
 use socket::Name;
@@ -94,9 +95,10 @@ unsafe impl Provider for Shm {
         self.command(Command::Connect(peer, *bytemuck::from_bytes(address)));
     }
 
-    fn disconnect(&mut self, link: LinkId) {
+    fn disconnect(&mut self, link: LinkId) -> Loose {
         self.links.remove(&link);
         self.command(Command::Disconnect(link));
+        Loose::default()
     }
 
     fn poll(&mut self) -> Option<Event> {

@@ -9,8 +9,8 @@ use std::{
 
 use fastrand::Rng;
 use matchwire_core::provider::{
-    Admission, Arena, Bytes, Connection, EndpointId, Event, Limits, LinkId, Local, MIN_FRAME,
-    Provider, Region, Token, Work,
+    Admission, Arena, Bytes, Connection, EndpointId, Event, Limits, LinkId, Local, Loose,
+    MIN_FRAME, Provider, Region, Token, Work,
 };
 
 use super::simulation::Seat;
@@ -147,8 +147,14 @@ impl Network {
             [(me, peer, theirs.id, grants[1].bytes()), (peer, me, ours.id, grants[0].bytes())];
         for ((to, from, peer, credit), granted) in sides.into_iter().zip(grants) {
             self.ends[to][from].has_connected = true;
-            let connection =
-                Connection { peer, link: LinkId(from as u32), granted, credit, lane: None };
+            let connection = Connection {
+                peer,
+                link: LinkId(from as u32),
+                limits: self.limits,
+                granted,
+                credit,
+                lane: None,
+            };
             self.send(to, from, Item::Event(Event::Connected(Box::new(connection))));
         }
     }
@@ -212,11 +218,12 @@ unsafe impl Provider for Port {
         self.seat.network().connect(self.seat.rank, peer.rank as usize, peer);
     }
 
-    fn disconnect(&mut self, link: LinkId) {
+    fn disconnect(&mut self, link: LinkId) -> Loose {
         let (mut network, me, peer) = (self.seat.network(), self.seat.rank, link.0 as usize);
         assert!(!std::mem::replace(&mut network.ends[me][peer].is_disconnected, true));
         network.ends[me][peer].inbox.clear();
         network.break_link(me, peer, "it disconnected");
+        Loose::default()
     }
 
     fn poll(&mut self) -> Option<Event> {

@@ -7,7 +7,7 @@ use std::{
     sync::{Mutex, MutexGuard, PoisonError},
 };
 
-use matchwire_core::{Error, ErrorKind, Result};
+use matchwire_core::{Error, ErrorKind, Result, provider::Limits};
 
 use crate::{
     Options,
@@ -130,6 +130,17 @@ impl Device {
         unsafe { BorrowedFd::borrow_raw((*self.context()).async_fd) }
     }
 
+    pub(crate) fn limits(&self) -> Limits {
+        Limits {
+            frame: FRAME,
+            transfer: self.port.max_msg_sz.min(1 << 30) as usize,
+            gather: self.gather(),
+            has_windows: true,
+            has_atomics: self.has_atomics(),
+            is_loose: false,
+        }
+    }
+
     pub(crate) fn has_atomics(&self) -> bool {
         self.attributes.atomic_cap != sys::IBV_ATOMIC_NONE
     }
@@ -142,7 +153,7 @@ impl Device {
     /// The most pieces in one work request, of whatever kind.
     pub(crate) fn gather(&self) -> usize {
         let for_reads = Some(self.attributes.max_sge_rd).filter(|&most| most > 0);
-        self.attributes.max_sge.min(for_reads.unwrap_or(1)).clamp(1, crate::link::PIECES as i32)
+        self.attributes.max_sge.min(for_reads.unwrap_or(1)).clamp(1, crate::batch::PIECES as i32)
             as usize
     }
 

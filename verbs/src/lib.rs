@@ -2,6 +2,7 @@
 //!
 //! `control` makes connections in a thread of its own, and `traffic` is the data path.
 
+mod batch;
 mod choice;
 mod cm;
 mod control;
@@ -23,19 +24,20 @@ use std::{
     thread::JoinHandle,
 };
 
+use batch::{PIECES, Request, Side};
 use control::{Command, Control, News, Signals};
 use device::Device;
 use hashbrown::HashMap;
-use link::{Link, Outstanding, PIECES};
+use link::Link;
 use loopback::Loopback;
 use matchwire_core::{
     Error, Result, Rights,
     provider::{
         Admission, Alarm, Arena, Bytes, Connection, EndpointId, Event, Limits, LinkId, Local,
-        Provider, Region, Token, Work,
+        Loose, Provider, Region, Token, Work,
     },
 };
-use memory::{FRAME, Registration};
+use memory::Registration;
 use rustix::event::epoll;
 use traffic::Traffic;
 
@@ -76,6 +78,7 @@ struct Inbox {
     news: mpsc::Receiver<News>,
     signals: Arc<Signals>,
     depth: usize,
+    limits: Limits,
 }
 
 impl Inbox {
@@ -95,6 +98,7 @@ impl Inbox {
                     let connection = Connection {
                         peer: theirs.from(),
                         link,
+                        limits: self.limits,
                         granted,
                         credit: theirs.credit.into(),
                         lane: None,
@@ -140,8 +144,10 @@ impl Verbs {
         };
         let (epoll, thread) =
             start().map_err(|cause| Error::system("start the verbs provider", cause))?;
-        let (inbox, (arenas, windows)) =
-            (Inbox { news, signals, depth: device.options.depth }, Default::default());
+        let (inbox, (arenas, windows)) = (
+            Inbox { news, signals, depth: device.options.depth, limits: device.limits() },
+            Default::default(),
+        );
         Ok(Self {
             traffic,
             loopback: None,
@@ -189,14 +195,7 @@ unsafe impl Provider for Verbs {
     }
 
     fn limits(&self) -> Limits {
-        let (device, transfer) = (&self.device, self.device.port.max_msg_sz.min(1 << 30) as usize);
-        Limits {
-            frame: FRAME,
-            transfer,
-            gather: device.gather(),
-            has_windows: true,
-            has_atomics: device.has_atomics(),
-        }
+        self.device.limits()
     }
 
     fn address(&self) -> Vec<u8> {
@@ -211,9 +210,10 @@ unsafe impl Provider for Verbs {
         parse(address).inspect(|&address| self.command(Command::Connect(peer, address)));
     }
 
-    fn disconnect(&mut self, link: LinkId) {
+    fn disconnect(&mut self, link: LinkId) -> Loose {
         self.traffic.remove(link, |traffic| self.inbox.catch_up(traffic));
         self.command(Command::Disconnect(link));
+        Loose::default()
     }
 
     fn poll(&mut self) -> Option<Event> {
@@ -231,9 +231,11 @@ unsafe impl Provider for Verbs {
     }
 
     fn commit(&mut self, link: LinkId, len: usize) {
-        if let Some(request) = self.traffic.link(link).map(Link::send_request) {
-            self.traffic.submit_staged(link, request, len, Outstanding::default());
-        }
+        self.traffic.submit(link, Request::Frame, Side::Staged(len), None);
+    }
+
+    fn frames_follow_writes(&mut self, _: LinkId) -> bool {
+        true
     }
 
     fn order_next(&mut self, link: LinkId) {
@@ -261,35 +263,26 @@ unsafe impl Provider for Verbs {
         local: Local<'_>,
         token: Option<Token>,
     ) -> bool {
-        let (request, after) =
-            (link::request(work, remote), Outstanding { token, ..Outstanding::default() });
         let Some(buffer) = self.traffic.next_buffer(link) else { return false };
-        match local {
+        let mut list = [sys::ibv_sge::default(); PIECES];
+        let side = match local {
             Local::Registered(arena, pieces) => {
                 let Some(lkey) = self.register(arena).map(Registration::local_key) else {
                     return false;
                 };
-                let mut list = [sys::ibv_sge::default(); PIECES];
                 for (entry, piece) in list.iter_mut().zip(pieces) {
-                    *entry = sys::ibv_sge {
-                        addr: piece.ptr.expose_provenance() as u64,
-                        length: piece.len as u32,
-                        lkey,
-                    };
+                    let addr = piece.ptr.expose_provenance() as u64;
+                    *entry = sys::ibv_sge { addr, length: piece.len as u32, lkey };
                 }
-                self.traffic.submit(link, request, &list[..pieces.len()], after);
+                Side::Pieces(&list[..pieces.len()])
             }
-            Local::Staged(len, fill) if work == Work::Write => {
+            Local::Staged(len, fill) if work.is_write() => {
                 fill(Bytes { ptr: buffer.ptr(), len });
-                self.traffic.submit_staged(link, request, len, after);
+                Side::Staged(len)
             }
-            Local::Staged(len, _) => self.traffic.submit_staged(
-                link,
-                request,
-                len,
-                Outstanding { fetches: len, ..after },
-            ),
-        }
+            Local::Staged(len, _) => Side::Fetched(len),
+        };
+        self.traffic.submit(link, Request::Transfer(work, remote), side, token);
         true
     }
 
@@ -308,8 +301,9 @@ unsafe impl Provider for Verbs {
         Ok(region)
     }
 
-    fn close_window(&mut self, window: Region) {
+    fn close_window(&mut self, window: Region) -> bool {
         self.windows.remove(&window.key);
+        true
     }
 
     fn update_own(&mut self, work: Work, word: Region) -> Result<u64> {
@@ -333,7 +327,7 @@ unsafe impl Provider for Verbs {
     }
 
     fn statistics(&self) -> Vec<(&'static str, u64)> {
-        let link::Tally { requests, signalled } = self.traffic.tally;
+        let batch::Tally { requests, signalled } = self.traffic.tally();
         vec![("work_requests", requests), ("signalled_completions", signalled)]
     }
 }

@@ -12,8 +12,8 @@ use matchwire_core::{
 };
 
 use crate::{
+    batch,
     device::Device,
-    link,
     memory::{Buffer, Slab},
     pair::QueuePair,
     sys::{self, Owned, check, fast, rdma},
@@ -97,7 +97,8 @@ impl Loopback {
     /// Does an atomic, and returns the old value.
     pub(crate) fn update(&mut self, work: Work, word: Region) -> Result<u64> {
         let (mut request, mut done, start) =
-            (link::request(work, word), sys::ibv_wc::default(), Instant::now());
+            (sys::ibv_send_wr::default(), sys::ibv_wc::default(), Instant::now());
+        batch::aim(&mut request, work, word);
         // SAFETY: the slab outlasts the queue, and the result is read once the device has written it.
         unsafe {
             let (mut piece, mut refused) = (self.result.piece(8), null_mut());

@@ -10,18 +10,21 @@ use std::{
 use hashbrown::HashMap;
 use matchwire_core::{
     Result,
-    provider::{Bytes, Event, LinkId, Region, Token, Work},
+    provider::{Bytes, Event, LinkId, Token},
 };
 
 use crate::{
+    batch::{Batch, Request, Side, Tally},
     device::Device,
-    link::{self, Batch, Link, Outstanding, SEND, Tally},
+    link::{Link, Outstanding, SEND},
     memory::{Buffer, FRAME, Slab},
     pair::Pair,
     sys::{self, fast, rdma},
 };
 
 const SEND_BUFFERS: usize = 128;
+/// The number of a queue pair has 24 bits.
+const NO_PAIR: (u32, LinkId) = (u32::MAX, LinkId(0));
 const POLL: usize = 32;
 /// How long a stopped queue pair may take to flush before it is taken to have.
 const FLUSHING: Duration = Duration::from_secs(2);
@@ -29,28 +32,39 @@ const FLUSHING: Duration = Duration::from_secs(2);
 /// shared receive that it was still filling.
 const LINGERING: Duration = Duration::from_millis(20);
 
+/// What an event that concerns no link has in place of one.
+const NO_LINK: LinkId = LinkId(u32::MAX);
+
 /// An event, and the buffer that holds its bytes.
-enum Ready {
-    Frame(LinkId, Buffer, usize),
-    Done(LinkId, Token, Option<(Buffer, usize)>),
-    Other(Option<LinkId>, Event),
+struct Ready {
+    link: LinkId,
+    buffer: Option<Buffer>,
+    len: usize,
+    news: News,
 }
 
-impl Ready {
-    fn link(&self) -> Option<LinkId> {
-        match *self {
-            Self::Frame(link, ..) | Self::Done(link, ..) => Some(link),
-            Self::Other(link, _) => link,
-        }
-    }
+enum News {
+    Frame,
+    Done(Token),
+    Other(Box<Event>),
+}
+
+/// A buffer that the core may be reading.
+#[derive(Clone, Copy)]
+struct Loan {
+    link: LinkId,
+    buffer: Buffer,
+    is_receive: bool,
 }
 
 pub(crate) struct Traffic {
     links: Vec<Option<Link>>,
     by_number: HashMap<u32, LinkId>,
+    /// The entry of that which was last looked up, or one for no queue pair.
+    latest: (u32, LinkId),
     ready: VecDeque<Ready>,
-    /// The event that the core was last given, whose buffer it may still be reading.
-    lent: Option<Ready>,
+    /// That of the event which the core was last given.
+    lent: Option<Loan>,
     completions: [sys::ibv_wc; POLL],
     /// Links that have failed and are not yet stopped.
     failed: Vec<LinkId>,
@@ -59,7 +73,6 @@ pub(crate) struct Traffic {
     batch: Batch,
     batched_for: Option<LinkId>,
     pub(crate) is_batching: bool,
-    pub(crate) tally: Tally,
     free: Vec<Buffer>,
     _sends: Slab,
     device: Arc<Device>,
@@ -69,11 +82,12 @@ impl Traffic {
     pub(crate) fn new(device: Arc<Device>) -> Result<Self> {
         let sends = Slab::new(device.domain.ptr(), SEND_BUFFERS)?;
         let (links, by_number, ready, lent, completions, failed) = Default::default();
-        let (lingering, batch, batched_for, is_batching, tally) = Default::default();
+        let (lingering, batch, batched_for, is_batching) = Default::default();
         let free = sends.buffers().collect();
         Ok(Self {
             links,
             by_number,
+            latest: NO_PAIR,
             ready,
             lent,
             completions,
@@ -82,7 +96,6 @@ impl Traffic {
             batch,
             batched_for,
             is_batching,
-            tally,
             free,
             _sends: sends,
             device,
@@ -101,7 +114,12 @@ impl Traffic {
     }
 
     pub(crate) fn report(&mut self, event: Event) {
-        self.ready.push_back(Ready::Other(None, event));
+        self.report_on(NO_LINK, event);
+    }
+
+    #[cold]
+    fn report_on(&mut self, link: LinkId, event: Event) {
+        self.ready.push_back(Ready { link, buffer: None, len: 0, news: News::Other(event.into()) });
     }
 
     /// Tells the core of a link, unless that has been done.
@@ -126,69 +144,49 @@ impl Traffic {
         self.free.last().copied()
     }
 
-    /// Queues a request whose local side is the first `len` bytes of [`Self::next_buffer`].
-    #[inline]
-    pub(crate) fn submit_staged(
-        &mut self,
-        id: LinkId,
-        request: sys::ibv_send_wr,
-        len: usize,
-        after: Outstanding,
-    ) {
-        let buffer = self.free.pop().expect("a buffer was found for it");
-        // SAFETY: `_sends` keeps the buffer.
-        let piece = unsafe { buffer.piece(len) };
-        self.submit(
-            id,
-            request,
-            &[piece][..usize::from(len > 0)],
-            Outstanding { buffer: Some(buffer), ..after },
-        );
+    pub(crate) fn tally(&self) -> Tally {
+        self.batch.tally
     }
 
     /// Queues a request on a link that has room.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn submit(
         &mut self,
         id: LinkId,
-        request: sys::ibv_send_wr,
-        pieces: &[sys::ibv_sge],
-        after: Outstanding,
+        request: Request,
+        side: Side<'_>,
+        token: Option<Token>,
     ) {
         if self.batched_for.is_some_and(|other| other != id) {
             self.post();
         }
         let Some(Some(link)) = self.links.get_mut(id.0 as usize) else { return };
-        link.enqueue(&mut self.batch, &mut self.tally, request, pieces, after);
-        self.batched_for = Some(id);
-        if !self.is_batching || self.batch.is_full() {
-            self.post();
+        self.batch.add(link, &mut self.free, request, side, token);
+        let is_held = self.is_batching && !self.batch.is_full();
+        self.batched_for = is_held.then_some(id);
+        if !is_held && !self.batch.post(link, &mut self.free) {
+            self.failed.push(id);
         }
     }
 
-    #[inline]
     pub(crate) fn post(&mut self) {
         if let Some(id) = self.batched_for.take()
             && let Some(Some(link)) = self.links.get_mut(id.0 as usize)
-            && !link.post(&mut self.batch, &mut self.free)
+            && !self.batch.post(link, &mut self.free)
         {
             self.failed.push(id);
         }
     }
 
-    /// Asks the peer's device for an acknowledgement, which also reports every earlier request.
-    fn probe(&mut self, id: LinkId) {
-        let request = sys::ibv_send_wr {
-            send_flags: sys::IBV_SEND_SIGNALED,
-            ..link::request(Work::Write, Region::default())
-        };
-        self.submit(id, request, &[], Outstanding::default());
+    #[inline(never)]
+    fn submit_empty(&mut self, id: LinkId, request: Request) {
+        self.submit(id, request, Side::Pieces(&[]), None);
     }
 
     fn probe_where(&mut self, mut wanted: impl FnMut(&mut Link) -> bool) {
         for id in (0..self.links.len() as u32).map(LinkId) {
             if self.link(id).is_some_and(|link| wanted(link) && link.has_room()) {
-                self.probe(id);
+                self.submit_empty(id, Request::Probe);
             }
         }
     }
@@ -196,23 +194,20 @@ impl Traffic {
     /// An idle queue pair would not notice that its peer's machine, or the path to it, has gone.
     pub(crate) fn probe_silent_links(&mut self) {
         self.probe_where(|link| {
-            !std::mem::take(&mut link.has_answered) && link.outstanding.len() == link.unsignalled
+            !std::mem::take(&mut link.has_answered) && link.completed >= link.signalled
         });
     }
 
     pub(crate) fn is_flushed(&mut self) -> bool {
-        self.probe_where(|link| link.unsignalled > 0);
-        self.links
-            .iter()
-            .flatten()
-            .all(|link| link.outstanding.is_empty() || link.failure.is_some())
+        self.probe_where(|link| link.signalled < link.posted);
+        self.links.iter().flatten().all(|link| link.is_idle() || link.failure.is_some())
     }
 
     /// The next event. `catch_up` is called before completions are handled, to add new links.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn next(&mut self, mut catch_up: impl FnMut(&mut Self)) -> Option<Event> {
         if let Some(lent) = self.lent.take() {
-            self.recycle(&lent);
+            self.recycle(lent);
         }
         if self.ready.is_empty() {
             let is_due = self.lingering.front().is_some_and(|pair| pair.0.elapsed() > LINGERING);
@@ -224,26 +219,20 @@ impl Traffic {
                 self.lose(id, &mut catch_up);
             }
         }
-        let bytes = |buffer: Buffer, len| Bytes { ptr: buffer.ptr(), len };
-        let ready = self.ready.pop_front()?;
-        let event = match ready {
-            Ready::Frame(link, buffer, len) => Event::Frame(link, bytes(buffer, len)),
-            Ready::Done(link, token, staged) => {
-                Event::Done(link, token, staged.map(|(buffer, len)| bytes(buffer, len)))
-            }
-            Ready::Other(_, event) => return Some(event),
-        };
-        self.lent = Some(ready);
-        Some(event)
+        let Ready { link, buffer, len, news } = self.ready.pop_front()?;
+        let bytes = buffer.map(|buffer| Bytes { ptr: buffer.ptr(), len });
+        self.lent =
+            buffer.map(|buffer| Loan { link, buffer, is_receive: matches!(news, News::Frame) });
+        match news {
+            News::Frame => bytes.map(|bytes| Event::Frame(link, bytes)),
+            News::Done(token) => Some(Event::Done(link, token, bytes)),
+            News::Other(event) => Some(*event),
+        }
     }
 
-    #[inline]
-    fn recycle(&mut self, ready: &Ready) {
-        match *ready {
-            Ready::Frame(id, buffer, _) => self.repost(Some(id), buffer),
-            Ready::Done(_, _, Some((buffer, _))) => self.free.push(buffer),
-            Ready::Done(..) | Ready::Other(..) => {}
-        }
+    #[inline(always)]
+    fn recycle(&mut self, Loan { link, buffer, is_receive }: Loan) {
+        if is_receive { self.repost(Some(link), buffer) } else { self.free.push(buffer) }
     }
 
     #[inline]
@@ -270,15 +259,13 @@ impl Traffic {
 
     #[inline]
     fn return_credits(&mut self, id: LinkId) {
-        if let Some(request) =
-            self.link(id).filter(|link| link.must_return_credits()).map(Link::send_request)
-        {
-            self.submit(id, request, &[], Outstanding::default());
+        if self.link(id).is_some_and(|link| link.must_return_credits()) {
+            self.submit_empty(id, Request::Frame);
         }
     }
 
     /// Takes completions until one makes an event, or there are none.
-    #[inline]
+    #[inline(always)]
     fn take_completions(&mut self, catch_up: &mut impl FnMut(&mut Self)) {
         let before = self.ready.len();
         loop {
@@ -290,7 +277,7 @@ impl Traffic {
             for id in (0..self.links.len() as u32).take_while(|_| count < 0) {
                 self.fail(LinkId(id), "the completion queue has failed".to_owned());
             }
-            (0..count.max(0) as usize).for_each(|at| self.complete(self.completions[at]));
+            (0..count.max(0) as usize).for_each(|at| self.complete(at));
             if count < POLL as i32 || self.ready.len() > before {
                 return;
             }
@@ -298,10 +285,16 @@ impl Traffic {
     }
 
     /// Of a completion with an error, only the id, the status and the queue pair are valid.
-    #[inline]
-    fn complete(&mut self, done: sys::ibv_wc) {
-        let (id, succeeded) =
-            (self.by_number.get(&done.qp_num).copied(), done.status == sys::IBV_WC_SUCCESS);
+    #[inline(always)]
+    fn complete(&mut self, at: usize) {
+        let done = self.completions[at];
+        if self.latest.0 != done.qp_num {
+            self.latest = self.by_number.get(&done.qp_num).map_or(NO_PAIR, |&id| (done.qp_num, id));
+        }
+        let (id, succeeded) = (
+            (self.latest.0 == done.qp_num).then_some(self.latest.1),
+            done.status == sys::IBV_WC_SUCCESS,
+        );
         match id {
             Some(id) if succeeded && done.wr_id & SEND == 0 => return self.received(id, &done),
             Some(id) if done.wr_id & SEND != 0 => self.sent(id, done.wr_id & !SEND, succeeded),
@@ -309,10 +302,15 @@ impl Traffic {
             _ => {}
         }
         if let Some(id) = id.filter(|_| !succeeded) {
-            // SAFETY: it returns a static string for any number.
-            let status = unsafe { CStr::from_ptr(rdma().ibv_wc_status_str(done.status)) };
-            self.fail(id, format!("its connection failed: {}", status.to_string_lossy()));
+            self.fail_for(id, done.status);
         }
+    }
+
+    #[cold]
+    fn fail_for(&mut self, id: LinkId, status: sys::ibv_wc_status) {
+        // SAFETY: it returns a static string for any number.
+        let status = unsafe { CStr::from_ptr(rdma().ibv_wc_status_str(status)) };
+        self.fail(id, format!("its connection failed: {}", status.to_string_lossy()));
     }
 
     #[inline]
@@ -328,7 +326,12 @@ impl Traffic {
         link.has_answered = true;
         match done.byte_len as usize {
             0 => self.repost(Some(id), buffer),
-            len => self.ready.push_back(Ready::Frame(id, buffer, len.min(FRAME))),
+            len => self.ready.push_back(Ready {
+                link: id,
+                buffer: Some(buffer),
+                len: len.min(FRAME),
+                news: News::Frame,
+            }),
         }
     }
 
@@ -336,15 +339,23 @@ impl Traffic {
     #[inline]
     fn sent(&mut self, id: LinkId, number: u64, succeeded: bool) {
         let Some(Some(link)) = self.links.get_mut(id.0 as usize) else { return };
-        while link.completed <= number
-            && let Some(Outstanding { buffer, token, fetches }) = link.outstanding.pop_front()
+        link.completed = link.completed.max(number + 1);
+        while let Some(Outstanding { buffer, token, fetches, .. }) =
+            link.outstanding.pop_front_if(|request| request.number <= number)
         {
-            link.completed += 1;
-            let (token, staged) = (token.filter(|_| succeeded), buffer.filter(|_| fetches > 0));
-            self.ready.extend(
-                token.map(|token| Ready::Done(id, token, staged.map(|buffer| (buffer, fetches)))),
-            );
-            self.free.extend(buffer.filter(|_| token.and(staged).is_none()));
+            let token = token.filter(|_| succeeded);
+            let staged = buffer.filter(|_| token.is_some() && fetches > 0);
+            if let Some(token) = token {
+                self.ready.push_back(Ready {
+                    link: id,
+                    buffer: staged,
+                    len: fetches,
+                    news: News::Done(token),
+                });
+            }
+            if let (Some(buffer), None) = (buffer, staged) {
+                self.free.push(buffer);
+            }
         }
         link.has_answered = true;
         if succeeded {
@@ -359,17 +370,16 @@ impl Traffic {
         link.is_stopped = true;
         link.failure.get_or_insert_default();
         link.pair.queue.stop();
-        self.probe(id);
+        self.submit_empty(id, Request::Probe);
         self.post();
         let start = Instant::now();
-        while self.link(id).is_some_and(|link| !link.outstanding.is_empty())
-            && start.elapsed() < FLUSHING
-        {
+        while self.link(id).is_some_and(|link| !link.is_idle()) && start.elapsed() < FLUSHING {
             self.take_completions(catch_up);
         }
         self.take_completions(catch_up);
     }
 
+    #[cold]
     fn lose(&mut self, id: LinkId, catch_up: &mut impl FnMut(&mut Self)) {
         let Some(reason) =
             self.link(id).filter(|link| !link.is_stopped).and_then(|link| link.failure.clone())
@@ -378,19 +388,26 @@ impl Traffic {
         };
         self.announce(id);
         self.stop(id, catch_up);
-        self.ready.push_back(Ready::Other(Some(id), Event::Lost(id, reason)));
+        self.report_on(id, Event::Lost(id, reason));
     }
 
     /// Ends a link, and drops what the core has not yet heard of it.
     pub(crate) fn remove(&mut self, id: LinkId, mut catch_up: impl FnMut(&mut Self)) {
         self.stop(id, &mut catch_up);
-        let mut ready = std::mem::take(&mut self.ready);
-        ready.extend(self.lent.take_if(|lent| lent.link() == Some(id)));
-        ready.iter().filter(|ready| ready.link() == Some(id)).for_each(|ready| self.recycle(ready));
-        ready.retain(|ready| ready.link() != Some(id));
-        self.ready = ready;
+        let mut loans = Vec::from_iter(self.lent.take_if(|lent| lent.link == id));
+        self.ready.retain(|&Ready { link, buffer, ref news, .. }| {
+            let is_receive = matches!(news, News::Frame);
+            loans.extend(buffer.filter(|_| link == id).map(|buffer| Loan {
+                link,
+                buffer,
+                is_receive,
+            }));
+            link != id
+        });
+        loans.into_iter().for_each(|loan| self.recycle(loan));
         if let Some(link) = self.links.get_mut(id.0 as usize).and_then(Option::take) {
             self.by_number.remove(&link.pair.queue.number);
+            self.latest = NO_PAIR;
             self.free.extend(link.outstanding.iter().filter_map(|request| request.buffer));
             self.lingering.push_back((Instant::now(), link.pair));
         }

@@ -60,6 +60,8 @@ enum Test {
     Unexpected,
     /// A put, until it is visible at its target
     Put,
+    /// Half of a round trip of puts, with each rank watching its own segment
+    PutLatency,
     /// A get
     Get,
     /// A fetch-and-add on a word of 4 or 8 bytes
@@ -70,7 +72,7 @@ enum Test {
 
 impl Test {
     fn is_one_sided(self) -> bool {
-        matches!(self, Self::Put | Self::Get | Self::FetchAdd | Self::AccStrided)
+        matches!(self, Self::Put | Self::PutLatency | Self::Get | Self::FetchAdd | Self::AccStrided)
     }
 
     fn takes_depth(self) -> bool {
@@ -95,6 +97,7 @@ impl Options {
                 (0..6).map(|n| case(test, 10usize.pow(n))).collect()
             }
             (Some(FetchAdd), None) => vec![case(FetchAdd, 4), case(FetchAdd, 8)],
+            (Some(PutLatency), None) => (3..=22).map(|n| case(PutLatency, 1 << n)).collect(),
             (Some(AccStrided), None) => (6..=22).map(|n| case(AccStrided, 1 << n)).collect(),
             (Some(test), None) => (0..=22).map(|n| case(test, 1 << n)).collect(),
             (None, _) => {

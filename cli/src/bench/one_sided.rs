@@ -1,7 +1,7 @@
 //! The one-sided tests: the leader works on the other rank's segment, one operation at a time.
 
 use anyhow::{Result, ensure};
-use matchwire::{Atomics, Key, Layout, Match, Op, Reduce, Remote, Rights, Sharing};
+use matchwire::{Atomics, Key, Layout, Level, Match, Op, Reduce, Remote, Rights, Segment, Sharing};
 
 use super::{Case, Test, memory::Piece, pair::Pair, timing::Timing, verify};
 
@@ -12,6 +12,10 @@ const BLOCK: usize = 8;
 /// Refuses a size that the test cannot have.
 pub(super) fn check(Case { test, arg, .. }: Case) -> Result<()> {
     ensure!(test != Test::FetchAdd || arg == 4 || arg == 8, "fetch-add works on 4 or 8 bytes");
+    ensure!(
+        test != Test::PutLatency || arg >= 8 && arg.is_multiple_of(8),
+        "put-latency works on a multiple of 8 bytes"
+    );
     let run = 8 * BLOCK;
     ensure!(
         test != Test::AccStrided || arg.is_multiple_of(run),
@@ -20,7 +24,42 @@ pub(super) fn check(Case { test, arg, .. }: Case) -> Result<()> {
     Ok(())
 }
 
-/// `piece` is the leader's buffer.
+/// Makes a segment, and sends its key to the other rank.
+fn offer(pair: &mut Pair<'_>, len: usize, atomics: Atomics) -> Result<Segment> {
+    let segment = pair.ep.alloc_segment(len, Sharing::new().atomics(atomics))?;
+    let key = pair.ep.grant(&segment, .., Rights::ALL)?;
+    pair.ep.send(pair.other, KEY_TAG, key.to_bytes())?;
+    Ok(segment)
+}
+
+fn accept(pair: &mut Pair<'_>) -> Result<Remote> {
+    let key = Key::from_bytes(&pair.ep.recv_vec(Match::tag(KEY_TAG).from(pair.other))?.0)?;
+    Ok(pair.ep.attach(&key)?)
+}
+
+/// Each rank answers a put once it sees the put's last word. A device may place the other bytes
+/// later, so that word is all that is checked.
+fn put_and_watch(pair: &mut Pair<'_>, piece: &mut impl Piece) -> Result<Timing> {
+    let (segment, last) = (offer(pair, piece.len(), Atomics::None)?, piece.len() - 8);
+    let (remote, mut step) = (accept(pair)?, 0u64);
+    let timing = pair.time(|pair| {
+        step += 1;
+        piece[last..].copy_from_slice(&step.to_ne_bytes());
+        for puts in [pair.leads, !pair.leads] {
+            if puts {
+                pair.ep.run(Op::put(remote.at(0), piece.source()).until(Level::Reusable)).0?;
+            }
+            while !puts && segment.load::<u64>(last)? != step {
+                pair.ep.watch(pair.other)?;
+            }
+        }
+        Ok(())
+    })?;
+    pair.ep.detach(remote)?;
+    Ok(Timing { is_emulated: remote.needs_progress(Rights::WRITE), ..timing })
+}
+
+/// `piece` is the buffer of a rank that starts operations.
 pub(super) fn run(
     pair: &mut Pair<'_>,
     case: Case,
@@ -33,14 +72,14 @@ pub(super) fn run(
         } else {
             Atomics::All
         };
-        let segment = pair.ep.alloc_segment(2 * case.arg, Sharing::new().atomics(atomics))?;
-        let key = pair.ep.grant(&segment, .., Rights::ALL)?;
-        pair.ep.send(pair.other, KEY_TAG, key.to_bytes())?;
+        let _segment = offer(pair, 2 * case.arg, atomics)?;
         // It makes progress while it waits for the end of each batch.
         return pair.time(|_| Ok(()));
     };
-    let key = Key::from_bytes(&pair.ep.recv_vec(Match::tag(KEY_TAG).from(pair.other))?.0)?;
-    let remote = pair.ep.attach(&key)?;
+    if case.test == Test::PutLatency {
+        return put_and_watch(pair, piece);
+    }
+    let remote = accept(pair)?;
     let timing = match case.test {
         Test::Put | Test::Get if pair.verify => there_and_back(pair, remote, piece),
         Test::Put => pair.time(|pair| Ok(pair.ep.put(remote.at(0), piece.source())?)),

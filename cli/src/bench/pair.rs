@@ -37,7 +37,7 @@ pub(super) struct Pair<'a> {
     pub(super) ep: &'a mut Endpoint,
     pub(super) other: Peer,
     /// Whether this is the rank that sends first, and keeps the time.
-    leads: bool,
+    pub(super) leads: bool,
     pub(super) verify: bool,
     /// Payloads so far, when verifying. Both ranks count those of both directions.
     messages: u64,
@@ -81,6 +81,7 @@ impl<'a> Pair<'a> {
         )?;
         // With no memory for two buffers each, a ping-pong sends back the one that it received into.
         let (outgoing, incoming) = match (streams, self.leads) {
+            _ if case.test == Test::PutLatency => (1, 0),
             _ if case.test.is_one_sided() => (usize::from(self.leads), 0),
             (true, true) => (sources, 0),
             (true, false) => (0, window),
@@ -102,7 +103,7 @@ impl<'a> Pair<'a> {
         let (value, unit) = match case.test {
             Test::Rate => (window as f64 / seconds / 1e6, "Mmsg/s"),
             Test::Bandwidth => ((window * len) as f64 / seconds / 1e9, "GB/s"),
-            test if test.is_one_sided() => (seconds * 1e9, "ns"),
+            test if test.is_one_sided() && test != Test::PutLatency => (seconds * 1e9, "ns"),
             _ => (seconds / 2.0 * 1e9, "ns"),
         };
         let totals = self.ep.statistics().into_iter().zip(before);

@@ -39,10 +39,7 @@ impl<A, B> Prepared<A, B> {
     }
 
     fn check_owner(&self, e: &Engine) -> Result<()> {
-        let is_owner = Arc::ptr_eq(&self.orphans, &e.orphans);
-        is_owner
-            .then_some(())
-            .ok_or_else(|| Error::invalid("another endpoint prepared the operation"))
+        e.orphans.check_owner(&self.orphans, "prepared the operation")
     }
 }
 

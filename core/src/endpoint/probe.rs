@@ -26,8 +26,7 @@ impl Claim {
     }
 
     pub(super) fn check(&self, e: &Engine) -> Result<()> {
-        let is_owner = Arc::ptr_eq(&self.orphans, &e.orphans);
-        is_owner.then_some(()).ok_or_else(|| Error::invalid("another endpoint claimed the message"))
+        e.orphans.check_owner(&self.orphans, "claimed the message")
     }
 
     pub(super) fn redeem(mut self) -> Option<u32> {

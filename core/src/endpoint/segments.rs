@@ -57,8 +57,7 @@ impl Endpoint {
     }
 
     fn check_own(&self, segment: &Segment) -> Result<()> {
-        let is_owner = Arc::ptr_eq(&segment.orphans, &self.engine.orphans);
-        is_owner.then_some(()).ok_or_else(|| Error::invalid("another endpoint made the segment"))
+        self.engine.orphans.check_owner(&segment.orphans, "made the segment")
     }
 
     /// Makes a key to some bytes of a segment. It is valid until it is revoked.

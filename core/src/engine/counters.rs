@@ -2,6 +2,8 @@
 
 use std::{cmp::Reverse, collections::BinaryHeap};
 
+use slab::Slab;
+
 use super::OpId;
 use crate::{Error, Result};
 
@@ -65,8 +67,7 @@ struct Entry {
 }
 
 pub(crate) struct Counters {
-    entries: Vec<Option<Entry>>,
-    vacant: Vec<u32>,
+    entries: Slab<Entry>,
     serial: u32,
     /// Counters that have changed while operations wait on them.
     stirred: Vec<Counter>,
@@ -74,14 +75,10 @@ pub(crate) struct Counters {
 
 impl Counters {
     pub(super) fn new(serial: u32) -> Self {
-        Self { entries: Vec::new(), vacant: Vec::new(), serial, stirred: Vec::new() }
+        Self { entries: Slab::new(), serial, stirred: Vec::new() }
     }
 
     pub(crate) fn create(&mut self, unit: Unit) -> Counter {
-        let index = self.vacant.pop().unwrap_or_else(|| {
-            self.entries.push(None);
-            self.entries.len() as u32 - 1
-        });
         self.serial = self.serial.wrapping_add(1);
         let entry = Entry {
             serial: self.serial,
@@ -89,13 +86,11 @@ impl Counters {
             count: Count::default(),
             waiting: BinaryHeap::new(),
         };
-        self.entries[index as usize] = Some(entry);
-        Counter { index, serial: self.serial }
+        Counter { index: self.entries.insert(entry) as u32, serial: self.serial }
     }
 
     fn entry(&mut self, counter: Counter) -> Option<&mut Entry> {
-        let entry = self.entries.get_mut(counter.index as usize)?.as_mut();
-        entry.filter(|entry| entry.serial == counter.serial)
+        self.entries.get_mut(counter.index as usize).filter(|entry| entry.serial == counter.serial)
     }
 
     pub(crate) fn count(&mut self, counter: Counter) -> Result<&mut Count> {
@@ -107,9 +102,8 @@ impl Counters {
     /// Returns the operations that were waiting on it.
     pub(crate) fn free(&mut self, counter: Counter) -> Result<impl Iterator<Item = OpId> + use<>> {
         self.count(counter)?;
-        self.vacant.push(counter.index);
-        let entry = self.entries[counter.index as usize].take();
-        Ok(entry.into_iter().flat_map(|entry| entry.waiting).map(|Reverse((_, id))| OpId(id)))
+        let entry = self.entries.remove(counter.index as usize);
+        Ok(entry.waiting.into_iter().map(|Reverse((_, id))| OpId(id)))
     }
 
     /// Counts an operation that has ended, having moved some bytes or failed.

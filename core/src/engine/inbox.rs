@@ -54,8 +54,7 @@ pub(crate) enum Place {
 
 pub(crate) struct Inbox {
     pub(crate) unexpected: Unexpected<Message>,
-    claimed: Vec<Option<Message>>,
-    vacant: Vec<u32>,
+    claimed: slab::Slab<Message>,
     pub(crate) payloads: Payloads,
     pub(crate) purse: Purse,
     /// Where the message of each open send is, by the sender's index and the send's id.
@@ -66,8 +65,7 @@ impl Inbox {
     pub(super) fn new(budget: Arc<Budget>) -> Self {
         Self {
             unexpected: Unexpected::default(),
-            claimed: Vec::new(),
-            vacant: Vec::new(),
+            claimed: slab::Slab::new(),
             payloads: Payloads::default(),
             purse: Purse::new(budget),
             places: hashbrown::HashMap::default(),
@@ -99,24 +97,18 @@ impl Inbox {
     /// Takes a message out of reach of matching and cancelling, and returns its new number.
     pub(crate) fn claim(&mut self, id: u32) -> u32 {
         let message = self.unexpected.remove(id);
-        let number = self.vacant.pop().unwrap_or_else(|| {
-            self.claimed.push(None);
-            self.claimed.len() as u32 - 1
-        });
+        let number = self.claimed.vacant_key() as u32;
         if let Some(sender) = Self::sender_key(&message) {
             self.places.insert(sender, Place::Claimed(number));
         }
-        self.claimed[number as usize] = Some(message);
+        self.claimed.insert(message);
         number
     }
 
     pub(crate) fn remove(&mut self, place: Place) -> Message {
         let message = match place {
             Place::Unexpected(id) => self.unexpected.remove(id),
-            Place::Claimed(number) => {
-                self.vacant.push(number);
-                self.claimed[number as usize].take().expect("a claim is used once")
-            }
+            Place::Claimed(number) => self.claimed.remove(number as usize),
         };
         if let Some(sender) = Self::sender_key(&message) {
             self.places.remove(&sender);
@@ -128,9 +120,7 @@ impl Inbox {
     pub(crate) fn replace_body(&mut self, place: Place, body: Body) {
         let message = match place {
             Place::Unexpected(id) => self.unexpected.get_mut(id),
-            Place::Claimed(number) => {
-                self.claimed[number as usize].as_mut().expect("it is claimed")
-            }
+            Place::Claimed(number) => &mut self.claimed[number as usize],
         };
         if let Some(sender) = Self::sender_key(message) {
             self.places.remove(&sender);

@@ -6,7 +6,7 @@ use crate::{
     lane::{Hub, Room},
     memory::Bytes,
     protocol::Header,
-    provider::{LinkId, Provider},
+    provider::{Event, Limits, LinkId, Loose, Provider},
 };
 
 pub(crate) struct Net {
@@ -23,6 +23,8 @@ pub(crate) struct Net {
     pub(crate) with_windows: Option<usize>,
     /// How many times that one has been found to have no news.
     pub(crate) lulls: u64,
+    /// An event that was taken from a provider and is not yet handled. None is polled meanwhile.
+    pub(crate) held: Option<(usize, Event)>,
     pub(crate) unavailable: Vec<Error>,
     pub(crate) providers: Vec<Box<dyn Provider>>,
     /// For each provider, the peer behind each of its links, or the null peer.
@@ -41,32 +43,39 @@ impl Net {
             with_lanes,
             with_windows: providers.iter().position(|provider| provider.limits().has_windows),
             lulls: 0,
+            held: None,
             unavailable,
             routes: vec![Vec::new(); providers.len()],
             providers,
         }
     }
 
+    #[inline]
     pub(crate) fn peer_on(&self, provider: usize, link: LinkId) -> Option<Peer> {
         self.routes[provider].get(link.0 as usize).copied().filter(|&peer| peer != Peer::NULL)
     }
 
-    pub(crate) fn attach(&mut self, provider: usize, id: LinkId, peer: Peer) -> Route {
+    pub(crate) fn attach(
+        &mut self,
+        provider: usize,
+        id: LinkId,
+        limits: Limits,
+        peer: Peer,
+    ) -> Route {
         let routes = &mut self.routes[provider];
         routes.resize(routes.len().max(id.0 as usize + 1), Peer::NULL);
         routes[id.0 as usize] = peer;
-        Route { provider, id, limits: self.providers[provider].limits() }
+        Route { provider, id, limits }
     }
 
     /// Ends a connection, whose lane has been closed if it had one.
-    pub(crate) fn detach(&mut self, peer: Peer, link: &Link) {
+    pub(crate) fn detach(&mut self, peer: Peer, link: &Link) -> Loose {
         self.hub.pool.sweep();
-        if let Some(Route { provider, id, .. }) = link.route {
-            self.routes[provider][id.0 as usize] = Peer::NULL;
-            self.providers[provider].disconnect(id);
-        }
         self.hot.retain(|&other| other != peer);
         self.backlog.retain(|&other| other != peer);
+        let Some(Route { provider, id, .. }) = link.route else { return Loose::default() };
+        self.routes[provider][id.0 as usize] = Peer::NULL;
+        self.providers[provider].disconnect(id)
     }
 
     /// Room for `want` bytes of payload, or for as many as one frame can carry now, which is enough

@@ -5,7 +5,7 @@ use std::ops::{Index, IndexMut};
 use super::counters::{Counter, Counters};
 use crate::{
     Envelope, Error, ErrorKind, Level, Peer, Result,
-    memory::{Cursor, Held, Span},
+    memory::{Cursor, Held, Owned, Shape, Span},
     provider::Region,
 };
 
@@ -124,7 +124,7 @@ pub(crate) struct Transfer {
     pub(crate) cursor: Cursor,
     /// The bytes to move. For a persistent receive, the least room at which it stays posted.
     pub(crate) total: usize,
-    /// The id of the operation at the other end.
+    /// The id of the operation at the other end. For an access, its place among those that are running.
     pub(crate) other: u64,
     pub(crate) region: Region,
     /// Reads under way, or messages that are still landing in a persistent receive.
@@ -133,11 +133,26 @@ pub(crate) struct Transfer {
     /// Whether the sender waits to hear that the data has landed.
     pub(crate) acknowledge: bool,
     pub(crate) cancelling: bool,
+    /// Whether a provider has been let write to its buffer; once its peer is lost, whether that
+    /// provider still may.
+    pub(crate) is_loose: bool,
     /// For an event: its persistent receive, and where in that buffer it starts.
     pub(crate) parent: Option<(OpId, usize)>,
 }
 
 impl Slot {
+    /// Withholds, for good, a sink that a lost peer or its provider may still be writing to.
+    pub(crate) fn quarantine(&mut self) {
+        let buf = match (self.span.shape, &mut self.held) {
+            // SAFETY: the operation still borrows the `Buf`.
+            (Shape::Borrowed(buf), _) => unsafe { &mut *buf },
+            (_, Some(Held { buffer: Owned::Buf(buf), .. })) => buf,
+            (_, Some(Held { buffer: Owned::Range(range), .. })) => return range.store.withhold(),
+            _ => return,
+        };
+        std::mem::forget(std::mem::take(buf));
+    }
+
     #[inline(never)]
     fn empty_into(&mut self, failure: &mut Option<Error>) {
         self.held = None;

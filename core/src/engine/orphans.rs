@@ -6,7 +6,7 @@ use std::sync::{
 };
 
 use super::OpId;
-use crate::memory::Store;
+use crate::{Error, Result, memory::Store};
 
 pub(crate) enum Orphan {
     Claim(u32),
@@ -24,6 +24,12 @@ pub(crate) struct Orphans {
 impl Orphans {
     pub(super) fn new(waker: Option<Box<dyn Fn() + Send + Sync>>) -> Self {
         Self { any: false.into(), list: Mutex::default(), waker }
+    }
+
+    /// Fails unless a handle that holds `theirs` was made by the endpoint that has these.
+    pub(crate) fn check_owner(&self, theirs: &Self, what_it_did: &str) -> Result<()> {
+        let foreign = || Error::invalid(format_args!("another endpoint {what_it_did}"));
+        std::ptr::eq(self, theirs).then_some(()).ok_or_else(foreign)
     }
 
     pub(crate) fn push(&self, orphan: Orphan) {

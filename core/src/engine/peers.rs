@@ -87,8 +87,13 @@ impl Peers {
     }
 
     /// Gives a peer that is not lost a link, unless it has one.
+    #[inline]
     pub(crate) fn open_link(&mut self, peer: Peer) -> &mut Link {
-        self.entries[peer.index() as usize].link.get_or_insert_default()
+        #[cold]
+        fn new() -> Box<Link> {
+            Box::default()
+        }
+        self.entries[peer.index() as usize].link.get_or_insert_with(new)
     }
 
     /// Why a valid peer is lost, if it is.

@@ -6,7 +6,7 @@ use crate::{
     lane::{self, NEWS},
     protocol::{arrival, cancel, connection, rendezvous, transmit, trigger},
     provider::{Event, Purpose},
-    rma::native,
+    rma::{flush, native},
 };
 
 /// The most events that one pass takes from a provider, so that a flood cannot starve the rest.
@@ -20,9 +20,9 @@ const ALWAYS_HOT: usize = 2;
 #[inline]
 pub(crate) fn advance(e: &mut Engine) -> bool {
     e.ticks = e.ticks.wrapping_add(1);
-    let mut moved = false;
+    let mut moved = e.net.polls && poll_providers(e);
     if has_chores(e) || e.ticks.is_multiple_of(PARKING_TICKS) {
-        moved = do_chores(e);
+        moved |= do_chores(e);
     }
     let mut at = 0;
     while let Some(&peer) = e.net.hot.get(at) {
@@ -38,14 +38,10 @@ pub(crate) fn advance(e: &mut Engine) -> bool {
     moved | trigger::fire(e)
 }
 
-/// Whether there may be work that looking at the hot lanes would not find.
+/// Whether there may be work that neither the hot lanes nor the providers that are polled would show.
 #[inline(always)]
 pub(crate) fn has_chores(e: &Engine) -> bool {
-    e.net.hub.doorbell().is_rung()
-        | e.net.polls
-        | e.orphans.any()
-        | e.rma.polls
-        | e.ops.counters.is_stirred()
+    e.net.hub.doorbell().is_rung() | e.orphans.any() | e.rma.polls | e.ops.counters.is_stirred()
 }
 
 #[inline(always)]
@@ -54,17 +50,26 @@ fn lane_of(e: &mut Engine, peer: Peer) -> Option<&mut lane::Lane> {
 }
 
 #[inline(never)]
+fn poll_providers(e: &mut Engine) -> bool {
+    if let Some((provider, event)) = e.net.held.take() {
+        handle(e, provider, event);
+        return true;
+    }
+    let mut moved = false;
+    for provider in 0..e.net.providers.len() {
+        moved |= e.net.with_lanes != Some(provider) && take_events(e, provider) > 0;
+    }
+    moved
+}
+
+#[inline(never)]
 fn do_chores(e: &mut Engine) -> bool {
     let news = e.net.hub.doorbell().is_rung() && answer_doorbell(e);
     let mut moved = cancel::adopt_orphans(e);
-    for provider in 0..e.net.providers.len() {
-        if e.net.with_lanes != Some(provider) {
-            moved |= take_events(e, provider) > 0;
-        } else if news {
-            moved = true;
-            if take_events(e, provider) == EVENTS {
-                let _awake = e.net.hub.doorbell().ring(NEWS);
-            }
+    if let Some(provider) = e.net.with_lanes.filter(|_| news) {
+        moved = true;
+        if take_events(e, provider) == EVENTS {
+            let _awake = e.net.hub.doorbell().ring(NEWS);
         }
     }
     if e.ticks.is_multiple_of(PARKING_TICKS) && e.net.hot.len() > ALWAYS_HOT {
@@ -89,6 +94,7 @@ fn answer_doorbell(e: &mut Engine) -> bool {
     news
 }
 
+#[inline(always)]
 fn take_events(e: &mut Engine, provider: usize) -> usize {
     let (endings, is_polled) = (e.ops.endings, e.net.with_lanes != Some(provider));
     for count in 0..EVENTS {
@@ -100,29 +106,29 @@ fn take_events(e: &mut Engine, provider: usize) -> usize {
             e.net.lulls += u64::from(e.net.with_windows == Some(provider));
             return count;
         };
-        let on = |link| e.net.peer_on(provider, link);
-        match event {
-            Event::Connected(made) => connection::established(e, provider, *made),
-            Event::Unreachable(id, reason) => connection::unreachable(e, id, &reason),
-            Event::Frame(link, bytes) => {
-                on(link).into_iter().for_each(|peer| arrival::provider_frame(e, peer, bytes));
-            }
-            Event::Mapped(link) => {
-                on(link).into_iter().for_each(|peer| rendezvous::mapped(e, peer))
-            }
-            Event::Done(link, token, staged) => {
-                on(link).into_iter().for_each(|peer| match token.purpose {
-                    Purpose::Receive => rendezvous::read_ended(e, peer, token, staged),
-                    Purpose::Access | Purpose::Fence => native::transferred(e, peer, token, staged),
-                    Purpose::Record => native::record_read(e, peer, token, staged),
-                })
-            }
-            Event::Lost(link, reason) => {
-                on(link).into_iter().for_each(|peer| connection::lost(e, peer, &reason));
-            }
-        }
+        handle(e, provider, event);
     }
     EVENTS
+}
+
+#[inline(never)]
+fn handle(e: &mut Engine, provider: usize, event: Event) {
+    let on = |link| e.net.peer_on(provider, link).into_iter();
+    match event {
+        Event::Connected(made) => connection::established(e, provider, *made),
+        Event::Unreachable(id, reason) => connection::unreachable(e, id, &reason),
+        Event::Frame(link, bytes) => {
+            on(link).for_each(|peer| arrival::provider_frame(e, peer, bytes))
+        }
+        Event::Mapped(link) => on(link).for_each(|peer| rendezvous::mapped(e, peer)),
+        Event::Done(link, token, staged) => on(link).for_each(|peer| match token.purpose {
+            Purpose::Receive => rendezvous::read_ended(e, peer, token, staged),
+            Purpose::Access | Purpose::Fence => native::transferred(e, peer, token, staged),
+            Purpose::Flush => flush::flushed(e, peer, token),
+            Purpose::Record => native::record_read(e, peer, token, staged),
+        }),
+        Event::Lost(link, reason) => on(link).for_each(|peer| connection::lost(e, peer, &reason)),
+    }
 }
 
 #[cold]

@@ -31,6 +31,10 @@ pub(crate) enum Owned {
 }
 
 impl Owned {
+    pub(crate) fn is_nothing(&self) -> bool {
+        matches!(self, Self::Nothing)
+    }
+
     /// Takes the vector out, if this is one with elements of `T`.
     #[inline]
     pub(crate) fn take_vec<T: Pod>(&mut self) -> Option<Vec<T>> {

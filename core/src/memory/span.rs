@@ -76,6 +76,7 @@ impl Span {
     }
 
     /// The memory, if it is contiguous.
+    #[inline]
     pub(crate) fn bytes(&self) -> Option<Bytes> {
         self.is_contiguous().then_some(Bytes { ptr: self.ptr, len: self.len })
     }

@@ -47,8 +47,14 @@ pub(crate) fn drain(e: &mut Engine, peer: Peer) {
 /// Handles a frame from a link that has no lane.
 pub(crate) fn provider_frame(e: &mut Engine, peer: Peer, frame: Bytes) {
     // SAFETY: the provider keeps the frame readable until it is polled again.
-    let parts = unsafe { frame.words() }.ok_or(Fault::SHORT);
-    if let Err(fault) = parts.and_then(|(words, rest)| dispatch(e, peer, Header(words), rest)) {
+    let handled = unsafe {
+        match frame.words() {
+            Some((words, rest)) if shortcut::take_frame(e, peer, Header(words), rest) => Ok(()),
+            Some((words, rest)) => dispatch(e, peer, Header(words), rest),
+            None => Err(Fault::SHORT),
+        }
+    };
+    if let Err(fault) = handled {
         connection::cut(e, peer, fault);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use super::{Fault, Window, arrival, cancel, receive, shared_copy, transmit};
+use super::{Fault, Window, arrival, cancel, receive, transmit};
 use crate::{
     Address, Error, ErrorKind, Peer, Result,
     engine::{Engine, State},
@@ -55,10 +55,11 @@ pub(crate) fn established(e: &mut Engine, provider: usize, made: Connection) {
     let connected = e.peers.link(peer).is_some_and(|link| link.route.is_some());
     if connected || peer == e.peers.me || e.peers.lost(peer).is_some() {
         made.lane.inspect(|lane| close_lane(e, lane, false));
-        return e.net.providers[provider].disconnect(made.link);
+        e.net.providers[provider].disconnect(made.link);
+        return;
     }
     let link = e.peers.open_link(peer);
-    link.route = Some(e.net.attach(provider, made.link, peer));
+    link.route = Some(e.net.attach(provider, made.link, made.limits, peer));
     link.window = Window::new(made.granted);
     link.allowance.add(made.credit);
     link.lane = made.lane;
@@ -132,8 +133,13 @@ fn unlink(e: &mut Engine, peer: Peer, fate: impl Display, has_stopped: bool) -> 
     flush::lost(e, peer, &error);
     let Some(link) = e.peers.lose(peer, error) else { return false };
     link.lane.as_ref().inspect(|lane| close_lane(e, lane, has_stopped));
-    e.net.detach(peer, &link);
-    grants::forget_holder(e, peer);
+    let loose = e.net.detach(peer, &link);
+    grants::forget_holder(e, peer, loose.writes);
+    if link.route.is_some_and(|route| route.limits.is_loose) && !loose.reads {
+        for id in e.ops.unfinished(|slot| slot.envelope.peer == peer) {
+            e.ops[id.index()].transfer.is_loose = false;
+        }
+    }
     e.rma.native.forget(peer);
     e.inbox.purse.give_back(link.window.reserved());
     if let Some(assembly) = link.assembly {
@@ -146,19 +152,24 @@ fn unlink(e: &mut Engine, peer: Peer, fate: impl Display, has_stopped: bool) -> 
 fn fail_operations(e: &mut Engine, has_stopped: bool) {
     for id in e.ops.unfinished(|slot| e.peers.lost(slot.envelope.peer).is_some()) {
         let Some(index) = e.ops.find_unfinished(id) else { continue };
-        let Some(error) = e.peers.lost(e.ops[index].envelope.peer).cloned() else { continue };
-        match e.ops[index].state {
+        let Some(mut error) = e.peers.lost(e.ops[index].envelope.peer).cloned() else { continue };
+        let slot = &mut e.ops[index];
+        let is_exposed = match slot.state {
+            State::Helped => !has_stopped,
+            State::Reading | State::Requesting | State::Requested => slot.transfer.is_loose,
+            _ => false,
+        };
+        if is_exposed {
+            slot.quarantine();
+            let text = format_args!("{error}; the buffer is withheld, as it may still be written");
+            error = Error::new(ErrorKind::PeerLost, text).with_peer(slot.envelope.peer);
+        }
+        match slot.state {
             State::Posted | State::Packing => cancel::unpost(e, index, error),
             // It ends with the last of its events.
             State::Packed => {}
             state if state.is_send() => e.ops.fail(index, error),
             state if state.is_access() => access::fail(e, index, error),
-            State::Helped if !has_stopped => {
-                shared_copy::quarantine(&mut e.ops[index]);
-                let text =
-                    format_args!("{error}; the buffer is withheld, as it may still be written");
-                receive::fail(e, index, Error::new(ErrorKind::PeerLost, text));
-            }
             _ => receive::fail(e, index, error),
         }
     }

@@ -2,42 +2,50 @@
 
 use super::transmit::Blocked;
 use crate::{
-    engine::{Net, Route},
-    memory::{Bytes, Cursor, Span},
+    engine::{Net, Route, Slot},
+    memory::{Bytes, Shape},
     provider::{Local, Region, Token, Work},
 };
 
 /// For pieces that are shorter than this on average, a copy costs less than a device's fetching them.
 const WORTH_GATHERING: usize = 512;
-const MOST_PIECES: usize = 16;
+const MOST_PIECES: usize = 4;
 
-/// Starts to read or write the span's next bytes, up to `most`, and moves the cursor past them.
-/// `token` gets the offset at which they start.
+/// Starts to read or write an operation's next bytes, up to `most`, and moves its cursor past them.
+/// `token` gets the offset at which they start. Returns whether they were staged.
 ///
 /// # Safety
 ///
-/// The span must stay as it is until the token has come back, or that of a later read on the link.
+/// Unless they were, the span must stay as it is until the token has come back, or that of a later
+/// transfer on the link.
 pub(crate) unsafe fn start(
     net: &mut Net,
-    route: Route,
+    route: &Route,
     (work, remote): (Work, Region),
-    (span, cursor): (&Span, &mut Cursor),
+    Slot { span, transfer, held, .. }: &mut Slot,
     most: usize,
     token: Option<Token>,
-) -> Result<(), Blocked> {
-    let (provider, offset) = (&mut net.providers[route.provider], cursor.done);
+) -> Result<bool, Blocked> {
+    let (provider, offset) = (&mut net.providers[route.provider], transfer.cursor.done);
     let (token, most) =
         (token.map(|token| Token { offset, ..token }), most.min(route.limits.transfer));
+    let is_loose = route.limits.is_loose && work == Work::Read;
+    // A layout hides a borrowed `Buf`, which could then not be withheld.
+    let is_hidden = || {
+        matches!(span.shape, Shape::Layout(..))
+            && held.as_ref().is_none_or(|held| held.buffer.is_nothing())
+    };
+    let arena = span.registered().filter(|_| most >= WORTH_GATHERING && !(is_loose && is_hidden()));
     let (mut pieces, mut count, mut len) = ([Bytes::of(&[]); MOST_PIECES], 0, 0);
-    let arena = span.registered();
     while arena.is_some() && count < route.limits.gather.min(MOST_PIECES) && len < most {
         pieces[count] = span.block_at(offset + len, most - len);
         (len, count) = (len + pieces[count].len, count + 1);
     }
     let arena = arena
         .filter(|arena| len >= WORTH_GATHERING * count.max(1) && provider.expose(arena).is_some());
+    let mut cursor = transfer.cursor;
     // SAFETY: the room is writable.
-    let mut fill = |room| unsafe { span.read(cursor, room) };
+    let mut fill = |room| unsafe { span.read(&mut cursor, room) };
     let local = match arena {
         Some(arena) => Local::Registered(arena, &pieces[..count]),
         None => {
@@ -50,5 +58,7 @@ pub(crate) unsafe fn start(
         return Err(Blocked::Room);
     }
     cursor.done = offset + len;
-    Ok(())
+    transfer.cursor = cursor;
+    transfer.is_loose |= is_loose && arena.is_some();
+    Ok(arena.is_none())
 }

@@ -78,25 +78,13 @@ pub(crate) fn mapped(e: &mut Engine, peer: Peer) {
 
 /// Starts a receive's next read, and returns whether another is needed.
 pub(super) fn start_read(net: &mut Net, link: &Link, slot: &mut Slot) -> Result<bool, Blocked> {
-    let (route, transfer) = (link.route.ok_or(Blocked::Room)?, &mut slot.transfer);
-    let (from, left) = (
-        transfer.region.offset(transfer.cursor.done as u64),
-        transfer.total - transfer.cursor.done,
-    );
+    let (route, done) = (link.route.as_ref().ok_or(Blocked::Room)?, slot.transfer.cursor.done);
+    let (from, left) = (slot.transfer.region.offset(done as u64), slot.transfer.total - done);
     let token = Token { purpose: Purpose::Receive, id: slot.id.0, offset: 0 };
     // SAFETY: the receive keeps its sink until its reads have ended or the link is disconnected.
-    unsafe {
-        device::start(
-            net,
-            route,
-            (Work::Read, from),
-            (&slot.span, &mut transfer.cursor),
-            left,
-            Some(token),
-        )?
-    };
-    transfer.pending += 1;
-    Ok(transfer.cursor.done < transfer.total)
+    unsafe { device::start(net, route, (Work::Read, from), slot, left, Some(token))? };
+    slot.transfer.pending += 1;
+    Ok(slot.transfer.cursor.done < slot.transfer.total)
 }
 
 pub(crate) fn read_ended(e: &mut Engine, peer: Peer, token: Token, staged: Option<Bytes>) {

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     Envelope, Error, ErrorKind, Level, Peer, Result,
-    engine::{Engine, State, Transfer, progress},
+    engine::{Engine, Link, State, Transfer, progress},
     memory::{Cursor, Span, copy},
 };
 
@@ -42,19 +42,33 @@ fn in_one_frame(e: &mut Engine, envelope: Envelope, span: Span) -> bool {
     } else {
         e.ticks = e.ticks.wrapping_add(1);
     }
-    if let Some(link) = e.peers.link(envelope.peer)
-        && link.outbox.is_clear()
-        && link.allowance.covers(span.len)
-        && let Some(room) = e.net.reserve(link, span.len)
-        && room.bytes.len == span.len
-    {
-        // SAFETY: the room is writable.
-        unsafe { span.read(&mut Cursor::default(), room.bytes) };
-        e.net.commit(link, room, Header::of(Kind::Message, &envelope));
+    if_clear(e, &envelope, &span)
+}
+
+/// Sends a message in one frame, if there is credit and room and it would overtake nothing.
+#[inline(always)]
+pub(crate) fn if_clear(e: &mut Engine, envelope: &Envelope, span: &Span) -> bool {
+    let is_clear = |link: &&mut Link| link.outbox.is_clear() && link.allowance.covers(span.len);
+    let Some(link) = e.peers.link(envelope.peer).filter(is_clear) else { return false };
+    let header = Header::of(Kind::Message, envelope);
+    let sent = match (&link.route, span.bytes()) {
+        (Some(route), Some(bytes)) if Header::BYTES + bytes.len <= route.limits.frame => {
+            // SAFETY: a span is readable.
+            unsafe { e.net.providers[route.provider].send(route.id, &header.0, bytes) }
+        }
+        _ => e.net.reserve(link, span.len).filter(|room| room.bytes.len == span.len).is_some_and(
+            |room| {
+                // SAFETY: the room is writable.
+                unsafe { span.read(&mut Cursor::default(), room.bytes) };
+                e.net.commit(link, room, header);
+                true
+            },
+        ),
+    };
+    if sent {
         link.allowance.spend(span.len);
-        return true;
     }
-    false
+    sent
 }
 
 /// Refuses a send that `start` could not take.

@@ -7,7 +7,7 @@ use super::{Fault, Header, arrival::Frame, frame::Kind, rendezvous, transmit};
 use crate::{
     engine::{Engine, Link, Net, Slot, State},
     lane::Lane,
-    memory::{Bytes, Cursor, Held, Owned, Shape, copy},
+    memory::{Bytes, Cursor, copy},
     provider::Mapped,
 };
 
@@ -101,16 +101,4 @@ pub(super) fn helped(e: &mut Engine, frame: Frame) -> Result<(), Fault> {
         rendezvous::landed(e, index);
     }
     Ok(())
-}
-
-/// Withholds, for good, a buffer that a peer which has been cut off may still be writing to.
-pub(super) fn quarantine(slot: &mut Slot) {
-    let buf = match (slot.span.shape, &mut slot.held) {
-        // SAFETY: the receive still borrows the `Buf`.
-        (Shape::Borrowed(buf), _) => unsafe { &mut *buf },
-        (_, Some(Held { buffer: Owned::Buf(buf), .. })) => buf,
-        (_, Some(Held { buffer: Owned::Range(range), .. })) => return range.store.withhold(),
-        _ => return,
-    };
-    std::mem::forget(std::mem::take(buf));
 }

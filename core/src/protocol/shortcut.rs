@@ -1,11 +1,15 @@
-//! The commonest arrival, done in the fewest steps: a whole message in a lane, for a receive that
+//! The commonest arrival, done in the fewest steps: a whole message, for a receive that
 //! is waiting and has room. Each function leaves any other frame where it is, for `arrival`.
+
+use std::ops::ControlFlow;
 
 use super::{Header, charge, frame::Kind};
 use crate::{
     Envelope, Match, Peer,
     engine::{Engine, Link, progress},
-    memory::{Span, copy},
+    matching::Pattern,
+    memory::{Bytes, Span, copy},
+    provider::Event,
 };
 
 /// A blocking receive leaves other work aside for at most this many calls in a row.
@@ -89,6 +93,87 @@ pub(crate) fn receive_directly(e: &mut Engine, selector: &Match, span: &Span) ->
         if progress::has_chores(e) {
             break;
         }
+        if e.net.polls
+            && let ControlFlow::Break(found) = poll_directly(e, &pattern, span)
+        {
+            return found;
+        }
     }
     None
+}
+
+/// The same for one look at the providers that are polled. Any other event is held for `progress`.
+#[inline(never)]
+fn poll_directly(e: &mut Engine, pattern: &Pattern, span: &Span) -> ControlFlow<Option<Envelope>> {
+    if e.net.held.is_some() {
+        return ControlFlow::Break(None);
+    }
+    for provider in 0..e.net.providers.len() {
+        let is_polled = e.net.with_lanes != Some(provider);
+        let Some(event) = is_polled.then(|| e.net.providers[provider].poll()).flatten() else {
+            continue;
+        };
+        if let Event::Frame(link, frame) = event
+            && let Some(peer) = e.net.peer_on(provider, link)
+            // SAFETY: the provider keeps the frame readable until it is polled again.
+            && let Some((words, bytes)) = unsafe { frame.words() }
+            && let envelope = Header(words).envelope(peer, bytes.len)
+            && Header(words).is(Kind::Message)
+            && pattern.matches(envelope.key())
+            && (pattern.only_key().is_some() || !e.posted.wants(envelope.key()))
+            && let Some(link) = e.peers.link(peer)
+            // SAFETY: as above.
+            && unsafe { land(link, span, bytes) }
+        {
+            return ControlFlow::Break(Some(envelope));
+        }
+        e.net.held = Some((provider, event));
+        return ControlFlow::Break(None);
+    }
+    ControlFlow::Continue(())
+}
+
+/// Completes the oldest receive with a provider's frame, or returns false.
+///
+/// # Safety
+///
+/// The payload must be readable.
+#[inline(always)]
+pub(super) unsafe fn take_frame(
+    e: &mut Engine,
+    peer: Peer,
+    header: Header,
+    payload: Bytes,
+) -> bool {
+    let envelope = header.envelope(peer, payload.len);
+    let oldest = e.posted.oldest().first().filter(|_| header.is(Kind::Message));
+    if let Some(index) = oldest.and_then(|entry| entry.takes_once(envelope.key()))
+        && let Some(link) = e.peers.link(peer)
+        // SAFETY: the caller vouches for it.
+        && unsafe { land(link, &e.ops[index].span, payload) }
+    {
+        e.posted.take(envelope.key());
+        e.ops[index].envelope = envelope;
+        e.ops.finish(index);
+        return true;
+    }
+    false
+}
+
+/// Copies a message into its sink, if that has room and no credit need be sent.
+///
+/// # Safety
+///
+/// The bytes must be readable.
+#[inline(always)]
+unsafe fn land(link: &mut Link, sink: &Span, bytes: Bytes) -> bool {
+    let is_plain = fits(sink, bytes.len)
+        && link.window.slack() >= charge(bytes.len)
+        && link.assembly.is_none();
+    if is_plain {
+        link.window.spend(charge(bytes.len));
+        // SAFETY: the caller vouches for the bytes, and the sink has room for them.
+        unsafe { copy(bytes.ptr, sink.ptr, bytes.len) };
+    }
+    is_plain
 }

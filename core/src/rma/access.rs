@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     Envelope, Error, ErrorKind, Level, Peer, Result,
-    engine::{Engine, State, Transfer},
+    engine::{Engine, Slot, State, Transfer},
     memory::{Cursor, Plan, Span, misaligned, out_of_range},
     protocol::{connection, send, transmit},
     reduce::{Operator, Type, Update},
@@ -101,6 +101,12 @@ impl Access {
         self.target.remote.owner
     }
 
+    /// Whether it completes as soon as its buffer is reusable.
+    #[inline(always)]
+    pub(super) fn ends_when_sent(&self) -> bool {
+        self.level == Level::Reusable && !self.verb.fetches() && self.notice.is_none()
+    }
+
     /// What its completion reports.
     #[inline(always)]
     pub(super) fn envelope(&self, len: usize) -> Envelope {
@@ -186,6 +192,16 @@ pub(crate) struct Running {
     pub(super) fetched: Cursor,
     /// Present if a device does it.
     pub(super) window: Option<Window>,
+    /// Whether that device has been let read its buffer.
+    pub(super) is_lent: bool,
+}
+
+impl Slot {
+    /// Where its access is among those that are running.
+    #[inline(always)]
+    pub(super) fn running(&self) -> usize {
+        self.transfer.other as usize
+    }
 }
 
 /// Starts an access that has passed its check.
@@ -213,11 +229,12 @@ pub(crate) fn start(e: &mut Engine, index: u32, access: Access) {
         }
         return e.ops.finish(index);
     }
-    if window.is_some() && !e.rma.native.is_valid(owner, access.target.remote.name) {
+    if window.is_some() && !e.rma.attachments.is_open(&access.target.remote) {
         return e.ops.fail(index, Denial::Revoked.error(&e.peers.name(owner)).with_peer(owner));
     }
     e.rma.loads.of(owner).operations += 1;
-    e.rma.running.insert(index, Running { access, fetched: Cursor::default(), window });
+    let running = Running { access, fetched: Cursor::default(), window, is_lent: false };
+    e.ops[index].transfer.other = e.rma.running.insert(running) as u64;
     if is_direct {
         return direct::start(e, index);
     }
@@ -228,9 +245,8 @@ pub(crate) fn start(e: &mut Engine, index: u32, access: Access) {
 
 /// Ends an access with the error in its slot, if any. One with a notice goes on as a send.
 pub(crate) fn end(e: &mut Engine, index: u32) {
-    let Running { access, .. } = e.rma.running.remove(&index).expect("the access is running");
+    let Running { access, .. } = e.rma.running.remove(e.ops[index].running());
     e.rma.loads.of(access.owner()).operations -= 1;
-    e.rma.loads.tidy(access.owner());
     let slot = &mut e.ops[index];
     if access.notice.is_none() || slot.error.is_some() {
         return e.ops.finish(index);

@@ -136,7 +136,7 @@ unsafe fn transfer(verb: Verb, local: Span, target: Span) {
 
 pub(super) fn start(e: &mut Engine, index: u32) {
     e.ops[index].state = State::Stalled;
-    let (id, access) = (e.ops[index].id, &e.rma.running[&index].access);
+    let (id, access) = (e.ops[index].id, &e.rma.running[e.ops[index].running()].access);
     if access.ordered && !e.rma.stalled.is_empty() || !advance(e, index) {
         e.rma.stalled.push(id);
         e.rma.polls = true;
@@ -166,8 +166,7 @@ pub(super) fn retry(e: &mut Engine) -> bool {
 /// Does as much of an access as the segment's lock allows, and returns whether it has ended.
 fn advance(e: &mut Engine, index: u32) -> bool {
     let (slot, staging) = (&mut e.ops[index], &mut e.rma.staging);
-    let Running { access, fetched, .. } =
-        e.rma.running.get_mut(&index).expect("the access is running");
+    let Running { access, fetched, .. } = &mut e.rma.running[slot.running()];
     let (verb, span, total) = (&access.verb, slot.span, slot.transfer.total);
     let remote = access.target.remote;
     let direct = e.rma.attachments.direct(&remote).ok_or(Hindrance::Detached);

@@ -2,11 +2,11 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-use hashbrown::HashMap;
-
+use super::native;
 use crate::{
     Deadline, Error, Peer, Result,
     engine::{Engine, wait},
+    provider::{Purpose, Region, Token, Work},
 };
 
 /// Which one-sided operations a [flush](crate::Endpoint::flush) waits for.
@@ -21,29 +21,59 @@ pub enum Flush {
     All,
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Load {
     pub(super) operations: usize,
     /// Those that are unanswered. Their operations may have completed.
     pub(super) requests: usize,
+    /// Counts the puts that completed while a device still had their writes.
+    pub(super) written: usize,
+    /// How many of those the latest flush stands for, and how many are known to be visible.
+    flushing: usize,
+    visible: usize,
+    /// A byte of the owner's that stays readable.
+    readable: Region,
 }
 
 #[derive(Default)]
 pub(crate) struct Loads {
-    /// Only owners with something under way are here.
-    busy: HashMap<Peer, Load>,
+    /// By the owner's index, as far as the highest that has been used.
+    by_owner: Vec<Load>,
+    requests: usize,
+    /// The owners whose `written` is ahead of their `visible`.
+    unflushed: hashbrown::HashSet<Peer>,
     /// For each owner, the first failure of an operation that had already completed.
     failures: Vec<(Peer, Error)>,
 }
 
 impl Loads {
+    #[inline]
     pub(super) fn of(&mut self, owner: Peer) -> &mut Load {
-        self.busy.entry(owner).or_default()
+        let index = owner.index() as usize;
+        if self.by_owner.len() <= index {
+            self.by_owner.resize(index + 1, Load::default());
+        }
+        &mut self.by_owner[index]
     }
 
-    pub(super) fn tidy(&mut self, owner: Peer) {
-        if self.busy.get(&owner).is_some_and(|load| load.operations + load.requests == 0) {
-            self.busy.remove(&owner);
+    pub(super) fn await_reply(&mut self, owner: Peer) {
+        self.of(owner).requests += 1;
+        self.requests += 1;
+    }
+
+    /// Returns false if none was awaited.
+    pub(super) fn take_reply(&mut self, owner: Peer) -> bool {
+        let count = self.of(owner).requests.min(1);
+        self.of(owner).requests -= count;
+        self.requests -= count;
+        count == 1
+    }
+
+    pub(super) fn leave_unflushed(&mut self, owner: Peer, readable: Region) {
+        let load = self.of(owner);
+        (load.written, load.readable) = (load.written + 1, readable);
+        if load.written == load.visible + 1 {
+            self.unflushed.insert(owner);
         }
     }
 
@@ -54,23 +84,69 @@ impl Loads {
     }
 }
 
+/// Whether an owner can see the first `written` puts that completed early. If not, a flush of them
+/// is started unless one is under way.
+pub(super) fn is_visible(e: &mut Engine, owner: Peer, written: usize) -> bool {
+    let load = *e.rma.loads.of(owner);
+    if load.flushing < written
+        && let Some(route) = e.peers.link(owner).and_then(|link| link.route)
+    {
+        let token = Token { purpose: Purpose::Flush, id: 0, offset: load.written };
+        match native::fetch(e, &route, (Work::Flush, load.readable), 1, token) {
+            Ok(()) => e.rma.loads.of(owner).flushing = load.written,
+            Err(_) => e.rma.polls = true,
+        }
+    }
+    load.visible >= written
+}
+
+pub(crate) fn flushed(e: &mut Engine, owner: Peer, token: Token) {
+    let load = e.rma.loads.of(owner);
+    load.visible = token.offset;
+    if load.visible == load.written {
+        e.rma.loads.unflushed.remove(&owner);
+    }
+}
+
 /// Notes that an owner will answer no more requests.
 pub(crate) fn lost(e: &mut Engine, owner: Peer, error: &Error) {
-    if std::mem::take(&mut e.rma.loads.of(owner).requests) > 0 {
-        e.rma.loads.keep_failure(owner, error.clone());
+    let loads = &mut e.rma.loads;
+    let Some(load) = loads.by_owner.get_mut(owner.index() as usize) else { return };
+    let unanswered = std::mem::take(&mut load.requests);
+    (load.flushing, load.visible) = (load.written, load.written);
+    loads.requests -= unanswered;
+    if loads.unflushed.remove(&owner) || unanswered > 0 {
+        loads.keep_failure(owner, error.clone());
     }
-    e.rma.loads.tidy(owner);
+}
+
+fn has_drained(e: &mut Engine, which: Flush) -> bool {
+    let is_flushed = |e: &mut Engine, owner| {
+        let written = e.rma.loads.of(owner).written;
+        is_visible(e, owner, written)
+    };
+    match which {
+        Flush::Local => e.rma.running.is_empty(),
+        Flush::Peer(Peer::NULL) => true,
+        Flush::Peer(owner) => {
+            let load = e.rma.loads.of(owner);
+            load.operations + load.requests == 0 && is_flushed(e, owner)
+        }
+        Flush::All if !e.rma.running.is_empty() || e.rma.loads.requests > 0 => false,
+        Flush::All => {
+            let owners = std::mem::take(&mut e.rma.loads.unflushed);
+            owners.iter().for_each(|&owner| _ = is_flushed(e, owner));
+            e.rma.loads.unflushed = owners;
+            e.rma.loads.unflushed.is_empty()
+        }
+    }
 }
 
 pub(crate) fn flush(e: &mut Engine, which: Flush, deadline: Deadline) -> Result<()> {
     if let Flush::Peer(owner) = which {
         e.peers.check(owner)?;
     }
-    let drained = wait::until(e, deadline, |e| match which {
-        Flush::Local => e.rma.running.is_empty(),
-        Flush::Peer(owner) => !e.rma.loads.busy.contains_key(&owner),
-        Flush::All => e.rma.loads.busy.is_empty(),
-    });
+    let drained = wait::until(e, deadline, |e| has_drained(e, which));
     if !drained || which == Flush::Local {
         return drained.then_some(()).ok_or(Error::TIMED_OUT);
     }

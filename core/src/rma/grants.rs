@@ -156,13 +156,15 @@ pub(crate) fn acknowledged(e: &mut Engine, holder: Peer, name: u64) {
     valid.get_mut(&name).or(revoked.get_mut(&name)).map(|grant| grant.holders.remove(&holder));
 }
 
-/// Notes that a peer's connection, and with it all access by its device, has ended.
-pub(crate) fn forget_holder(e: &mut Engine, holder: Peer) {
+/// Notes that a peer's connection has ended. If its device `may_write` all the same, the segments
+/// that it could change are withheld.
+pub(crate) fn forget_holder(e: &mut Engine, holder: Peer, may_write: bool) {
     let Grants { valid, revoked, .. } = &mut e.rma.grants;
-    valid
-        .values_mut()
-        .chain(revoked.values_mut())
-        .for_each(|grant| _ = grant.holders.remove(&holder));
+    for grant in valid.values_mut().chain(revoked.values_mut()) {
+        if grant.holders.remove(&holder) && may_write && grant.terms.rights != Rights::READ {
+            grant.store.withhold();
+        }
+    }
 }
 
 /// The keys that a key stands for, if this endpoint granted it.
@@ -220,7 +222,9 @@ pub(super) fn settle(e: &mut Engine, is_last: bool) -> bool {
         for (_, grant) in
             grants.revoked.extract_if(|name, grant| !in_use.contains(name) && !is_held(grant))
         {
-            grant.window.inspect(|&(at, window)| e.net.providers[at].close_window(window));
+            if grant.window.is_some_and(|(at, window)| !e.net.providers[at].close_window(window)) {
+                grant.store.withhold();
+            }
         }
     }
     grants.waiters.retain(|&(id, keys)| {

@@ -16,8 +16,6 @@ pub(crate) mod service;
 mod site;
 mod wire;
 
-use hashbrown::HashMap;
-
 pub use key::{Key, Rights};
 pub use remote::{Remote, Target};
 
@@ -29,8 +27,8 @@ pub(crate) struct Rma {
     pub(crate) grants: grants::Grants,
     pub(crate) attachments: remote::Attachments,
     pub(crate) native: native::Native,
-    /// The operations that have started and not ended, by their slots.
-    pub(crate) running: HashMap<u32, access::Running>,
+    /// The operations that have started and not ended.
+    pub(crate) running: slab::Slab<access::Running>,
     loads: flush::Loads,
     /// Direct operations that found a segment locked, oldest first.
     stalled: Vec<OpId>,

@@ -10,15 +10,16 @@ use hashbrown::{HashMap, hash_map::Entry};
 
 use super::{
     access::{self, Running, Verb},
+    flush,
     grants::{RECORD_WORDS, WINDOW_WORD},
     key::{Denial, Terms},
 };
 use crate::{
-    Peer,
-    engine::{Engine, Route, State},
-    memory::{Bytes, Cursor},
+    Envelope, Peer,
+    engine::{Engine, Route, Slot, State},
+    memory::{Bytes, Cursor, Span},
     protocol::{
-        Header, Kind, device,
+        Header, Kind, device, send,
         transmit::{self, Blocked},
     },
     provider::{Local, Purpose, Region, Token, Work},
@@ -44,14 +45,15 @@ enum Lookup {
 pub(crate) struct Native {
     /// The keys of which this endpoint has told their owners, and which have not been revoked.
     keys: HashMap<(Peer, u64), Lookup>,
-    /// Keys that were revoked or detached, to be given up once their accesses have ended.
-    revocations: Vec<(Peer, u64)>,
+    /// Keys that were revoked or detached, to be given up once their accesses have ended and so many
+    /// of the puts to their owner are visible.
+    revocations: Vec<((Peer, u64), usize)>,
     reads: usize,
 }
 
 impl Native {
-    pub(super) fn is_valid(&self, owner: Peer, name: u64) -> bool {
-        matches!(self.keys.get(&(owner, name)), Some(Lookup::Read(words)) if words[0] == name)
+    fn is_giving_up(&self, owner: Peer, name: u64) -> bool {
+        self.revocations.iter().any(|revocation| revocation.0 == (owner, name))
     }
 
     pub(crate) fn forget(&mut self, owner: Peer) {
@@ -68,9 +70,9 @@ pub(super) fn work_of(update: &Update, operand: u64) -> Work {
 }
 
 /// Starts a fetch of a few bytes that belong to no buffer.
-fn fetch(
+pub(super) fn fetch(
     e: &mut Engine,
-    route: Route,
+    route: &Route,
     (work, from): (Work, Region),
     len: usize,
     token: Token,
@@ -93,8 +95,7 @@ pub(super) fn attach(
     record: Region,
 ) -> Result<Poll<(Terms, Window)>, Denial> {
     // Giving up an earlier attachment of the same key must not overtake this one.
-    if e.rma.native.revocations.contains(&(owner, name))
-        || !e.peers.open_link(owner).outbox.control.is_empty()
+    if e.rma.native.is_giving_up(owner, name) || !e.peers.open_link(owner).outbox.control.is_empty()
     {
         return Ok(Poll::Pending);
     }
@@ -119,7 +120,8 @@ pub(super) fn attach(
         Ok(Lookup::Told) => {
             e.rma.native.reads += 1;
             let token = Token { purpose: Purpose::Record, id: name, offset: e.rma.native.reads };
-            match fetch(e, route, (Work::Read, record), 8 * RECORD_WORDS, token) {
+            e.net.providers[route.provider].order_next(route.id);
+            match fetch(e, &route, (Work::Read, record), 8 * RECORD_WORDS, token) {
                 Ok(()) => {
                     _ = e.rma.native.keys.insert((owner, name), Lookup::Reading(token.offset))
                 }
@@ -149,19 +151,22 @@ pub(crate) fn give_up(e: &mut Engine, owner: Peer, name: u64) {
         Some(lookup @ Lookup::Reading(_)) => *lookup = Lookup::Read([0; _]),
         _ => drop(e.rma.native.keys.remove(&(owner, name))),
     }
-    if !e.rma.native.revocations.contains(&(owner, name)) {
-        e.rma.native.revocations.push((owner, name));
+    if !e.rma.native.is_giving_up(owner, name) {
+        e.rma.native.revocations.push(((owner, name), e.rma.loads.of(owner).written));
     }
+    e.rma.attachments.give_up(owner, name);
     acknowledge(e);
 }
 
 fn acknowledge(e: &mut Engine) {
     let mut at = 0;
-    while let Some(&(owner, name)) = e.rma.native.revocations.get(at) {
-        let uses_it = |(&index, running): (&u32, &Running)| {
-            running.access.target.remote.name == name && e.ops[index].state != State::Stalled
+    while let Some(&((owner, name), written)) = e.rma.native.revocations.get(at) {
+        let uses_it = |(_, running): (_, &Running)| {
+            running.window.is_some() && running.access.target.remote.name == name
         };
-        if e.peers.link(owner).is_some() && e.rma.running.iter().any(uses_it) {
+        if e.peers.link(owner).is_some()
+            && (e.rma.running.iter().any(uses_it) || !flush::is_visible(e, owner, written))
+        {
             (at, e.rma.polls) = (at + 1, true);
         } else {
             e.rma.native.revocations.swap_remove(at);
@@ -177,68 +182,91 @@ pub(super) fn poll(e: &mut Engine) -> bool {
     e.rma.native.revocations.len() < before
 }
 
-/// Starts an access's next transfer, and returns whether that was its last.
-pub(super) fn start_next(
+/// Starts what is left of an access's transfers. `moved` is set if any starts.
+pub(super) fn start_rest(
     e: &mut Engine,
     owner: Peer,
     index: u32,
     window: Window,
-) -> Result<bool, Blocked> {
+    moved: &mut bool,
+) -> Result<(), Blocked> {
     let route = e.peers.open_link(owner).route.ok_or(Blocked::Room)?;
-    let (slot, access) = (&mut e.ops[index], &e.rma.running[&index].access);
-    let (done, total, name) =
-        (slot.transfer.cursor.done, slot.transfer.total, access.target.remote.name);
-    let token = Token { purpose: Purpose::Access, id: slot.id.0, offset: 0 };
-    let is_valid = e.rma.native.is_valid(owner, name);
-    if !is_valid && (done < total || total == 0) && slot.error.is_none() {
+    let (slot, token) =
+        (&mut e.ops[index], |purpose, slot: &Slot| Token { purpose, id: slot.id.0, offset: 0 });
+    let (running, total) = (&mut e.rma.running[slot.running()], slot.transfer.total);
+    let (access, fetches) = (&running.access, running.access.verb.fetches());
+    let is_open = e.rma.attachments.is_open(&access.target.remote);
+    if !is_open && (slot.transfer.cursor.done < total || total == 0) && slot.error.is_none() {
         slot.error = Some(Denial::Revoked.error(&e.peers.name(owner)).with_peer(owner));
     }
-    if done == total || !is_valid {
-        // The acknowledgement of a write does not prove that the owner's processor can see it. The
-        // answer to a read behind it does, and tells when the device has finished with the buffer.
-        let token = Token { purpose: Purpose::Fence, ..token };
-        fetch(e, route, (Work::Read, window.record), 1, token)?;
-        e.ops[index].transfer.pending += 1;
-        return Ok(true);
-    }
-    let block = access.target.span(std::ptr::null_mut(), total).block_at(done, total - done);
-    let (remote, verb) = (window.data.offset(block.ptr.addr() as u64), access.verb);
-    if let Verb::Atomic(update) = verb {
-        let work = work_of(&update, access.operand);
-        if access.ordered {
-            e.net.providers[route.provider].order_next(route.id);
+    let (target, provider) = (access.target.span(std::ptr::null_mut(), total), route.provider);
+    while is_open
+        && let done = slot.transfer.cursor.done
+        && done < total
+    {
+        let block = target.block_at(done, total - done);
+        let (remote, mine) =
+            (window.data.offset(block.ptr.addr() as u64), Some(token(Purpose::Access, slot)));
+        if let Verb::Atomic(update) = &access.verb {
+            let (work, local) =
+                (work_of(update, access.operand), Local::Staged(total, &mut |_| {}));
+            if access.ordered {
+                e.net.providers[provider].order_next(route.id);
+            }
+            // SAFETY: it touches no memory but the provider's own.
+            if !unsafe { e.net.providers[provider].transfer(route.id, work, remote, local, mine) } {
+                return Err(Blocked::Room);
+            }
+            slot.transfer.cursor.done = total;
+        } else {
+            let (work, mine) = match access.notice {
+                _ if fetches => (Work::Read, mine),
+                Some(_) => (Work::WriteAhead, None),
+                None => (Work::Write, None),
+            };
+            // SAFETY: unless all was staged, the access ends only when its last token has come back,
+            // or the link has ended.
+            running.is_lent |= !unsafe {
+                device::start(&mut e.net, &route, (work, remote), slot, block.len, mine)?
+            };
         }
-        fetch(e, route, (work, remote), total, token)?;
-        e.ops[index].transfer.cursor.done = total;
-    } else {
-        let (work, token) =
-            if verb.sends() { (Work::Write, None) } else { (Work::Read, Some(token)) };
-        // SAFETY: the access ends only when its last token has come back, or the link has ended.
-        unsafe {
-            device::start(
-                &mut e.net,
-                route,
-                (work, remote),
-                (&slot.span, &mut slot.transfer.cursor),
-                block.len,
-                token,
-            )?
-        };
+        slot.transfer.pending += usize::from(fetches);
+        *moved = true;
     }
-    let transfer = &mut e.ops[index].transfer;
-    transfer.pending += usize::from(verb.fetches());
-    Ok(verb.fetches() && transfer.cursor.done == total)
+    if slot.error.is_none() && access.ends_when_sent() && !running.is_lent {
+        e.rma.loads.leave_unflushed(owner, window.record);
+        access::end(e, index);
+        return Ok(());
+    }
+    if !fetches || slot.error.is_some() || total == 0 {
+        // This also tells when the device has finished with the buffer.
+        let (fence, notice) = (
+            token(Purpose::Fence, slot),
+            access.notice.filter(|_| slot.error.is_none() && total > 0),
+        );
+        if let Some(notice) = notice
+            && e.net.providers[provider].frames_follow_writes(route.id)
+            && send::if_clear(e, &Envelope { peer: owner, ..notice }, &Span::EMPTY)
+        {
+            e.rma.running[e.ops[index].running()].access.notice = None;
+        }
+        fetch(e, &route, (Work::Flush, window.record), 1, fence)?;
+        e.ops[index].transfer.pending += 1;
+        *moved = true;
+    }
+    match e.ops[index].transfer.pending {
+        0 => access::end(e, index),
+        _ => e.ops[index].state = State::Requested,
+    }
+    Ok(())
 }
 
 pub(crate) fn transferred(e: &mut Engine, owner: Peer, token: Token, staged: Option<Bytes>) {
     let Some(index) = e.ops.named(token.id, owner, &[State::Requesting, State::Requested]) else {
         return;
     };
-    let (slot, Some(Running { access, fetched, .. })) =
-        (&mut e.ops[index], e.rma.running.get_mut(&index))
-    else {
-        return;
-    };
+    let slot = &mut e.ops[index];
+    let Running { access, fetched, .. } = &mut e.rma.running[slot.running()];
     if let Some(bytes) = staged.filter(|_| token.purpose == Purpose::Access) {
         if fetched.done != token.offset {
             *fetched = Cursor::at(token.offset);

@@ -92,6 +92,8 @@ pub(super) struct Attachment {
     pub(super) terms: Terms,
     pub(super) direct: Option<Direct>,
     pub(super) window: Option<Window>,
+    /// Whether the window has been given up.
+    is_revoked: bool,
     _memory: Memory,
 }
 
@@ -116,14 +118,13 @@ impl Direct {
 
 #[derive(Default)]
 pub(crate) struct Attachments {
-    entries: Vec<Option<Attachment>>,
-    vacant: Vec<u32>,
+    entries: slab::Slab<Attachment>,
 }
 
 impl Attachments {
     #[inline(always)]
     fn find(&self, remote: &Remote) -> Option<&Attachment> {
-        let entry = self.entries.get(remote.index as usize)?.as_ref()?;
+        let entry = self.entries.get(remote.index as usize)?;
         (entry.remote.name == remote.name && entry.remote.owner == remote.owner).then_some(entry)
     }
 
@@ -146,14 +147,28 @@ impl Attachments {
         Reached { terms, direct, window, memory }: Reached,
         unaided: Rights,
     ) -> Remote {
-        let index = self.vacant.pop().unwrap_or_else(|| {
-            self.entries.push(None);
-            self.entries.len() as u32 - 1
-        });
+        let index = self.entries.vacant_key() as u32;
         let remote = Remote { index, name, owner, len: terms.len, unaided };
-        self.entries[index as usize] =
-            Some(Attachment { remote, terms, direct, window, _memory: memory });
+        self.entries.insert(Attachment {
+            remote,
+            terms,
+            direct,
+            window,
+            is_revoked: false,
+            _memory: memory,
+        });
         remote
+    }
+
+    #[inline]
+    pub(super) fn is_open(&self, remote: &Remote) -> bool {
+        self.find(remote).is_some_and(|attachment| !attachment.is_revoked)
+    }
+
+    pub(super) fn give_up(&mut self, owner: Peer, name: u64) {
+        for (_, Attachment { remote, is_revoked, .. }) in &mut self.entries {
+            *is_revoked |= remote.owner == owner && remote.name == name;
+        }
     }
 
     /// The first byte of a key's range, if it is mapped here.
@@ -165,11 +180,8 @@ impl Attachments {
 pub(crate) fn detach(e: &mut Engine, remote: Remote) -> Result<()> {
     let attachments = &mut e.rma.attachments;
     let had_window = attachments.get(&remote)?.window.is_some();
-    attachments.entries[remote.index as usize] = None;
-    attachments.vacant.push(remote.index);
-    if had_window
-        && attachments.entries.iter().flatten().all(|other| other.remote.name != remote.name)
-    {
+    attachments.entries.remove(remote.index as usize);
+    if had_window && attachments.entries.iter().all(|(_, other)| other.remote.name != remote.name) {
         native::give_up(e, remote.owner, remote.name);
     }
     Ok(())

@@ -7,7 +7,7 @@ use super::{
     wire::{self, FIELDS, REQUEST_BYTES, RUN_BYTES, WINDOW},
 };
 use crate::{
-    Level, Peer,
+    Peer,
     engine::{Engine, Slot, State},
     memory::{Bytes, Cursor, Run, Span},
     protocol::{
@@ -18,36 +18,41 @@ use crate::{
 
 /// Sends requests, and starts transfers, for as long as there is room. `moved` is set if any goes out.
 pub(crate) fn flush(e: &mut Engine, owner: Peer, moved: &mut bool) -> Result<(), Blocked> {
-    [0, 1].map(|queue| flush_queue(e, owner, queue, moved)).into_iter().collect()
+    let emulated = flush_queue(e, owner, 0, moved);
+    flush_queue(e, owner, 1, moved).and(emulated)
 }
 
+#[inline(always)]
 fn flush_queue(e: &mut Engine, owner: Peer, queue: usize, moved: &mut bool) -> Result<(), Blocked> {
     while let Some(&id) = e.peers.open_link(owner).outbox.accesses[queue].front() {
         if let Some(index) = e.ops.find(id).filter(|&index| e.ops[index].state == State::Requesting)
         {
-            let window = e.rma.running[&index].window;
-            let is_last = match window {
-                Some(window) => native::start_next(e, owner, index, window)?,
-                None if e.rma.loads.of(owner).requests == WINDOW => return Ok(()),
-                None => send_next(e, owner, index)?,
-            };
-            *moved = true;
-            if !is_last {
-                continue;
-            }
-            e.ops[index].state = State::Requested;
-            let access = &e.rma.running[&index].access;
-            if window.is_none()
-                && access.level == Level::Reusable
-                && !access.verb.fetches()
-                && access.notice.is_none()
-            {
-                access::end(e, index);
+            let window = e.rma.running[e.ops[index].running()].window;
+            match window {
+                Some(window) => native::start_rest(e, owner, index, window, moved)?,
+                None if send_rest(e, owner, index, moved)? => {}
+                None => return Ok(()),
             }
         }
         e.peers.open_link(owner).outbox.accesses[queue].pop_front();
     }
     Ok(())
+}
+
+/// Sends what is left of an access's requests, or returns false if it must first have replies.
+fn send_rest(e: &mut Engine, owner: Peer, index: u32, moved: &mut bool) -> Result<bool, Blocked> {
+    while e.rma.loads.of(owner).requests < WINDOW {
+        let is_last = send_next(e, owner, index)?;
+        *moved = true;
+        if is_last {
+            e.ops[index].state = State::Requested;
+            if e.rma.running[e.ops[index].running()].access.ends_when_sent() {
+                access::end(e, index);
+            }
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// The bytes of an access's buffer. An atomic's are the word that it is given.
@@ -73,7 +78,7 @@ pub(super) unsafe fn land_bytes(verb: &Verb, slot: &mut Slot, cursor: &mut Curso
 /// Sends an access's next request, and returns whether that was its last.
 fn send_next(e: &mut Engine, owner: Peer, index: u32) -> Result<bool, Blocked> {
     let (slot, link, runs) = (&mut e.ops[index], e.peers.open_link(owner), &mut e.rma.runs);
-    let access = &e.rma.running[&index].access;
+    let access = &e.rma.running[slot.running()].access;
     let (verb, total, done) = (&access.verb, slot.transfer.total, slot.transfer.cursor.done);
     let longest = link.longest_frame().saturating_sub(8 * FIELDS + RUN_BYTES).min(REQUEST_BYTES);
     let wanted = (total - done).min(longest - longest % 16);
@@ -104,7 +109,7 @@ fn send_next(e: &mut Engine, owner: Peer, index: u32) -> Result<bool, Blocked> {
     }
     e.net.commit(link, room, Header::new(Kind::Request, access.target.remote.name, slot.id.0));
     slot.transfer.pending += 1;
-    e.rma.loads.of(owner).requests += 1;
+    e.rma.loads.await_reply(owner);
     Ok(done + len == total)
 }
 
@@ -135,14 +140,14 @@ pub(crate) fn reply(e: &mut Engine, frame: Frame) -> Result<(), Fault> {
         .then(|| Denial::from_number(status).ok_or(Fault::UNKNOWN_OPERATION))
         .transpose()?;
     let error = denial.map(|denial| denial.error(&e.peers.name(owner)).with_peer(owner));
-    let (load, is_last) = (e.rma.loads.of(owner), frame.header.has(LAST));
-    load.requests = load.requests.checked_sub(is_last.into()).ok_or(Fault::UNKNOWN_OPERATION)?;
+    if frame.header.has(LAST) && !e.rma.loads.take_reply(owner) {
+        return Err(Fault::UNKNOWN_OPERATION);
+    }
     match e.ops.named(id, owner, &[State::Requesting, State::Requested]) {
         Some(index) => land(e, index, frame, error)?,
         // It completed as soon as its buffer was reusable, so a flush reports its failure.
         None => error.into_iter().for_each(|error| e.rma.loads.keep_failure(owner, error)),
     }
-    e.rma.loads.tidy(owner);
     if e.peers.open_link(owner).outbox.has_accesses() {
         transmit::flush(e, owner);
     }
@@ -156,8 +161,7 @@ fn land(
     error: Option<crate::Error>,
 ) -> Result<(), Fault> {
     let (slot, bytes) = (&mut e.ops[index], frame.payload);
-    let Running { access, fetched, window } =
-        e.rma.running.get_mut(&index).expect("the access is running");
+    let Running { access, fetched, window, .. } = &mut e.rma.running[slot.running()];
     if window.is_some() {
         return Err(Fault::UNKNOWN_OPERATION);
     }

@@ -28,6 +28,7 @@ pub(crate) fn rdma() -> &'static Rdma {
 }
 
 /// The outcome of a call that returns zero, or else an error number or -1 with `errno`.
+#[inline]
 pub(crate) fn check(status: i32, action: &str) -> Result<()> {
     match status {
         0 => Ok(()),
