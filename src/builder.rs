@@ -6,6 +6,7 @@ use matchwire_core::{
     provider::{Admission, Budget, EndpointId, Provider, Secret, random},
     setup::{Config, Directory, Setup, WaitMode},
 };
+use matchwire_fabric::Fabric;
 use matchwire_shm::Shm;
 use matchwire_verbs::Verbs;
 
@@ -32,6 +33,11 @@ const PROVIDERS: &[Candidate] = &[
         name: "verbs",
         is_networked: true,
         open: |admission, values| Ok(Box::new(Verbs::open(admission, values.verbs.clone())?)),
+    },
+    Candidate {
+        name: "fabric",
+        is_networked: true,
+        open: |admission, values| Ok(Box::new(Fabric::open(admission, &values.fabric)?)),
     },
 ];
 
@@ -124,7 +130,7 @@ impl Builder {
                 let names =
                     PROVIDERS.iter().map(|provider| provider.name).collect::<Vec<_>>().join(", ");
                 let text = format_args!(
-                    "the provider {wanted:?} is unavailable: MATCHWIRE_PROVIDER accepts auto or {names}"
+                    "the provider {wanted:?} is unavailable: MATCHWIRE_PROVIDER accepts auto, {names} or fabric:NAME"
                 );
                 Err(Error::new(ErrorKind::Unavailable, text))
             }
@@ -139,7 +145,7 @@ impl Builder {
         )
     }
 
-    fn assemble(self, values: Values, membership: Membership) -> Result<(Endpoint, Group)> {
+    fn assemble(self, mut values: Values, membership: Membership) -> Result<(Endpoint, Group)> {
         let Membership { seed, rank, size, spans_nodes, directory } = membership;
         let (job, secret) = seed.split_first_chunk().expect("the seed is longer than a job's id");
         let admission = Admission {
@@ -147,8 +153,12 @@ impl Builder {
             secret: self.secret.unwrap_or_else(|| Secret::new(secret)),
             budget: Budget::new(values.config.unexpected_budget),
         };
-        let (mut providers, mut unavailable) = (Vec::new(), Vec::new());
+        let (mut providers, mut unavailable) = (Vec::<Box<dyn Provider>>::new(), Vec::new());
+        values.fabric.is_local = directory.is_some() && !spans_nodes;
         for Candidate { name, is_networked, open } in PROVIDERS {
+            // A key has one window, which the best provider opens.
+            values.fabric.opens_windows =
+                providers.iter().all(|provider| !provider.limits().has_windows);
             match &values.provider {
                 Some(only) if only != name => {}
                 None if *is_networked && !spans_nodes && values.node.is_none() => {}

@@ -5,9 +5,6 @@ use std::time::{Duration, Instant};
 use matchwire_core::{provider::Provider, setup::Host};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-/// The longest sleep on a provider that cannot end one.
-const NAP: Duration = Duration::from_millis(1);
-
 #[derive(Default)]
 pub(crate) struct System {
     /// Always empty between sleeps, and kept for its memory.
@@ -31,10 +28,12 @@ impl Host for System {
 
     fn sleep(&mut self, providers: &[Box<dyn Provider>], timeout: Option<Duration>) {
         let mut descriptors = recycle(std::mem::take(&mut self.descriptors));
-        let files = providers.iter().filter_map(|provider| provider.descriptor());
-        descriptors.extend(files.map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN)));
-        let nap = (descriptors.len() < providers.len()).then_some(NAP);
-        let timeout = timeout.into_iter().chain(nap).min();
+        let mut watch = |file| descriptors.push(PollFd::from_borrowed_fd(file, PollFlags::IN));
+        let timeout = providers
+            .iter()
+            .filter_map(|provider| provider.sleep_on(&mut watch))
+            .chain(timeout)
+            .min();
         // Whatever ends the sleep, the caller looks again.
         let _ = poll(&mut descriptors, timeout.and_then(|t| Timespec::try_from(t).ok()).as_ref());
         self.descriptors = recycle(descriptors);

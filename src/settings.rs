@@ -16,6 +16,7 @@ pub(crate) struct Values {
     pub(crate) provider: Option<String>,
     pub(crate) node: Option<String>,
     pub(crate) verbs: matchwire_verbs::Options,
+    pub(crate) fabric: matchwire_fabric::Options,
 }
 
 /// One row of [`SETTINGS`].
@@ -37,11 +38,15 @@ pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "provider",
         default: "auto",
-        accepts: "auto, or the name of a provider: shm or verbs",
+        accepts: "auto, shm, verbs, fabric, or fabric:NAME, such as fabric:tcp",
         meaning: "The only provider to use. One that is unavailable is an error.",
         apply: |values, text| {
-            values.provider = Some(text.to_lowercase()).filter(|name| name != "auto");
-            (!text.is_empty()).then_some(())
+            let text = text.to_lowercase().replace(char::is_whitespace, "");
+            let inner = text.strip_prefix("fabric:");
+            values.fabric.provider = inner.map(str::to_owned);
+            values.provider =
+                Some(inner.map_or(&*text, |_| "fabric").to_owned()).filter(|name| name != "auto");
+            (!inner.unwrap_or(&text).is_empty()).then_some(())
         },
     },
     Setting {
@@ -116,8 +121,33 @@ pub const SETTINGS: &[Setting] = &[
         name: "device",
         default: "auto",
         accepts: "auto, or an RDMA device's name, such as mlx5_0",
-        meaning: "The RDMA device to use.",
-        apply: |values, text| or_auto(text).map(|name| values.verbs.device = name),
+        meaning: "The RDMA device to use, or libfabric's domain.",
+        apply: |values, text| {
+            or_auto(text)
+                .map(|name| (values.fabric.device, values.verbs.device) = (name.clone(), name))
+        },
+    },
+    Setting {
+        name: "interface",
+        default: "auto",
+        accepts: "auto, or a network interface's name, such as eth0",
+        meaning: "The network interface whose address is listened on and connected from.",
+        apply: |values, text| {
+            or_auto(text).map(|name| {
+                (values.fabric.interface, values.verbs.interface) = (name.clone(), name)
+            })
+        },
+    },
+    Setting {
+        name: "keepalive",
+        default: "10s",
+        accepts: "a time from 2s to 1h",
+        meaning: "How long a peer's machine may be silent, over libfabric, before the peer is lost.",
+        apply: |values, text| {
+            time(text)
+                .filter(|time| (2..=3600).contains(&time.as_secs()))
+                .map(|time| values.fabric.keepalive = time)
+        },
     },
     Setting {
         name: "port",
@@ -134,7 +164,8 @@ pub const SETTINGS: &[Setting] = &[
         accepts: "auto, or an IPv4 or IPv6 address of this machine",
         meaning: "The address to listen on and connect from, which decides the device, port and GID.",
         apply: |values, text| {
-            or_auto(text.trim_matches(['[', ']'])).map(|address| values.verbs.address = address)
+            or_auto(text.trim_matches(['[', ']']))
+                .map(|address| (values.fabric.address, values.verbs.address) = (address, address))
         },
     },
     Setting {

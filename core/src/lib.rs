@@ -5,7 +5,6 @@
 //! One-sided operations go through `rma` instead, which uses `reduce`.
 
 mod address;
-mod alarm;
 mod endpoint;
 mod engine;
 mod error;

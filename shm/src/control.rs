@@ -5,13 +5,12 @@ use std::{
     io,
     os::fd::{AsFd, OwnedFd},
     sync::{Arc, Weak, mpsc},
-    thread::JoinHandle,
 };
 
 use hashbrown::HashMap;
 use matchwire_core::{
     Error,
-    provider::{Connection, EndpointId, LinkId, Mapping},
+    provider::{Connection, EndpointId, Lines, LinkId, Mapping, Orders},
 };
 use rustix::{
     buffer::spare_capacity,
@@ -30,7 +29,6 @@ pub(crate) enum Command {
     Connect(EndpointId, Name),
     Disconnect(LinkId),
     Fetch(LinkId, u64),
-    Stop,
 }
 
 pub(crate) enum News {
@@ -54,7 +52,6 @@ const GONE: &str = "it has closed its endpoint, or its process has ended";
 struct Line {
     socket: Socket,
     process: Option<OwnedFd>,
-    peer: Option<EndpointId>,
     stage: Stage,
 }
 
@@ -66,7 +63,7 @@ enum Stage {
     Welcoming(Established),
     /// The peer's call crossed one that wins. It stays unanswered until the peer hangs up, since
     /// hanging up here could reach the peer first and look like a failure.
-    Crossed,
+    Crossed(EndpointId),
     /// The arena at the front has been asked for.
     Open(Arc<Port>, VecDeque<u64>),
     /// Reported as lost. Its number is in use until the core disconnects it.
@@ -79,35 +76,28 @@ struct Control {
     listener: Socket,
     /// Closed to make room, so that a caller can be told when descriptors have run out.
     spare: Option<OwnedFd>,
-    lines: HashMap<u32, Line>,
-    vacant: Vec<u32>,
-    /// The line that is, or is to be, the connection with each peer.
-    by_peer: HashMap<EndpointId, u32>,
+    lines: Lines<Line>,
     /// Calls that found the listener's queue full.
     deferred: Vec<(EndpointId, Name)>,
     /// Greetings that must be tried again, by line.
-    unsent: HashMap<u32, Unsent>,
+    unsent: HashMap<LinkId, Unsent>,
     news: mpsc::Sender<News>,
 }
 
-pub(crate) fn spawn(
+/// Starts to listen, and returns the thread's body.
+pub(crate) fn prepare(
     home: Arc<Home>,
     name: &Name,
-    commands: mpsc::Receiver<Command>,
+    orders: Orders<Command>,
     news: mpsc::Sender<News>,
-) -> io::Result<JoinHandle<()>> {
+) -> io::Result<impl FnOnce() + use<>> {
     let (epoll, listener) = (epoll::create(epoll::CreateFlags::CLOEXEC)?, Socket::listen(name)?);
     let spare = Some(epoll.try_clone()?);
-    let (lines, vacant, by_peer, deferred, unsent) = Default::default();
-    let control =
-        Control { home, epoll, listener, spare, lines, vacant, by_peer, deferred, unsent, news };
-    control.watch(&control.home.control, COMMANDS)?;
+    let (lines, deferred, unsent) = Default::default();
+    let control = Control { home, epoll, listener, spare, lines, deferred, unsent, news };
+    control.watch(&orders, COMMANDS)?;
     control.watch(&control.listener, LISTENER)?;
-    std::thread::Builder::new().name("matchwire-shm".to_owned()).spawn(move || {
-        // Signals are for the program's own threads.
-        let _ = nix::sys::signal::SigSet::all().thread_block();
-        control.run(&commands);
-    })
+    Ok(move || control.run(&orders))
 }
 
 impl Control {
@@ -126,22 +116,17 @@ impl Control {
         self.home.ring();
     }
 
-    fn run(mut self, commands: &mpsc::Receiver<Command>) {
+    fn run(mut self, orders: &Orders<Command>) {
         // One event at a time, so that none can be about a line whose number has been used again.
         let mut events = Vec::with_capacity(1);
         loop {
             let timeout = (!self.deferred.is_empty() || !self.unsent.is_empty()).then_some(&RETRY);
             let _ = epoll::wait(&self.epoll, spare_capacity(&mut events), timeout);
             match events.pop().map(|event| event.data.u64()) {
-                Some(COMMANDS) => {
-                    self.home.control.clear();
-                    if commands.try_iter().any(|command| !self.obey(command)) {
-                        break;
-                    }
-                }
+                Some(COMMANDS) if !orders.take(|command| self.obey(command)) => break,
+                Some(COMMANDS) | None => {}
                 Some(LISTENER) => self.accept(),
-                Some(key) => self.read(key as u32, key & PROCESS != 0),
-                None => {}
+                Some(key) => self.read(LinkId(key as u32), key & PROCESS != 0),
             }
             for (peer, name) in std::mem::take(&mut self.deferred) {
                 self.connect(peer, name);
@@ -155,58 +140,47 @@ impl Control {
         while self.listener.accept().is_ok() {}
     }
 
-    /// Returns false when it is time to stop.
-    fn obey(&mut self, command: Command) -> bool {
+    fn obey(&mut self, command: Command) {
         match command {
             Command::Connect(peer, name) => self.connect(peer, name),
-            Command::Disconnect(link) => self.remove(link.0),
+            Command::Disconnect(link) => self.remove(link),
             Command::Fetch(link, key) => {
                 if let Some(Line { socket, stage: Stage::Open(_, asked), .. }) =
-                    self.lines.get_mut(&link.0)
+                    self.lines.get(link)
                 {
                     asked.push_back(key);
                     if asked.len() == 1 && socket.send(&Packet::Fetch(key).encode(), &[]).is_err() {
-                        self.fetched(link.0, None);
+                        self.fetched(link, None);
                     }
                 }
             }
-            Command::Stop => return false,
         }
-        true
     }
 
-    fn add(&mut self, socket: Socket) -> Result<u32, String> {
-        let process = socket.peer_process()?;
-        let number = self.vacant.pop().unwrap_or(self.lines.len() as u32);
-        let watched = self.watch(&socket, number.into()).and_then(|()| {
-            process
-                .as_ref()
-                .map_or(Ok(()), |process| self.watch(process, PROCESS | u64::from(number)))
+    fn add(&mut self, socket: Socket) -> Result<LinkId, String> {
+        let (process, key) = (socket.peer_process()?, self.lines.next_id().0.into());
+        let watched = self.watch(&socket, key).and_then(|()| {
+            process.as_ref().map_or(Ok(()), |process| self.watch(process, PROCESS | key))
         });
-        self.lines.insert(number, Line { socket, process, peer: None, stage: Stage::Answering });
+        let number = self.lines.add(Line { socket, process, stage: Stage::Answering });
         watched.map(|()| number).map_err(|cause| {
             self.remove(number);
             Error::system("watch a socket", cause).to_string()
         })
     }
 
-    fn remove(&mut self, number: u32) {
-        let Some(line) = self.lines.remove(&number) else { return };
+    fn remove(&mut self, number: LinkId) {
+        let peer = self.lines.peer(number);
+        let Some(line) = self.lines.remove(number) else { return };
         self.unwatch(&line);
-        self.home.bury(LinkId(number));
+        self.home.bury(number);
         self.unsent.remove(&number);
-        self.vacant.push(number);
-        if let Some(peer) = line.peer.filter(|peer| self.by_peer.get(peer) == Some(&number)) {
-            self.by_peer.remove(&peer);
-            let crossed = self.lines.iter().find(|(_, other)| other.peer == Some(peer));
-            if let Some((&crossed, _)) = crossed {
-                self.remove(crossed);
-            }
-        }
+        let is_crossed = |line: &Line| matches!(line.stage, Stage::Crossed(by) if Some(by) == peer);
+        self.lines.select(is_crossed).into_iter().for_each(|crossed| self.remove(crossed));
     }
 
     fn connect(&mut self, peer: EndpointId, name: Name) {
-        if self.by_peer.contains_key(&peer) {
+        if self.lines.with(peer).is_some() {
             return;
         }
         let socket = match Socket::connect(&name) {
@@ -215,7 +189,7 @@ impl Control {
             other => other.map_err(|cause| Error::system("open a socket", cause).to_string()),
         };
         let called = socket.and_then(|socket| self.add(socket)).and_then(|number| {
-            let made = handshake::call(&self.home, LinkId(number), peer);
+            let made = handshake::call(&self.home, number, peer);
             let (call, hello) = made.inspect_err(|_| self.remove(number))?;
             self.assign(number, peer, Stage::Calling(call));
             self.greet(number, hello);
@@ -226,8 +200,8 @@ impl Control {
         }
     }
 
-    fn greet(&mut self, number: u32, greeting: Unsent) {
-        let Some(line) = self.lines.get_mut(&number) else { return };
+    fn greet(&mut self, number: LinkId, greeting: Unsent) {
+        let Some(line) = self.lines.get(number) else { return };
         match greeting.send(&self.home, &line.socket) {
             Ok(false) => drop(self.unsent.insert(number, greeting)),
             Ok(true) => match std::mem::replace(&mut line.stage, Stage::Answering) {
@@ -239,16 +213,9 @@ impl Control {
     }
 
     /// Makes a line the connection with `peer`.
-    fn assign(&mut self, number: u32, peer: EndpointId, stage: Stage) {
-        let line = self.line(number);
-        (line.peer, line.stage) = (Some(peer), stage);
-        if let Some(loser) = self.by_peer.insert(peer, number).filter(|&other| other != number) {
-            self.remove(loser);
-        }
-    }
-
-    fn line(&mut self, number: u32) -> &mut Line {
-        self.lines.get_mut(&number).expect("the line is open")
+    fn assign(&mut self, number: LinkId, peer: EndpointId, stage: Stage) {
+        self.lines[number].stage = stage;
+        self.lines.assign(number, peer).inspect(|&loser| self.remove(loser));
     }
 
     fn accept(&mut self) {
@@ -269,9 +236,9 @@ impl Control {
     }
 
     /// What a peer sent before it ended still counts, so the socket is read first in any case.
-    fn read(&mut self, number: u32, has_ended: bool) {
+    fn read(&mut self, number: LinkId, has_ended: bool) {
         for _ in 0..BATCH {
-            let Some(line) = self.lines.get(&number) else { return };
+            let Some(line) = self.lines.get(number) else { return };
             match line.socket.receive() {
                 Ok(Some(received)) => match self.handle(number, received) {
                     Ok(()) => continue,
@@ -283,31 +250,28 @@ impl Control {
         }
     }
 
-    fn handle(&mut self, number: u32, received: Received) -> Result<(), String> {
+    fn handle(&mut self, number: LinkId, received: Received) -> Result<(), String> {
         let (packet, files) = (Packet::decode(&received.bytes)?, received.files);
-        let (home, link) = (self.home.clone(), LinkId(number));
-        let line = self.line(number);
+        let home = self.home.clone();
+        let line = &mut self.lines[number];
         if received.lost_files && !matches!(packet, Packet::Arena(_)) {
             return Err(Error::system("take a peer's descriptors", Errno::MFILE).to_string());
         }
         match (packet, &line.stage) {
             (Packet::Hello(hello), Stage::Answering) => {
                 let peer = handshake::verify(&home, &hello)?;
-                let rival = self.by_peer.get(&peer).map(|rival| &self.lines[rival].stage);
-                if rival.is_none_or(|rival| {
-                    matches!(rival, Stage::Calling(_)) && peer < home.admission.id
-                }) {
-                    let (made, welcome) = handshake::answer(&home, link, &hello, files)?;
+                let is_calling = |rival: &Line| matches!(rival.stage, Stage::Calling(_));
+                if self.lines.welcomes(home.admission.id, peer, is_calling) {
+                    let (made, welcome) = handshake::answer(&home, number, &hello, files)?;
                     self.assign(number, peer, Stage::Welcoming(made));
                     self.greet(number, welcome);
                 } else {
-                    let line = self.line(number);
-                    (line.peer, line.stage) = (Some(peer), Stage::Crossed);
+                    self.lines[number].stage = Stage::Crossed(peer);
                 }
             }
             (Packet::Welcome(welcome), Stage::Calling(_)) => {
                 if let Stage::Calling(call) = std::mem::replace(&mut line.stage, Stage::Answering) {
-                    self.open(call.complete(&home, link, &welcome, files)?);
+                    self.open(call.complete(&home, number, &welcome, files)?);
                 }
             }
             (Packet::Refusal(reason), Stage::Calling(_)) => {
@@ -331,17 +295,17 @@ impl Control {
     }
 
     fn open(&mut self, (connection, port): Established) {
-        self.assign(connection.link.0, connection.peer, Stage::Open(port, VecDeque::new()));
+        self.assign(connection.link, connection.peer, Stage::Open(port, VecDeque::new()));
         self.tell(News::Connected(connection));
     }
 
     /// Reports on the arena that was asked for, and asks for the next.
-    fn fetched(&mut self, number: u32, mut mapping: Option<Mapping>) {
-        while let Line { socket, stage: Stage::Open(_, asked), .. } = self.line(number)
+    fn fetched(&mut self, number: LinkId, mut mapping: Option<Mapping>) {
+        while let Line { socket, stage: Stage::Open(_, asked), .. } = &mut self.lines[number]
             && let Some(key) = asked.pop_front()
         {
             let next = asked.front().map(|&key| socket.send(&Packet::Fetch(key).encode(), &[]));
-            self.tell(News::Arena(LinkId(number), key, mapping.take()));
+            self.tell(News::Arena(number, key, mapping.take()));
             if next.is_none_or(|sent| sent.is_ok()) {
                 break;
             }
@@ -349,22 +313,22 @@ impl Control {
     }
 
     /// An open line ignores a bad packet: to report it lost would promise that its peer has stopped.
-    fn refuse(&mut self, number: u32, reason: String) {
-        let line = self.line(number);
+    fn refuse(&mut self, number: LinkId, reason: String) {
+        let line = &mut self.lines[number];
         if !matches!(line.stage, Stage::Open(..)) {
             let _ = line.socket.send(&Packet::Refusal(reason.clone()).encode(), &[]);
             self.end(number, reason);
         }
     }
 
-    fn end(&mut self, number: u32, reason: String) {
-        let Some(line) = self.lines.get_mut(&number) else { return };
-        let peer = line.peer.filter(|peer| self.by_peer.get(peer) == Some(&number));
+    fn end(&mut self, number: LinkId, reason: String) {
+        let peer = self.lines.peer(number);
+        let Some(line) = self.lines.get(number) else { return };
         if let Stage::Open(port, _) = std::mem::replace(&mut line.stage, Stage::Lost) {
-            self.unwatch(&self.lines[&number]);
+            self.unwatch(&self.lines[number]);
             let reason = port.bury_peer();
-            self.home.bury(LinkId(number));
-            return self.tell(News::Lost(LinkId(number), reason));
+            self.home.bury(number);
+            return self.tell(News::Lost(number, reason));
         }
         self.remove(number);
         if let Some(peer) = peer {

@@ -20,8 +20,6 @@ pub(crate) struct Home {
     mapping: Arc<Mapping>,
     /// Wakes the application's thread.
     pub(crate) alarm: Alarm,
-    /// Wakes the control thread.
-    pub(crate) control: Alarm,
     /// Whether this process both issues heavy barriers and is subject to those of its peers.
     pub(crate) has_barrier: bool,
     exposed: Mutex<HashMap<u64, Weak<Arena>>>,
@@ -41,7 +39,6 @@ impl Home {
             file,
             mapping: Arc::new(mapping),
             alarm: Alarm::new()?,
-            control: Alarm::new()?,
             has_barrier: !sleeps_often
                 && membarrier(MembarrierCommand::RegisterGlobalExpedited).is_ok()
                 && heavy_barrier(),

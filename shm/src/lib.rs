@@ -13,18 +13,18 @@ mod socket;
 use std::{
     os::fd::{AsFd, BorrowedFd},
     sync::{Arc, Weak, mpsc},
-    thread::JoinHandle,
+    time::Duration,
 };
 
 use control::{Command, News};
 use hashbrown::HashMap;
 use home::Home;
 use matchwire_core::{
-    Error, Result,
+    Result,
     lane::Hub,
     provider::{
-        Admission, Arena, EndpointId, Event, Limits, LinkId, Loose, Mapped, Mapping, Provider,
-        Region,
+        Admission, Arena, ControlThread, EndpointId, Event, Limits, LinkId, Loose, Mapped, Mapping,
+        Provider, Region,
     },
 };
 use socket::Name;
@@ -41,11 +41,10 @@ enum Foreign {
 
 /// One endpoint's shared-memory provider.
 pub struct Shm {
+    control: ControlThread<Command>,
     home: Arc<Home>,
     name: Name,
-    commands: mpsc::Sender<Command>,
     news: mpsc::Receiver<News>,
-    thread: Option<JoinHandle<()>>,
     /// The arenas that the control thread has been told of.
     exposed: HashMap<u64, Weak<Arena>>,
     /// Each link's view of its peer's arenas.
@@ -59,17 +58,12 @@ impl Shm {
     /// each frame, which spares it a heavy barrier for each sleep.
     pub fn open(admission: Admission, node: &str, sleeps_often: bool) -> Result<Self> {
         let (home, name) = (Arc::new(Home::create(admission, sleeps_often)?), Name::new(node)?);
-        let ((commands, inbox), (outbox, news)) = (mpsc::channel(), mpsc::channel());
-        let thread = control::spawn(home.clone(), &name, inbox, outbox)
-            .map_err(|cause| Error::system("start the shared-memory provider", cause))?;
+        let (outbox, news) = mpsc::channel();
+        let control = ControlThread::spawn("shm", |orders| {
+            control::prepare(home.clone(), &name, orders, outbox)
+        })?;
         let (exposed, links) = Default::default();
-        Ok(Self { home, name, commands, news, thread: Some(thread), exposed, links })
-    }
-
-    fn command(&self, command: Command) {
-        // The thread keeps its end until it is told to stop.
-        let _ = self.commands.send(command);
-        self.home.control.raise();
+        Ok(Self { control, home, name, news, exposed, links })
     }
 }
 
@@ -92,12 +86,12 @@ unsafe impl Provider for Shm {
     }
 
     fn connect(&mut self, peer: EndpointId, address: &[u8]) {
-        self.command(Command::Connect(peer, *bytemuck::from_bytes(address)));
+        self.control.order(Command::Connect(peer, *bytemuck::from_bytes(address)));
     }
 
     fn disconnect(&mut self, link: LinkId) -> Loose {
         self.links.remove(&link);
-        self.command(Command::Disconnect(link));
+        self.control.order(Command::Disconnect(link));
         Loose::default()
     }
 
@@ -143,7 +137,7 @@ unsafe impl Provider for Shm {
             |arenas: &&mut HashMap<_, _>| !arenas.contains_key(&key) && arenas.len() < MAX_ARENAS;
         if let Some(arenas) = self.links.get_mut(&link).filter(is_new) {
             arenas.insert(key, Foreign::Asked);
-            self.command(Command::Fetch(link, key));
+            self.control.order(Command::Fetch(link, key));
         }
         match self.links.get(&link).and_then(|arenas| arenas.get(&key)) {
             Some(Foreign::Mapped(mapping)) => Mapped::Ready(mapping),
@@ -161,14 +155,8 @@ unsafe impl Provider for Shm {
         Some(Box::new(move || home.upgrade().iter().for_each(|home| home.ring())))
     }
 
-    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.home.alarm.as_fd())
-    }
-}
-
-impl Drop for Shm {
-    fn drop(&mut self) {
-        self.command(Command::Stop);
-        self.thread.take().map(JoinHandle::join);
+    fn sleep_on<'a>(&'a self, watch: &mut dyn FnMut(BorrowedFd<'a>)) -> Option<Duration> {
+        watch(self.home.alarm.as_fd());
+        None
     }
 }

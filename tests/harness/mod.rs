@@ -1,10 +1,10 @@
 //! Runs a function as every rank of a job, in real processes or in a simulation.
 
 pub mod allocations;
+pub mod devices;
 pub mod network;
 pub mod processes;
 mod rank;
-pub mod rdma;
 pub mod simulation;
 
 use std::time::Duration;
@@ -13,7 +13,7 @@ use matchwire::{ErrorKind, Key, Result, SegmentRange};
 pub use rank::Rank;
 
 /// Longer than any step of a healthy test takes on a busy machine.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const PATIENCE: Duration = Duration::from_secs(20);
 pub const NOTHING: [u8; 0] = [];
 /// Sizes on both sides of each boundary between protocols.
 pub const SIZES: [usize; 13] =
@@ -36,7 +36,13 @@ macro_rules! on_every_provider {
             #[test]
             fn verbs() {
                 let job = $job.set("provider", "verbs");
-                crate::harness::rdma::run(concat!(module_path!(), "::verbs"), job, $body);
+                crate::harness::devices::on_verbs(concat!(module_path!(), "::verbs"), job, $body);
+            }
+
+            #[test]
+            fn fabric() {
+                let job = $job.set("provider", crate::harness::devices::fabric());
+                crate::harness::devices::on_fabric(concat!(module_path!(), "::fabric"), job, $body);
             }
 
             #[test]
@@ -68,7 +74,21 @@ macro_rules! on_verbs {
 
             #[test]
             fn verbs() {
-                crate::harness::rdma::run(concat!(module_path!(), "::verbs"), $job, $body);
+                crate::harness::devices::on_verbs(concat!(module_path!(), "::verbs"), $job, $body);
+            }
+        }
+    )*};
+}
+
+/// Makes each listed function a test that needs libfabric. Its job sets the provider, or the nodes.
+macro_rules! on_fabric {
+    ($($body:ident: $job:expr,)*) => {$(
+        mod $body {
+            use super::*;
+
+            #[test]
+            fn fabric() {
+                crate::harness::devices::on_fabric(concat!(module_path!(), "::fabric"), $job, $body);
             }
         }
     )*};

@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rustix::process::{Signal, getpid, kill_process};
+use rustix::process::{Signal, getpid, getuid, kill_process};
 
 use super::{Backstage, Job, PATIENCE, Rank};
 
@@ -32,6 +32,12 @@ impl Backstage for Flags {
     }
 
     fn die(&self) -> ! {
+        // libfabric's `shm` would leave this behind.
+        let _ = std::fs::remove_file(format!(
+            "/dev/shm/{}:{}:0",
+            std::process::id(),
+            getuid().as_raw()
+        ));
         kill_process(getpid(), Signal::KILL).unwrap();
         unreachable!()
     }
@@ -95,6 +101,11 @@ impl Drop for Running {
     fn drop(&mut self) {
         let _ = self.child.kill().and_then(|()| self.child.wait());
     }
+}
+
+/// Whether this process is a rank of a test's job.
+pub fn is_rank() -> bool {
+    std::env::var_os(STAGE).is_some()
 }
 
 pub fn run(path: &str, job: Job, body: fn(Rank)) {

@@ -8,7 +8,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::{
     conformance::traffic::random_traffic_keeps_its_order_and_its_bytes as random_traffic,
-    harness::{processes::*, rdma::can_run, *},
+    harness::{devices::can_run, processes::*, *},
 };
 
 on_verbs! {
@@ -170,7 +170,7 @@ fn open(secret: &str) -> matchwire::Result<matchwire::Endpoint> {
 }
 
 fn has_device(name: &str) -> bool {
-    can_run(name, !rdma::devices().is_empty(), "an RDMA device")
+    can_run(name, !devices::rdma().is_empty(), "an RDMA device")
 }
 
 #[test]

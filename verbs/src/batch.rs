@@ -58,6 +58,7 @@ pub(crate) fn aim(request: &mut sys::ibv_send_wr, work: Work, Region { key, at }
         // answer to a read behind it does.
         Work::Read | Work::Flush => (sys::IBV_WR_RDMA_READ, None),
         Work::Write | Work::WriteAhead => (sys::IBV_WR_RDMA_WRITE, None),
+        Work::Confirm => unreachable!("the provider is not loose"),
         Work::Add(operand) => (sys::IBV_WR_ATOMIC_FETCH_AND_ADD, Some((operand, 0))),
         Work::CompareSwap(expected, new) => (sys::IBV_WR_ATOMIC_CMP_AND_SWP, Some((expected, new))),
     };

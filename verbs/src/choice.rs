@@ -10,8 +10,7 @@ use std::{
     path::Path,
 };
 
-use matchwire_core::{Error, Result};
-use nix::net::if_::InterfaceFlags;
+use matchwire_core::{Result, provider::ip_addresses};
 
 use crate::{
     Options,
@@ -27,23 +26,8 @@ pub(crate) struct Choice {
     pub(crate) port: sys::ibv_port_attr,
 }
 
-fn routable_addresses() -> Result<Vec<IpAddr>> {
-    let interfaces =
-        nix::ifaddrs::getifaddrs().map_err(|cause| Error::system("list addresses", cause))?;
-    let addresses =
-        interfaces.filter(|at| !at.flags.contains(InterfaceFlags::IFF_LOOPBACK)).filter_map(|at| {
-            let address = at.address?;
-            let v6 = address
-                .as_sockaddr_in6()
-                .map(|v6| v6.ip())
-                .filter(|ip| !ip.is_unicast_link_local());
-            address.as_sockaddr_in().map(|v4| v4.ip().into()).or(v6.map(IpAddr::from))
-        });
-    Ok(addresses.collect())
-}
-
 fn candidate(channel: &Channel, ip: IpAddr, traffic_class: u8) -> Option<Choice> {
-    let id = Id::new(channel, u32::MAX, traffic_class).ok()?;
+    let id = Id::new(channel, traffic_class).ok()?;
     let address = SocketAddr::new(ip, id.bind(SocketAddr::new(ip, 0)).ok()?);
     let ((context, number), mut port) = (id.place(), sys::ibv_port_attr::default());
     // SAFETY: a context lasts as long as its identifier, and the call fills a prefix of `port`.
@@ -81,7 +65,10 @@ impl Choice {
 }
 
 pub(crate) fn choose(channel: &Channel, options: &Options) -> Result<Choice> {
-    let addresses = routable_addresses()?.into_iter();
+    let addresses = ip_addresses()?.into_iter().filter_map(|(name, ip)| {
+        (!ip.is_loopback() && options.interface.as_ref().is_none_or(|wanted| *wanted == name))
+            .then_some(ip)
+    });
     let all: Vec<_> =
         addresses.filter_map(|ip| candidate(channel, ip, options.traffic_class)).collect();
     let describe = |choice: &Choice| {
@@ -91,6 +78,9 @@ pub(crate) fn choose(channel: &Channel, options: &Options) -> Result<Choice> {
     let found = all.iter().map(describe).collect::<Vec<_>>().join(", ");
     let usable = all.into_iter().filter(|choice| choice.suits(options) && choice.is_active());
     usable.min_by_key(Choice::rank).ok_or_else(|| match found.is_empty() {
+        true if options.interface.is_some() => {
+            unavailable("MATCHWIRE_INTERFACE has no address on an RDMA port")
+        }
         true => unavailable("no RDMA port has an IP address; on InfiniBand, bring up IPoIB"),
         false => unavailable(format_args!("no active port suits the settings; there is {found}")),
     })

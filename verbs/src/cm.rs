@@ -1,51 +1,29 @@
 //! rdma_cm's channels, identifiers and events.
 
-use std::{
-    net::SocketAddr,
-    os::fd::BorrowedFd,
-    ptr::null_mut,
-    sync::{
-        Once,
-        atomic::{AtomicI32, Ordering},
-    },
-};
+use std::{net::SocketAddr, os::fd::BorrowedFd, ptr::null_mut};
 
-use matchwire_core::{Error, Result};
-use nix::{
-    libc,
-    sys::socket::{SockaddrLike, SockaddrStorage},
+use matchwire_core::{
+    Error, Result,
+    provider::{LinkId, ParentOnly},
 };
+use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 
 use crate::sys::{self, Owned, check, own, rdma};
 
 /// How long to look for a peer's address, and then for its route.
 const RESOLVE_MS: i32 = 5000;
 
-/// The channels that a forked child closes, as far as there is room. If it kept one, the kernel
-/// would keep its parent's connections up after the parent's death.
-static OPEN: [AtomicI32; 256] = [const { AtomicI32::new(-1) }; 256];
-
-extern "C" fn close_in_child() {
-    for file in OPEN.iter().map(|file| file.swap(-1, Ordering::Relaxed)).filter(|&file| file >= 0) {
-        // SAFETY: a child never uses its parent's endpoints, not even to drop them.
-        unsafe { libc::close(file) };
-    }
+pub(crate) struct Channel {
+    _mark: ParentOnly,
+    raw: Owned<sys::rdma_event_channel>,
 }
-
-fn replace_open(old: i32, new: i32) {
-    let _found = OPEN
-        .iter()
-        .any(|file| file.compare_exchange(old, new, Ordering::Relaxed, Ordering::Relaxed).is_ok());
-}
-
-pub(crate) struct Channel(Owned<sys::rdma_event_channel>);
 
 /// An event that has been acknowledged.
 pub(crate) struct Event {
     pub(crate) kind: sys::rdma_cm_event_type,
     pub(crate) status: i32,
     /// The number that its identifier was given.
-    pub(crate) line: u32,
+    pub(crate) line: LinkId,
     /// The new identifier, if it is a request.
     pub(crate) caller: Option<Id>,
     pub(crate) data: Vec<u8>,
@@ -53,26 +31,21 @@ pub(crate) struct Event {
 
 impl Channel {
     pub(crate) fn new() -> Result<Self> {
-        static HOOK: Once = Once::new();
-        // SAFETY: the handler only closes descriptors.
-        HOOK.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(close_in_child)) });
         // SAFETY: the call takes nothing.
-        let channel = unsafe { rdma().rdma_create_event_channel() };
-        let channel = Self(own!(channel, rdma_destroy_event_channel, "open rdma_cm")?);
-        rustix::io::ioctl_fionbio(channel.file(), true)
+        let raw = unsafe { rdma().rdma_create_event_channel() };
+        let raw = own!(raw, rdma_destroy_event_channel, "open rdma_cm")?;
+        rustix::io::ioctl_fionbio(Self::file_of(&raw), true)
             .map_err(|cause| Error::system("open rdma_cm", cause))?;
-        replace_open(-1, channel.number());
-        Ok(channel)
+        Ok(Self { _mark: ParentOnly::new(Self::file_of(&raw)), raw })
     }
 
-    fn number(&self) -> i32 {
-        // SAFETY: the channel is alive.
-        unsafe { (*self.0.ptr()).fd }
+    fn file_of(raw: &Owned<sys::rdma_event_channel>) -> BorrowedFd<'_> {
+        // SAFETY: the channel keeps it open.
+        unsafe { BorrowedFd::borrow_raw((*raw.ptr()).fd) }
     }
 
     pub(crate) fn file(&self) -> BorrowedFd<'_> {
-        // SAFETY: the channel keeps it open.
-        unsafe { BorrowedFd::borrow_raw(self.number()) }
+        Self::file_of(&self.raw)
     }
 
     pub(crate) fn next(&self) -> Option<Event> {
@@ -80,7 +53,7 @@ impl Channel {
         let mut raw = null_mut();
         // SAFETY: an event, its identifier and its data are valid until it is acknowledged.
         unsafe {
-            check(rdma().rdma_get_cm_event(self.0.ptr(), &mut raw), "take an event").ok()?;
+            check(rdma().rdma_get_cm_event(self.raw.ptr(), &mut raw), "take an event").ok()?;
             let (rdma_cm_event { id, event: kind, status, .. }, conn) = (*raw, (*raw).param.conn);
             let has_data = [
                 RDMA_CM_EVENT_CONNECT_REQUEST,
@@ -96,18 +69,12 @@ impl Channel {
                 .to_vec(),
                 false => Vec::new(),
             };
-            let line = (*id).context.addr() as u32;
+            let line = LinkId((*id).context.addr() as u32);
             rdma().rdma_ack_cm_event(raw);
             let caller =
                 (kind == RDMA_CM_EVENT_CONNECT_REQUEST).then(|| Id::adopt(id).ok()).flatten();
             Some(Event { kind, status, line, caller, data })
         }
-    }
-}
-
-impl Drop for Channel {
-    fn drop(&mut self) {
-        replace_open(self.number(), -1);
     }
 }
 
@@ -135,12 +102,12 @@ impl Id {
         own!(id, rdma_destroy_id, "create an rdma_cm identifier").map(Self)
     }
 
-    pub(crate) fn new(channel: &Channel, line: u32, traffic_class: u8) -> Result<Self> {
+    pub(crate) fn new(channel: &Channel, traffic_class: u8) -> Result<Self> {
         let mut id = null_mut();
         // SAFETY: the channel is alive. A failure leaves the pointer null.
-        unsafe { rdma().rdma_create_id(channel.0.ptr(), &mut id, null_mut(), sys::RDMA_PS_TCP) };
+        unsafe { rdma().rdma_create_id(channel.raw.ptr(), &mut id, null_mut(), sys::RDMA_PS_TCP) };
         let (id, mut class) = (Self::adopt(id)?, traffic_class);
-        id.set_line(line);
+        id.set_line(LinkId(u32::MAX));
         if traffic_class != 0 {
             let (level, name) = (sys::RDMA_OPTION_ID as i32, sys::RDMA_OPTION_ID_TOS as i32);
             check(
@@ -154,9 +121,9 @@ impl Id {
         Ok(id)
     }
 
-    pub(crate) fn set_line(&self, line: u32) {
+    pub(crate) fn set_line(&self, line: LinkId) {
         // SAFETY: the field is the user's, and only the thread that takes events touches it.
-        unsafe { (*self.0.ptr()).context = std::ptr::without_provenance_mut(line as usize) };
+        unsafe { (*self.0.ptr()).context = std::ptr::without_provenance_mut(line.0 as usize) };
     }
 
     /// The device and port that it is bound to, if any.

@@ -2,6 +2,7 @@
 
 use std::{
     net::SocketAddr,
+    os::fd::AsFd,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -11,8 +12,7 @@ use std::{
 };
 
 use bytemuck::Zeroable;
-use hashbrown::HashMap;
-use matchwire_core::provider::{Admission, Alarm, EndpointId, Grant, LinkId};
+use matchwire_core::provider::{Admission, Alarm, EndpointId, Grant, Lines, LinkId, Orders};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::{
@@ -33,7 +33,6 @@ const STALE_CONNECTION: i32 = 10;
 pub(crate) enum Command {
     Connect(EndpointId, SocketAddr),
     Disconnect(LinkId),
-    Stop,
 }
 
 pub(crate) enum News {
@@ -44,10 +43,9 @@ pub(crate) enum News {
     Unreachable(EndpointId, String),
 }
 
-/// How the two threads get each other's attention.
+/// How the control thread gets the application's attention.
 pub(crate) struct Signals {
     pub(crate) application: Alarm,
-    pub(crate) control: Alarm,
     pub(crate) has_news: AtomicBool,
     pub(crate) has_ticked: AtomicBool,
 }
@@ -62,21 +60,19 @@ impl Signals {
 struct Line {
     pair: Option<Arc<Pair>>,
     id: Id,
-    peer: EndpointId,
     /// Present until the application has been told of the line.
     call: Option<Call>,
 }
 
 struct Call {
+    peer: EndpointId,
     address: SocketAddr,
     grant: Grant,
     attempts: u32,
 }
 
 pub(crate) struct Control {
-    lines: HashMap<u32, Line>,
-    by_peer: HashMap<EndpointId, u32>,
-    vacant: Vec<u32>,
+    lines: Lines<Line>,
     postponed: Vec<(EndpointId, SocketAddr, u32)>,
     admission: Admission,
     signals: Arc<Signals>,
@@ -106,32 +102,27 @@ impl Control {
         signals: Arc<Signals>,
         news: mpsc::Sender<News>,
     ) -> Self {
-        let (lines, by_peer, vacant, postponed) = Default::default();
-        Self { lines, by_peer, vacant, postponed, admission, signals, news, device }
+        let (lines, postponed) = Default::default();
+        Self { lines, postponed, admission, signals, news, device }
     }
 
-    pub(crate) fn run(mut self, commands: &mpsc::Receiver<Command>) {
+    pub(crate) fn run(mut self, orders: &Orders<Command>) {
         let (device, signals, mut last_tick) =
             (self.device.clone(), self.signals.clone(), Instant::now());
         loop {
-            let files = [
-                device.async_file(),
-                device.channel.file(),
-                std::os::fd::AsFd::as_fd(&signals.control),
-            ];
+            let files = [device.async_file(), device.channel.file(), orders.as_fd()];
             let mut files = files.map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN));
             let is_busy = !self.lines.is_empty() || !self.postponed.is_empty();
             let timeout = Timespec::try_from(TICK.saturating_sub(last_tick.elapsed()))
                 .ok()
                 .filter(|_| is_busy);
             let _ = poll(&mut files, timeout.as_ref());
-            signals.control.clear();
-            for command in commands.try_iter() {
-                match command {
-                    Command::Connect(peer, address) => self.connect(peer, address, 0),
-                    Command::Disconnect(link) => self.remove(link.0),
-                    Command::Stop => return,
-                }
+            let goes_on = orders.take(|command| match command {
+                Command::Connect(peer, address) => self.connect(peer, address, 0),
+                Command::Disconnect(link) => self.remove(link),
+            });
+            if !goes_on {
+                return;
             }
             device.channel.next().into_iter().for_each(|event| self.handle(event));
             let has_event = !files[0].revents().is_empty();
@@ -139,10 +130,9 @@ impl Control {
                 device.take_async_event();
             }
             if device.has_failed() {
-                let numbers: Vec<_> = self.lines.keys().copied().collect();
-                numbers
-                    .into_iter()
-                    .for_each(|number| self.end(number, "the RDMA device has failed".into()));
+                for number in self.lines.select(|_| true) {
+                    self.end(number, "the RDMA device has failed".into());
+                }
             }
             // Whatever else an event was, a probe shows which links it has broken.
             if has_event || last_tick.elapsed() >= TICK {
@@ -167,40 +157,27 @@ impl Control {
         peer: EndpointId,
         pair: Option<Arc<Pair>>,
         call: Option<Call>,
-    ) -> u32 {
-        if let Some(&loser) = self.by_peer.get(&peer) {
-            self.remove(loser);
-        }
+    ) -> LinkId {
         self.postponed.retain(|call| call.0 != peer);
-        let number = self.vacant.pop().unwrap_or(self.lines.len() as u32);
-        id.set_line(number);
-        self.by_peer.insert(peer, number);
-        self.lines.insert(number, Line { pair, id, peer, call });
+        id.set_line(self.lines.next_id());
+        let number = self.lines.add(Line { pair, id, call });
+        self.lines.assign(number, peer).inspect(|&loser| self.remove(loser));
         number
     }
 
-    fn remove(&mut self, number: u32) {
-        let Some(line) = self.lines.remove(&number) else { return };
-        line.id.disconnect();
-        self.by_peer.remove(&line.peer);
-        self.vacant.push(number);
+    fn remove(&mut self, number: LinkId) {
+        self.lines.remove(number).inspect(|line| line.id.disconnect());
     }
 
     fn connect(&mut self, peer: EndpointId, address: SocketAddr, attempts: u32) {
-        if self.by_peer.contains_key(&peer) {
+        if self.lines.with(peer).is_some() {
             return;
         }
         let (device, from) = (&self.device, SocketAddr::new(self.device.address.ip(), 0));
-        let id = Id::new(&device.channel, u32::MAX, device.options.traffic_class);
+        let id = Id::new(&device.channel, device.options.traffic_class);
+        let call = Call { peer, address, grant: self.admission.budget.grant(), attempts };
         match id.and_then(|id| id.resolve_address(from, address).map(|()| id)) {
-            Ok(id) => {
-                _ = self.add(
-                    id,
-                    peer,
-                    None,
-                    Some(Call { address, grant: self.admission.budget.grant(), attempts }),
-                )
-            }
+            Ok(id) => _ = self.add(id, peer, None, Some(call)),
             Err(cause) => self.tell(News::Unreachable(peer, text(cause))),
         }
     }
@@ -209,13 +186,13 @@ impl Control {
         if let Some(id) = event.caller.take() {
             return self.answer(id, &event.data);
         }
-        let Some(line) = self.lines.get(&event.line) else { return };
+        let Some(line) = self.lines.get(event.line) else { return };
         let step = match event.kind {
             sys::RDMA_CM_EVENT_ADDR_RESOLVED => line.id.resolve_route().map_err(text),
             sys::RDMA_CM_EVENT_ROUTE_RESOLVED => self.call(event.line),
             sys::RDMA_CM_EVENT_CONNECT_RESPONSE => self.complete(event.line, &event.data),
             sys::RDMA_CM_EVENT_ESTABLISHED => {
-                return self.tell(News::Established(LinkId(event.line)));
+                return self.tell(News::Established(event.line));
             }
             // A busy subnet manager drops queries, and a peer may remember an old queue pair.
             sys::RDMA_CM_EVENT_ROUTE_ERROR if self.put_off(event.line) => Ok(()),
@@ -259,16 +236,16 @@ impl Control {
         .map_err(text)
     }
 
-    fn call(&mut self, number: u32) -> Step {
-        let Some(Line { id, peer, call: Some(call), .. }) = self.lines.get(&number) else {
+    fn call(&mut self, number: LinkId) -> Step {
+        let Line { id, call: Some(call), .. } = &self.lines[number] else {
             return Ok(());
         };
         if id.place().0 != self.device.context() {
             return Err("its address is reached through another device".to_owned());
         }
         let pair = Pair::new(&self.device, id).map_err(text)?;
-        self.greet(id, &pair, call.grant.bytes(), *peer, None)?;
-        self.lines.entry(number).and_modify(|line| line.pair = Some(pair));
+        self.greet(id, &pair, call.grant.bytes(), call.peer, None)?;
+        self.lines[number].pair = Some(pair);
         Ok(())
     }
 
@@ -282,8 +259,7 @@ impl Control {
             Err(reason) => return id.reject(reason.as_bytes()),
         };
         let (peer, grant) = (hello.from(), self.admission.budget.grant());
-        let rival = self.by_peer.get(&peer).map(|rival| &self.lines[rival]);
-        if rival.is_some_and(|rival| rival.call.is_none() || self.admission.id < peer) {
+        if !self.lines.welcomes(self.admission.id, peer, |rival| rival.call.is_some()) {
             return id.reject(CROSSED);
         }
         let pair = Pair::new(&self.device, &id).map_err(text);
@@ -293,48 +269,48 @@ impl Control {
         };
         let (number, credit) = (self.add(id, peer, Some(pair.clone()), None), grant.bytes());
         // The news must be there before the first frame can be.
-        self.tell(News::Prepared(LinkId(number), pair.clone(), hello, grant));
-        let greeted = self.greet(&self.lines[&number].id, &pair, credit, peer, Some(&hello));
+        self.tell(News::Prepared(number, pair.clone(), hello, grant));
+        let greeted = self.greet(&self.lines[number].id, &pair, credit, peer, Some(&hello));
         greeted.unwrap_or_else(|reason| self.end(number, reason));
     }
 
-    fn complete(&mut self, number: u32, data: &[u8]) -> Step {
-        let Some(Line { id, peer, pair: Some(pair), .. }) = self.lines.get(&number) else {
+    fn complete(&mut self, number: LinkId, data: &[u8]) -> Step {
+        let Line { id, pair: Some(pair), .. } = &self.lines[number] else {
             return Ok(());
         };
         let (pair, welcome) =
             (pair.clone(), Greeting::verify(data, &self.admission, Some(pair.queue.number))?);
-        if welcome.from() != *peer {
+        if Some(welcome.from()) != self.lines.peer(number) {
             return Err("another endpoint is at that address".to_owned());
         }
         self.join(&pair, id, &welcome)?;
-        let Some(call) = self.lines.get_mut(&number).and_then(|line| line.call.take()) else {
+        let Some(call) = self.lines.get(number).and_then(|line| line.call.take()) else {
             return Ok(());
         };
-        self.tell(News::Prepared(LinkId(number), pair, welcome, call.grant));
-        self.lines[&number].id.establish().map_err(text)?;
-        self.tell(News::Established(LinkId(number)));
+        self.tell(News::Prepared(number, pair, welcome, call.grant));
+        self.lines[number].id.establish().map_err(text)?;
+        self.tell(News::Established(number));
         Ok(())
     }
 
     /// Has a call tried again at the next tick, unless it has been tried often enough.
-    fn put_off(&mut self, number: u32) -> bool {
-        let Line { peer, call, .. } = &self.lines[&number];
-        let Some(call) = call.as_ref().filter(|call| call.attempts < ATTEMPTS) else {
+    fn put_off(&mut self, number: LinkId) -> bool {
+        let Some(call) = self.lines[number].call.as_ref().filter(|call| call.attempts < ATTEMPTS)
+        else {
             return false;
         };
-        self.postponed.push((*peer, call.address, call.attempts + 1));
+        self.postponed.push((call.peer, call.address, call.attempts + 1));
         self.remove(number);
         true
     }
 
-    fn end(&mut self, number: u32, reason: String) {
-        match self.lines.get(&number) {
-            Some(&Line { peer, call: Some(_), .. }) => {
+    fn end(&mut self, number: LinkId, reason: String) {
+        match self.lines.get(number) {
+            Some(&mut Line { call: Some(Call { peer, .. }), .. }) => {
                 self.remove(number);
                 self.tell(News::Unreachable(peer, reason));
             }
-            _ => self.tell(News::Lost(LinkId(number), reason)),
+            _ => self.tell(News::Lost(number, reason)),
         }
     }
 }

@@ -21,6 +21,9 @@ use crate::{
 const SLAB: usize = 32;
 /// It grows for the sake of busy peers only up to this many.
 const GENEROUS: usize = 384;
+/// Enough to fill any link with a few in flight. A longer one is a longer burst, which overflows the
+/// buffers on a lossy path, and holds up the frames behind it.
+const LONGEST_TRANSFER: usize = 256 << 10;
 const LONGEST_SRQ: usize = 16384;
 
 /// What has been promised to connections, so that no queue can overflow.
@@ -133,7 +136,7 @@ impl Device {
     pub(crate) fn limits(&self) -> Limits {
         Limits {
             frame: FRAME,
-            transfer: self.port.max_msg_sz.min(1 << 30) as usize,
+            transfer: LONGEST_TRANSFER.min(self.port.max_msg_sz as usize),
             gather: self.gather(),
             has_windows: true,
             has_atomics: self.has_atomics(),

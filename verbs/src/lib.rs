@@ -18,10 +18,10 @@ mod traffic;
 
 use std::{
     net::{IpAddr, SocketAddr},
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    os::fd::{AsFd, BorrowedFd},
     ptr::NonNull,
-    sync::{Arc, Weak, atomic::Ordering, mpsc},
-    thread::JoinHandle,
+    sync::{Arc, atomic::Ordering, mpsc},
+    time::Duration,
 };
 
 use batch::{PIECES, Request, Side};
@@ -31,14 +31,13 @@ use hashbrown::HashMap;
 use link::Link;
 use loopback::Loopback;
 use matchwire_core::{
-    Error, Result, Rights,
+    Result, Rights,
     provider::{
-        Admission, Alarm, Arena, Bytes, Connection, EndpointId, Event, Limits, LinkId, Local,
-        Loose, Provider, Region, Token, Work,
+        Admission, Alarm, Arena, Arenas, Bytes, Connection, ControlThread, EndpointId, Event,
+        Limits, LinkId, Local, Loose, Provider, Region, Token, Work,
     },
 };
 use memory::Registration;
-use rustix::event::epoll;
 use traffic::Traffic;
 
 /// The provider's settings. Their defaults and meanings are in `matchwire`'s table.
@@ -47,6 +46,7 @@ use traffic::Traffic;
 pub struct Options {
     pub device: Option<String>,
     pub port: Option<u8>,
+    pub interface: Option<String>,
     pub address: Option<IpAddr>,
     pub traffic_class: u8,
     pub inline: usize,
@@ -56,17 +56,13 @@ pub struct Options {
 
 /// One endpoint's verbs provider.
 pub struct Verbs {
+    control: ControlThread<Command>,
     traffic: Traffic,
     loopback: Option<Loopback>,
-    /// By the arena's id. One that could not be registered is not tried again.
-    arenas: HashMap<u64, (Weak<Arena>, Option<Registration>)>,
+    arenas: Arenas<Registration>,
     /// By their remote keys.
     windows: HashMap<u64, Registration>,
     inbox: Inbox,
-    commands: mpsc::Sender<Command>,
-    thread: Option<JoinHandle<()>>,
-    /// Readable when there is a completion or news.
-    epoll: OwnedFd,
     device: Arc<Device>,
 }
 
@@ -119,67 +115,22 @@ impl Verbs {
     pub fn open(admission: Admission, options: Options) -> Result<Self> {
         let device = Arc::new(Device::open(options)?);
         let traffic = Traffic::new(device.clone())?;
-        let (application, control) = (Alarm::new()?, Alarm::new()?);
-        let signals = Arc::new(Signals {
-            application,
-            control,
-            has_news: false.into(),
-            has_ticked: false.into(),
-        });
-        let ((commands, orders), (outbox, news)) = (mpsc::channel(), mpsc::channel());
+        let application = Alarm::new()?;
+        let signals =
+            Arc::new(Signals { application, has_news: false.into(), has_ticked: false.into() });
+        let (outbox, news) = mpsc::channel();
         let control = Control::new(device.clone(), admission, signals.clone(), outbox);
         device.listener.listen()?;
-        let start = || -> std::io::Result<_> {
-            let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-            for file in [device.notification_file(), signals.application.as_fd()] {
-                epoll::add(&epoll, file, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
-            }
-            let thread =
-                std::thread::Builder::new().name("matchwire-verbs".to_owned()).spawn(move || {
-                    // Signals are for the program's own threads.
-                    let _ = nix::sys::signal::SigSet::all().thread_block();
-                    control.run(&orders);
-                });
-            Ok((epoll, Some(thread?)))
-        };
-        let (epoll, thread) =
-            start().map_err(|cause| Error::system("start the verbs provider", cause))?;
-        let (inbox, (arenas, windows)) = (
-            Inbox { news, signals, depth: device.options.depth, limits: device.limits() },
-            Default::default(),
-        );
-        Ok(Self {
-            traffic,
-            loopback: None,
-            arenas,
-            windows,
-            inbox,
-            commands,
-            thread,
-            epoll,
-            device,
-        })
-    }
-
-    fn command(&self, command: Command) {
-        // The thread keeps its end until it is told to stop.
-        let _ = self.commands.send(command);
-        self.inbox.signals.control.raise();
-    }
-
-    /// Unpins the pages of arenas that have been freed.
-    fn forget_freed_arenas(&mut self) {
-        self.arenas.retain(|_, (arena, _)| arena.strong_count() > 0);
+        let control = ControlThread::spawn("verbs", |orders| Ok(move || control.run(&orders)))?;
+        let inbox = Inbox { news, signals, depth: device.options.depth, limits: device.limits() };
+        let (arenas, windows) = Default::default();
+        Ok(Self { control, traffic, loopback: None, arenas, windows, inbox, device })
     }
 
     fn register(&mut self, arena: &Arc<Arena>) -> Option<&Registration> {
-        if !self.arenas.contains_key(&arena.id()) {
-            self.forget_freed_arenas();
-            let access = sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_REMOTE_READ;
-            let registration = Registration::new(self.device.domain.ptr(), arena.bytes(), access);
-            self.arenas.insert(arena.id(), (Arc::downgrade(arena), registration.ok()));
-        }
-        self.arenas[&arena.id()].1.as_ref()
+        let access = sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_REMOTE_READ;
+        self.arenas
+            .get(arena, || Registration::new(self.device.domain.ptr(), arena.bytes(), access).ok())
     }
 }
 
@@ -207,12 +158,12 @@ unsafe impl Provider for Verbs {
     }
 
     fn connect(&mut self, peer: EndpointId, address: &[u8]) {
-        parse(address).inspect(|&address| self.command(Command::Connect(peer, address)));
+        parse(address).inspect(|&address| self.control.order(Command::Connect(peer, address)));
     }
 
     fn disconnect(&mut self, link: LinkId) -> Loose {
         self.traffic.remove(link, |traffic| self.inbox.catch_up(traffic));
-        self.command(Command::Disconnect(link));
+        self.control.order(Command::Disconnect(link));
         Loose::default()
     }
 
@@ -220,7 +171,7 @@ unsafe impl Provider for Verbs {
         if self.inbox.signals.has_ticked.load(Ordering::Relaxed) {
             self.inbox.signals.has_ticked.store(false, Ordering::Relaxed);
             self.traffic.probe_silent_links();
-            self.forget_freed_arenas();
+            self.arenas.sweep();
         }
         self.traffic.next(|traffic| self.inbox.catch_up(traffic))
     }
@@ -294,7 +245,7 @@ unsafe impl Provider for Verbs {
         if rights.contains(Rights::ATOMIC) && self.loopback.is_none() {
             self.loopback = Some(Loopback::new(&self.device)?);
         }
-        self.forget_freed_arenas();
+        self.arenas.sweep();
         let registration = Registration::new(self.device.domain.ptr(), bytes, access)?;
         let region = registration.region();
         self.windows.insert(region.key, registration);
@@ -322,19 +273,14 @@ unsafe impl Provider for Verbs {
         Some(Box::new(move || signals.upgrade().iter().for_each(|signals| signals.raise())))
     }
 
-    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.epoll.as_fd())
+    fn sleep_on<'a>(&'a self, watch: &mut dyn FnMut(BorrowedFd<'a>)) -> Option<Duration> {
+        watch(self.device.notification_file());
+        watch(self.inbox.signals.application.as_fd());
+        None
     }
 
     fn statistics(&self) -> Vec<(&'static str, u64)> {
         let batch::Tally { requests, signalled } = self.traffic.tally();
         vec![("work_requests", requests), ("signalled_completions", signalled)]
-    }
-}
-
-impl Drop for Verbs {
-    fn drop(&mut self) {
-        self.command(Command::Stop);
-        self.thread.take().map(JoinHandle::join);
     }
 }

@@ -1,10 +1,9 @@
 //! Registered memory: regions, and slabs of buffers for frames.
 
 use matchwire_core::{
-    Error, ErrorKind, Result,
-    provider::{Bytes, Mapping, Region, SharedFile},
+    Result,
+    provider::{Bytes, Mapping, Region, SharedFile, registration_failed},
 };
-use rustix::process::{Resource, getrlimit};
 
 use crate::sys::{self, Owned, own, rdma};
 
@@ -20,15 +19,8 @@ impl Registration {
         // SAFETY: registering only pins the pages. Whoever hands out its keys vouches for their use.
         let region =
             unsafe { rdma().ibv_reg_mr(domain, bytes.ptr.cast(), bytes.len as _, access as i32) };
-        let cause = rustix::io::Errno::from_io_error(&std::io::Error::last_os_error());
-        let is_short = region.is_null()
-            && matches!(cause, Some(rustix::io::Errno::NOMEM | rustix::io::Errno::PERM));
-        if is_short && let Some(limit) = getrlimit(Resource::Memlock).current {
-            let (need, limit) = (bytes.len.div_ceil(1024), limit / 1024);
-            let text = format_args!(
-                "cannot register another {need} KiB: the locked-memory limit is {limit} KiB; raise it with `ulimit -l`"
-            );
-            return Err(Error::new(ErrorKind::System, text));
+        if region.is_null() {
+            return Err(registration_failed(bytes.len, std::io::Error::last_os_error()));
         }
         own!(region, ibv_dereg_mr, "register memory").map(Self)
     }

@@ -129,6 +129,8 @@ pub(crate) struct Transfer {
     pub(crate) region: Region,
     /// Reads under way, or messages that are still landing in a persistent receive.
     pub(crate) pending: usize,
+    /// Whether a receive has more reads to start.
+    pub(crate) has_more: bool,
     pub(crate) level: Level,
     /// Whether the sender waits to hear that the data has landed.
     pub(crate) acknowledge: bool,

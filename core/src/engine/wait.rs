@@ -3,7 +3,10 @@
 use std::time::{Duration, Instant};
 
 use super::{Deadline, Engine, progress};
-use crate::setup::{Host, WaitMode};
+use crate::{
+    provider::NAP,
+    setup::{Host, WaitMode},
+};
 
 /// Idle passes before the first yield: a few microseconds.
 const SPINS: u32 = 1024;
@@ -19,8 +22,6 @@ const STARVED: Duration = Duration::from_micros(700);
 const CALM_YIELDS: u32 = 8;
 /// Waits that skip yielding after one was starved. A sleeper that is woken gets the core at once.
 const WARY_WAITS: u32 = 64;
-/// The longest sleep when a wake-up might be missed.
-const NAP: Duration = Duration::from_millis(1);
 
 /// What recent waits have shown about the competition for this core.
 pub(crate) struct Pace {
@@ -78,8 +79,21 @@ pub(crate) fn until(
             (idle, yielding_since) = (0, None);
         } else if idle < e.pace.spins {
             idle += 1;
-        } else if !pause(e, end, &mut yielding_since) {
-            return done(e);
+        } else {
+            match pause(e, end, &mut yielding_since) {
+                Pause::Over => {}
+                Pause::Late => return done(e),
+                Pause::Sleep(timeout) => {
+                    let sure = prepare_to_sleep(e);
+                    // That pass may have ended the wait without moving anything, as an
+                    // acknowledgement does.
+                    let is_done = sure.is_some() && done(e);
+                    sleep(e, sure.filter(|_| !is_done), timeout);
+                    if is_done {
+                        return true;
+                    }
+                }
+            }
         }
         if done(e) {
             return true;
@@ -91,33 +105,51 @@ pub(crate) fn until(
     }
 }
 
-/// Gives up the core for a while. Returns false if the deadline has passed.
+enum Pause {
+    Over,
+    /// The deadline has passed.
+    Late,
+    /// It is time to sleep, for at most this long.
+    Sleep(Option<Duration>),
+}
+
+/// Gives up the core for a while.
 #[inline(never)]
-fn pause(e: &mut Engine, end: Option<Instant>, yielding_since: &mut Option<Instant>) -> bool {
+fn pause(e: &mut Engine, end: Option<Instant>, yielding_since: &mut Option<Instant>) -> Pause {
     if e.config.wait == WaitMode::Spin {
-        return true;
+        return Pause::Over;
     }
     let now = e.host.now();
     if end.is_some_and(|end| now >= end) {
-        return false;
+        return Pause::Late;
     }
     let yielded_enough = now - *yielding_since.get_or_insert(now) >= YIELDING;
     if e.config.wait == WaitMode::Sleep || yielded_enough || e.pace.wary_waits > 0 {
         e.pace.wary_waits = e.pace.wary_waits.saturating_sub(1);
-        sleep(e, end.map(|end| end - now));
-    } else {
-        e.host.yield_now();
-        e.pace.learn(e.host.now() - now);
+        return Pause::Sleep(end.map(|end| end - now));
     }
-    true
+    e.host.yield_now();
+    e.pace.learn(e.host.now() - now);
+    Pause::Over
 }
 
-fn sleep(e: &mut Engine, timeout: Option<Duration>) {
+/// Asks to be woken, and makes one more pass. If that finds nothing, tells whether every peer is sure
+/// to have seen the request.
+#[inline(never)]
+fn prepare_to_sleep(e: &mut Engine) -> Option<bool> {
     e.net.providers.iter_mut().for_each(|provider| provider.arm());
     let sure = progress::park_all(e);
     e.net.hub.doorbell().set_asleep(true);
     // A bell that this pass answers has used up its request, so the next sleep starts afresh.
-    if !e.net.hub.doorbell().is_rung() && !progress::advance(e) && (!sure || e.net.hot.is_empty()) {
+    let is_idle =
+        !e.net.hub.doorbell().is_rung() && !progress::advance(e) && (!sure || e.net.hot.is_empty());
+    is_idle.then_some(sure)
+}
+
+/// Sleeps if that has been prepared for, and in any case says that the endpoint is awake.
+#[inline(never)]
+fn sleep(e: &mut Engine, sure: Option<bool>, timeout: Option<Duration>) {
+    if let Some(sure) = sure {
         let nap = (!sure || e.rma.polls).then_some(NAP);
         e.host.sleep(&e.net.providers, timeout.into_iter().chain(nap).min());
     }

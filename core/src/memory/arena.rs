@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    os::fd::{AsFd, BorrowedFd},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::{
         Arc, Mutex, MutexGuard, PoisonError, Weak,
         atomic::{AtomicU64, Ordering},
@@ -29,7 +29,8 @@ const LARGEST_BLOCK: usize = isize::MAX as usize / 2;
 #[derive(Debug)]
 pub struct Arena {
     id: u64,
-    shared: SharedFile,
+    file: OwnedFd,
+    mapping: Arc<Mapping>,
     creator: u32,
     free: Mutex<FreeList>,
 }
@@ -50,11 +51,18 @@ impl Header {
 
 impl Arena {
     fn create(usable: usize, pages: Pages) -> Result<Self> {
-        let shared = SharedFile::with_pages("matchwire-arena", usable + PAGE, pages)?;
+        let SharedFile { file, mapping } =
+            SharedFile::with_pages("matchwire-arena", usable + PAGE, pages)?;
         let mut free = FreeList { untouched: PAGE, ..FreeList::default() };
         free.insert(PAGE, usable);
         let id = u64::from_le_bytes(random()?);
-        Ok(Self { id, shared, creator: std::process::id(), free: Mutex::new(free) })
+        Ok(Self {
+            id,
+            file,
+            mapping: mapping.into(),
+            creator: std::process::id(),
+            free: Mutex::new(free),
+        })
     }
 
     /// An unguessable name for it.
@@ -64,12 +72,17 @@ impl Arena {
 
     /// The file that backs it.
     pub fn file(&self) -> BorrowedFd<'_> {
-        self.shared.file.as_fd()
+        self.file.as_fd()
+    }
+
+    /// Keeps its addresses from being used again, though not its pages, once it has been freed.
+    pub fn mapping(&self) -> Arc<Mapping> {
+        self.mapping.clone()
     }
 
     /// All of its bytes.
     pub fn bytes(&self) -> Bytes {
-        self.shared.mapping.bytes()
+        self.mapping.bytes()
     }
 
     #[inline]
@@ -110,8 +123,7 @@ impl Drop for Arena {
         if self.creator != std::process::id() {
             return;
         }
-        Header::of(&self.shared.mapping)
-            .inspect(|header| header.is_retired.store(1, Ordering::Relaxed));
+        Header::of(&self.mapping).inspect(|header| header.is_retired.store(1, Ordering::Relaxed));
         let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         let _ = fallocate(self.file(), hole, PAGE as u64, (self.bytes().len - PAGE) as u64);
     }
@@ -241,7 +253,7 @@ impl Heap {
         let smallest = if self.holds_records { SMALLEST_FOR_RECORDS } else { SMALLEST };
         let usable = (total / 2).clamp(smallest, LARGEST_SHARED).max(len).next_multiple_of(PAGE);
         let arena = Arc::new(Arena::create(usable, Pages::Small)?);
-        if let Some(header) = Header::of(&arena.shared.mapping) {
+        if let Some(header) = Header::of(&arena.mapping) {
             header.holds_records.store(self.holds_records.into(), Ordering::Relaxed);
         }
         self.arenas.push(Arc::downgrade(&arena));

@@ -62,3 +62,18 @@ pub(crate) unsafe fn start(
     transfer.is_loose |= is_loose && arena.is_some();
     Ok(arena.is_none())
 }
+
+/// Starts a transfer that fetches `len` bytes which belong to no buffer.
+#[inline]
+pub(crate) fn fetch(
+    net: &mut Net,
+    route: &Route,
+    (work, from): (Work, Region),
+    len: usize,
+    token: Token,
+) -> Result<(), Blocked> {
+    let (provider, local) = (&mut net.providers[route.provider], Local::Staged(len, &mut |_| {}));
+    // SAFETY: it touches no memory but the provider's own.
+    let started = unsafe { provider.transfer(route.id, work, from, local, Some(token)) };
+    started.then_some(()).ok_or(Blocked::Room)
+}

@@ -81,10 +81,17 @@ pub(super) fn start_read(net: &mut Net, link: &Link, slot: &mut Slot) -> Result<
     let (route, done) = (link.route.as_ref().ok_or(Blocked::Room)?, slot.transfer.cursor.done);
     let (from, left) = (slot.transfer.region.offset(done as u64), slot.transfer.total - done);
     let token = Token { purpose: Purpose::Receive, id: slot.id.0, offset: 0 };
-    // SAFETY: the receive keeps its sink until its reads have ended or the link is disconnected.
-    unsafe { device::start(net, route, (Work::Read, from), slot, left, Some(token))? };
+    if left > 0 {
+        // SAFETY: the receive keeps its sink until its reads have ended or the link is disconnected.
+        unsafe { device::start(net, route, (Work::Read, from), slot, left, Some(token))? };
+    } else {
+        // A sender that has cut this endpoint off may have used its buffer again.
+        device::fetch(net, route, (Work::Confirm, from), 0, token)?;
+    }
     slot.transfer.pending += 1;
-    Ok(slot.transfer.cursor.done < slot.transfer.total)
+    slot.transfer.has_more =
+        slot.transfer.cursor.done < slot.transfer.total || left > 0 && route.limits.is_loose;
+    Ok(slot.transfer.has_more)
 }
 
 pub(crate) fn read_ended(e: &mut Engine, peer: Peer, token: Token, staged: Option<Bytes>) {
@@ -93,7 +100,7 @@ pub(crate) fn read_ended(e: &mut Engine, peer: Peer, token: Token, staged: Optio
     // SAFETY: an event's bytes are readable, and a receive's span is a sink.
     staged.inspect(|&bytes| unsafe { span.write(&mut Cursor::at(token.offset), bytes) });
     transfer.pending -= 1;
-    if transfer.pending == 0 && transfer.cursor.done == transfer.total {
+    if transfer.pending == 0 && !transfer.has_more {
         landed(e, index);
     }
 }

@@ -233,12 +233,20 @@ pub(crate) fn start(e: &mut Engine, index: u32, access: Access) {
         return e.ops.fail(index, Denial::Revoked.error(&e.peers.name(owner)).with_peer(owner));
     }
     e.rma.loads.of(owner).operations += 1;
+    let is_one_fetch = access.verb.fetches() && access.target.layout.is_none();
     let running = Running { access, fetched: Cursor::default(), window, is_lent: false };
     e.ops[index].transfer.other = e.rma.running.insert(running) as u64;
     if is_direct {
         return direct::start(e, index);
     }
     e.ops[index].state = State::Requesting;
+    if let Some(window) = window
+        && is_one_fetch
+        && e.peers.open_link(owner).outbox.accesses[1].is_empty()
+        && native::start_rest(e, owner, index, window, &mut false).is_ok()
+    {
+        return;
+    }
     e.peers.open_link(owner).outbox.accesses[usize::from(window.is_some())].push_back(id);
     transmit::flush(e, owner);
 }

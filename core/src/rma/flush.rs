@@ -2,10 +2,10 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-use super::native;
 use crate::{
     Deadline, Error, Peer, Result,
     engine::{Engine, wait},
+    protocol::device,
     provider::{Purpose, Region, Token, Work},
 };
 
@@ -92,7 +92,7 @@ pub(super) fn is_visible(e: &mut Engine, owner: Peer, written: usize) -> bool {
         && let Some(route) = e.peers.link(owner).and_then(|link| link.route)
     {
         let token = Token { purpose: Purpose::Flush, id: 0, offset: load.written };
-        match native::fetch(e, &route, (Work::Flush, load.readable), 1, token) {
+        match device::fetch(&mut e.net, &route, (Work::Flush, load.readable), 1, token) {
             Ok(()) => e.rma.loads.of(owner).flushing = load.written,
             Err(_) => e.rma.polls = true,
         }

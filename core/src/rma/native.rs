@@ -22,7 +22,7 @@ use crate::{
         Header, Kind, device, send,
         transmit::{self, Blocked},
     },
-    provider::{Local, Purpose, Region, Token, Work},
+    provider::{Purpose, Region, Token, Work},
     reduce::{Operator, Update},
 };
 
@@ -69,22 +69,6 @@ pub(super) fn work_of(update: &Update, operand: u64) -> Work {
     }
 }
 
-/// Starts a fetch of a few bytes that belong to no buffer.
-pub(super) fn fetch(
-    e: &mut Engine,
-    route: &Route,
-    (work, from): (Work, Region),
-    len: usize,
-    token: Token,
-) -> Result<(), Blocked> {
-    let local = Local::Staged(len, &mut |_| {});
-    // SAFETY: it touches no memory but the provider's own.
-    let started = unsafe {
-        e.net.providers[route.provider].transfer(route.id, work, from, local, Some(token))
-    };
-    started.then_some(()).ok_or(Blocked::Room)
-}
-
 /// Tells the owner, and then reads the key's record. If that still has the key's name, the owner
 /// will find the frame before it closes the window.
 pub(super) fn attach(
@@ -121,7 +105,7 @@ pub(super) fn attach(
             e.rma.native.reads += 1;
             let token = Token { purpose: Purpose::Record, id: name, offset: e.rma.native.reads };
             e.net.providers[route.provider].order_next(route.id);
-            match fetch(e, &route, (Work::Read, record), 8 * RECORD_WORDS, token) {
+            match device::fetch(&mut e.net, &route, (Work::Read, record), 8 * RECORD_WORDS, token) {
                 Ok(()) => {
                     _ = e.rma.native.keys.insert((owner, name), Lookup::Reading(token.offset))
                 }
@@ -206,21 +190,22 @@ pub(super) fn start_rest(
     {
         let block = target.block_at(done, total - done);
         let (remote, mine) =
-            (window.data.offset(block.ptr.addr() as u64), Some(token(Purpose::Access, slot)));
+            (window.data.offset(block.ptr.addr() as u64), token(Purpose::Access, slot));
         if let Verb::Atomic(update) = &access.verb {
-            let (work, local) =
-                (work_of(update, access.operand), Local::Staged(total, &mut |_| {}));
             if access.ordered {
                 e.net.providers[provider].order_next(route.id);
             }
-            // SAFETY: it touches no memory but the provider's own.
-            if !unsafe { e.net.providers[provider].transfer(route.id, work, remote, local, mine) } {
-                return Err(Blocked::Room);
-            }
+            device::fetch(
+                &mut e.net,
+                &route,
+                (work_of(update, access.operand), remote),
+                total,
+                mine,
+            )?;
             slot.transfer.cursor.done = total;
         } else {
             let (work, mine) = match access.notice {
-                _ if fetches => (Work::Read, mine),
+                _ if fetches => (Work::Read, Some(mine)),
                 Some(_) => (Work::WriteAhead, None),
                 None => (Work::Write, None),
             };
@@ -250,7 +235,7 @@ pub(super) fn start_rest(
         {
             e.rma.running[e.ops[index].running()].access.notice = None;
         }
-        fetch(e, &route, (Work::Flush, window.record), 1, fence)?;
+        device::fetch(&mut e.net, &route, (Work::Flush, window.record), 1, fence)?;
         e.ops[index].transfer.pending += 1;
         *moved = true;
     }

@@ -6,7 +6,7 @@ mod bindings;
 use std::{io, ptr::NonNull, sync::OnceLock};
 
 pub use bindings::*;
-use matchwire_core::{Error, ErrorKind, Result};
+use matchwire_core::{Error, Result};
 
 static LIBRARY: OnceLock<Result<Rdma, String>> = OnceLock::new();
 
@@ -20,7 +20,7 @@ pub(crate) fn load() -> Result<()> {
 }
 
 pub(crate) fn unavailable(why: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::Unavailable, format_args!("the provider verbs is unavailable: {why}"))
+    matchwire_core::provider::unavailable("verbs", why)
 }
 
 pub(crate) fn rdma() -> &'static Rdma {

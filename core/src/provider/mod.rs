@@ -1,14 +1,29 @@
 //! What a provider does for the core: ordered frames per peer, access to registered memory, and
 //! news of peers. None of this is covered by the compatibility promise.
+//!
+//! The modules here are the parts that several providers need.
 
-use std::{fmt, os::fd::BorrowedFd, ptr::NonNull, sync::Arc};
+mod alarm;
+mod arenas;
+mod fork;
+mod lines;
+mod machine;
+mod thread;
+
+use std::{fmt, os::fd::BorrowedFd, ptr::NonNull, sync::Arc, time::Duration};
+
+pub use alarm::Alarm;
+pub use arenas::Arenas;
+pub use fork::ParentOnly;
+pub use lines::Lines;
+pub use machine::{ip_addresses, registration_failed};
+pub use thread::{ControlThread, Orders};
 
 use crate::{
-    Result, Rights,
+    Error, ErrorKind, Result, Rights,
     lane::{Hub, Lane},
 };
 pub use crate::{
-    alarm::Alarm,
     memory::{Arena, Bytes, Mapping, SharedFile},
     protocol::{Budget, Grant},
 };
@@ -66,7 +81,7 @@ pub struct Admission {
 pub struct LinkId(pub u32);
 
 /// A place in a peer's registered memory, in the provider's own terms.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Region {
     /// Names the arena.
     pub key: u64,
@@ -94,7 +109,7 @@ pub struct Limits {
     pub has_windows: bool,
     /// Whether it does atomics.
     pub has_atomics: bool,
-    /// Whether its `disconnect` may leave reads [`Loose`].
+    /// Whether reads, its own and its peers', can outlast their link.
     pub is_loose: bool,
 }
 
@@ -109,6 +124,9 @@ pub enum Work {
     /// Moves nothing, and ends once the link's earlier writes are visible to the peer's processor.
     /// It is given a readable byte of the peer's, and a staged byte of its own.
     Flush,
+    /// Moves nothing, and ends only if the peer still had the link when the earlier reads took its
+    /// bytes. It is asked of a provider that is [loose](Limits::is_loose).
+    Confirm,
     Add(u64),
     /// The value expected, and the new one.
     CompareSwap(u64, u64),
@@ -224,7 +242,7 @@ pub unsafe trait Provider: Send {
     fn connect(&mut self, peer: EndpointId, address: &[u8]);
 
     /// Ends a link; called once for each. But for what it returns, no transfer on the link, from
-    /// either side, changes local memory afterwards, and no read of the peer's ends with later bytes.
+    /// either side, changes local memory afterwards.
     fn disconnect(&mut self, link: LinkId) -> Loose;
 
     /// The next piece of news.
@@ -324,7 +342,7 @@ pub unsafe trait Provider: Send {
         Vec::new()
     }
 
-    /// Prepares for sleep, so that news after the next `poll` makes `descriptor` readable.
+    /// Prepares for sleep, so that news after the next `poll` makes a descriptor readable.
     fn arm(&mut self) {}
 
     /// What another thread calls to end a sleep on this provider, or to prevent the next.
@@ -332,10 +350,18 @@ pub unsafe trait Provider: Send {
         None
     }
 
-    /// What to sleep on, if one can sleep on this provider.
-    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        None
+    /// Names the descriptors to sleep on, and returns the longest sleep if they could miss news.
+    fn sleep_on<'a>(&'a self, _watch: &mut dyn FnMut(BorrowedFd<'a>)) -> Option<Duration> {
+        Some(NAP)
     }
+}
+
+/// The longest sleep when a wake-up might be missed.
+pub const NAP: Duration = Duration::from_millis(1);
+
+/// The error of a provider that cannot be opened.
+pub fn unavailable(name: &str, why: impl fmt::Display) -> Error {
+    Error::new(ErrorKind::Unavailable, format_args!("the provider {name} is unavailable: {why}"))
 }
 
 /// Lays out a frame for [`Provider::send`].
@@ -352,6 +378,6 @@ pub unsafe fn write_frame(room: *mut u8, header: &[u64; 3], payload: Bytes) {
 /// `N` unguessable bytes.
 pub fn random<const N: usize>() -> Result<[u8; N]> {
     let mut bytes = [0; N];
-    getrandom::fill(&mut bytes).map_err(|cause| crate::Error::system("get random bytes", cause))?;
+    getrandom::fill(&mut bytes).map_err(|cause| Error::system("get random bytes", cause))?;
     Ok(bytes)
 }

@@ -1,0 +1,222 @@
+//! Negotiates with libfabric, and chooses its provider, domain and address.
+
+use std::{
+    cmp::Reverse,
+    ffi::CString,
+    net::{IpAddr, Ipv4Addr},
+    ptr::{NonNull, null, null_mut},
+};
+
+use matchwire_core::{Result, provider::ip_addresses};
+use nix::{
+    libc,
+    sys::socket::{SockaddrLike, SockaddrStorage},
+};
+
+use crate::{
+    Options,
+    sys::{self, library, text, unavailable},
+};
+
+/// The providers that are known, best first. Any other comes where `fabric` does, and has that name.
+const RANKING: [&str; 12] = [
+    "fabric:cxi",
+    "fabric:efa",
+    "fabric:opx",
+    "fabric:psm3",
+    "fabric:psm2",
+    "fabric:verbs",
+    "fabric",
+    "fabric:net",
+    "fabric:tcp",
+    "fabric:udp",
+    "fabric:sockets",
+    "fabric:shm",
+];
+
+/// What is asked for in turn. Each provider counts with the first that it has.
+const CAPABILITIES: [u32; 3] =
+    [sys::FI_MSG | sys::FI_RMA | sys::FI_ATOMIC, sys::FI_MSG | sys::FI_RMA, sys::FI_MSG];
+
+/// An `fi_info` that the library allocated, with those that follow it.
+pub(crate) struct Info(NonNull<sys::fi_info>);
+
+impl Info {
+    /// A copy of one `fi_info`, or with null an empty one.
+    unsafe fn copy(info: *const sys::fi_info) -> Result<Self> {
+        // SAFETY: the caller vouches for it.
+        NonNull::new(unsafe { library().fi_dupinfo(info) })
+            .map(Self)
+            .ok_or_else(|| unavailable("memory has run out"))
+    }
+
+    pub(crate) fn ptr(&self) -> *mut sys::fi_info {
+        self.0.as_ptr()
+    }
+}
+
+impl Drop for Info {
+    fn drop(&mut self) {
+        // SAFETY: this is its only owner.
+        unsafe { library().fi_freeinfo(self.ptr()) };
+    }
+}
+
+/// One way to open an endpoint.
+pub(crate) struct Choice {
+    pub(crate) info: Info,
+    /// Such as `tcp;ofi_rxm`.
+    pub(crate) provider: String,
+    domain: String,
+    /// Its own address, if it has one in IP.
+    ip: Option<IpAddr>,
+    pub(crate) capabilities: u32,
+}
+
+impl Choice {
+    fn core(&self) -> &str {
+        self.provider.split(';').next().unwrap_or_default()
+    }
+
+    fn place(&self) -> usize {
+        let known =
+            RANKING.iter().position(|name| name.strip_prefix("fabric:") == Some(self.core()));
+        known.or(RANKING.iter().position(|&name| name == "fabric")).unwrap_or_default()
+    }
+
+    /// What users and addresses call it.
+    pub(crate) fn name(&self) -> &'static str {
+        RANKING[self.place()]
+    }
+
+    fn suits(&self, options: &Options, allowed: Option<&[IpAddr]>) -> bool {
+        let is_device = |name: &String| {
+            self.domain.split(['-', '/']).next() == Some(name) || self.domain == *name
+        };
+        // A device is no concern of the providers that work on sockets or shared memory.
+        let has_device =
+            self.place() <= RANKING.iter().position(|&name| name == "fabric").unwrap_or_default();
+        options.provider.as_ref().is_none_or(|name| name == self.core() || *name == self.provider)
+            && options.device.as_ref().is_none_or(|name| !has_device || is_device(name))
+            && self.ip.zip(allowed).is_none_or(|(ip, allowed)| allowed.contains(&ip))
+    }
+
+    /// The least is best. A provider that is reliable by itself beats one under a layer.
+    fn rank(&self, options: &Options) -> impl Ord + use<> {
+        let layer = ["", "ofi_rxm"]
+            .iter()
+            .position(|&layer| self.provider.split(';').nth(1).unwrap_or_default() == layer);
+        let is_misplaced = self.ip.is_some_and(|ip| ip.is_loopback() != options.is_local);
+        let is_link_local = matches!(self.ip, Some(IpAddr::V6(ip)) if ip.is_unicast_link_local());
+        (
+            (layer.is_none(), self.place(), layer),
+            (is_link_local, is_misplaced, self.ip.is_some_and(|ip| ip.is_ipv6())),
+            Reverse(self.capabilities),
+        )
+    }
+}
+
+fn hints(capabilities: u32, provider: Option<&str>) -> Result<Info> {
+    use sys::*;
+    // SAFETY: an empty `fi_info` has all its attributes, and `fi_freeinfo` frees the name.
+    unsafe {
+        let hints = Info::copy(null())?;
+        let (info, domain) = (&mut *hints.ptr(), &mut *(*hints.ptr()).domain_attr);
+        (info.caps, info.mode) = (capabilities.into(), FI_CONTEXT | FI_CONTEXT2 | FI_RX_CQ_DATA);
+        (*info.ep_attr).type_ = FI_EP_RDM;
+        // A put is over when its target can see it.
+        (*info.tx_attr).op_flags =
+            if capabilities & FI_RMA == 0 { 0 } else { FI_DELIVERY_COMPLETE.into() };
+        domain.mr_mode =
+            (FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT)
+                as i32;
+        (domain.threading, domain.resource_mgmt) = (FI_THREAD_DOMAIN, FI_RM_ENABLED);
+        domain.data_progress = FI_PROGRESS_MANUAL;
+        if let Some(name) = provider.and_then(|name| CString::new(name).ok()) {
+            (*info.fabric_attr).prov_name = libc::strdup(name.as_ptr());
+        }
+        Ok(hints)
+    }
+}
+
+/// # Safety
+///
+/// It must be one that `fi_getinfo` returned.
+unsafe fn describe(info: &sys::fi_info, capabilities: u32) -> Result<Choice> {
+    // SAFETY: the caller vouches for its attributes, and its address has the length that it gives.
+    unsafe {
+        let is_ip = matches!(
+            info.addr_format,
+            sys::FI_SOCKADDR | sys::FI_SOCKADDR_IN | sys::FI_SOCKADDR_IN6
+        );
+        let address = is_ip
+            .then(|| SockaddrStorage::from_raw(info.src_addr.cast(), Some(info.src_addrlen as u32)))
+            .flatten();
+        let ip = address.and_then(|address| {
+            let v4 = address.as_sockaddr_in().map(|v4| v4.ip().into());
+            v4.or(address.as_sockaddr_in6().map(|v6| v6.ip().into()))
+        });
+        let (provider, domain) =
+            (text((*info.fabric_attr).prov_name), text((*info.domain_attr).name));
+        Ok(Choice { info: Info::copy(info)?, provider, domain, ip, capabilities })
+    }
+}
+
+fn offers(capabilities: u32, provider: Option<&str>) -> Result<Vec<Choice>> {
+    let (hints, mut first) = (hints(capabilities, provider)?, null_mut());
+    // SAFETY: the hints are whole, and the list is freed only after it has been read.
+    unsafe {
+        library().fi_getinfo(sys::VERSION, null(), null(), 0, hints.ptr(), &mut first);
+        let _list = NonNull::new(first).map(Info);
+        std::iter::successors(first.as_ref(), |info| info.next.as_ref())
+            .map(|info| describe(info, capabilities))
+            .collect()
+    }
+}
+
+/// The addresses that the settings allow, unless they allow all.
+fn allowed_addresses(options: &Options) -> Result<Option<Vec<IpAddr>>> {
+    let (all, Options { interface, address, .. }) = (ip_addresses()?, options);
+    let suits = |(name, ip): &&(String, IpAddr)| {
+        interface.as_ref().is_none_or(|wanted| wanted == name)
+            && address.is_none_or(|wanted| wanted == *ip)
+    };
+    let allowed: Vec<_> = all.iter().filter(suits).map(|found| found.1).collect();
+    if allowed.is_empty() {
+        let found =
+            all.iter().map(|(name, ip)| format!("{name} at {ip}")).collect::<Vec<_>>().join(", ");
+        return Err(unavailable(format_args!(
+            "no interface suits MATCHWIRE_INTERFACE and MATCHWIRE_ADDRESS; there is {found}"
+        )));
+    }
+    Ok((interface.is_some() || address.is_some()).then_some(allowed))
+}
+
+/// The best choice, and the address at which to take calls.
+pub(crate) fn choose(options: &Options) -> Result<(Choice, IpAddr)> {
+    let (allowed, mut all) = (allowed_addresses(options)?, Vec::new());
+    for capabilities in CAPABILITIES {
+        all.extend(offers(capabilities, options.provider.as_deref())?);
+    }
+    let suitable = all.into_iter().filter(|choice| choice.suits(options, allowed.as_deref()));
+    let Some(choice) = suitable.min_by_key(|choice| choice.rank(options)) else {
+        let describe = |choice: Choice| format!("{} on {}", choice.core(), choice.domain);
+        let found: std::collections::BTreeSet<_> =
+            offers(sys::FI_MSG, None)?.into_iter().map(describe).collect();
+        let found =
+            if found.is_empty() { "none".to_owned() } else { Vec::from_iter(found).join(", ") };
+        let wanted = options.provider.as_ref().map(|name| format!(" {name:?}")).unwrap_or_default();
+        return Err(unavailable(format_args!(
+            "libfabric has no provider{wanted} that suits the settings and FI_PROVIDER; it offers {found}"
+        )));
+    };
+    let first_of =
+        |ips: Vec<IpAddr>| ips.into_iter().min_by_key(|ip| (ip.is_loopback(), ip.is_ipv6()));
+    let ip = match (choice.ip, allowed) {
+        (None, Some(allowed)) => first_of(allowed),
+        (_, None) if options.is_local || choice.core() == "shm" => None,
+        (None, None) => first_of(ip_addresses()?.into_iter().map(|found| found.1).collect()),
+        (ip, _) => ip,
+    };
+    Ok((choice, ip.unwrap_or(Ipv4Addr::LOCALHOST.into())))
+}

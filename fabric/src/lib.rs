@@ -1,0 +1,258 @@
+//! The libfabric provider of `matchwire`, over reliable datagram endpoints.
+//!
+//! Such an endpoint has no connections, keeps no order, and may say nothing when a peer dies. `calls`
+//! makes up for the first and the last with a TCP socket, and `flow` for the order.
+
+mod calls;
+mod choice;
+mod control;
+mod flow;
+mod life;
+mod link;
+mod memory;
+mod packet;
+mod pool;
+mod port;
+#[doc(hidden)]
+pub mod sys;
+mod traffic;
+mod transfers;
+
+use std::{
+    net::{IpAddr, SocketAddr, TcpListener},
+    os::fd::{AsFd, BorrowedFd},
+    ptr::NonNull,
+    sync::{Arc, MutexGuard, atomic::Ordering},
+    time::Duration,
+};
+
+use calls::Calls;
+use control::{Command, Control, Shared, State};
+use flow::Header;
+use matchwire_core::{
+    Error, Result, Rights,
+    provider::{
+        Admission, Alarm, Arena, Bytes, ControlThread, EndpointId, Event, Limits, LinkId, Local,
+        Loose, MIN_FRAME, NAP, Provider, Region, Token, Work, write_frame,
+    },
+};
+use memory::Registration;
+use port::Port;
+use sys::signals;
+use traffic::Traffic;
+
+/// The provider's settings. Their defaults and meanings are in `matchwire`'s table.
+#[derive(Clone, Debug, Default)]
+#[allow(missing_docs)]
+pub struct Options {
+    pub provider: Option<String>,
+    pub device: Option<String>,
+    pub interface: Option<String>,
+    pub address: Option<IpAddr>,
+    pub keepalive: Duration,
+    /// Whether every peer is known to be on this machine.
+    pub is_local: bool,
+    pub opens_windows: bool,
+}
+
+/// One endpoint's libfabric provider.
+pub struct Fabric {
+    control: ControlThread<Command>,
+    shared: Arc<Shared>,
+    name: &'static str,
+    limits: Limits,
+    address: SocketAddr,
+}
+
+impl Fabric {
+    /// Opens an endpoint, and starts to take calls.
+    pub fn open(admission: Admission, options: &Options) -> Result<Self> {
+        sys::load()?;
+        let (choice, ip) = signals::keeping_all(|| choice::choose(options))?;
+        let (name, provider) = (choice.name(), choice.provider.clone());
+        let failed =
+            |why: &dyn std::fmt::Display| sys::unavailable(format_args!("with {provider}, {why}"));
+        let port =
+            signals::keeping_chosen(|| Port::open(choice)).map_err(|error| failed(&error))?;
+        let (own, has_windows) =
+            (port.can.limits, port.can.limits.has_windows && options.opens_windows);
+        let frame = own.frame.checked_sub(Header::BYTES).filter(|&frame| frame >= MIN_FRAME);
+        let limits = Limits {
+            frame: frame.ok_or_else(|| failed(&"messages are too short"))?,
+            has_windows,
+            ..own
+        };
+        let state =
+            State { traffic: Traffic::new(port)?, has_polled: false, is_standing_in: false }.into();
+        let shared = Arc::new(Shared { state, is_used: false.into(), alarm: Alarm::new()? });
+        let listener =
+            TcpListener::bind((ip, 0)).and_then(|listener| Ok((listener.local_addr()?, listener)));
+        let (address, listener) =
+            listener.map_err(|cause| Error::system(format_args!("listen at {ip}"), cause))?;
+        let control = ControlThread::spawn("fabric", |orders| {
+            let control = Control::new(
+                Calls::new(listener, admission, limits, options.keepalive)?,
+                shared.clone(),
+            );
+            Ok(move || control.run(&orders))
+        })?;
+        Ok(Self { control, shared, name, limits, address })
+    }
+
+    /// Takes over from the control thread, which may be asleep until news that will now come here.
+    #[inline(always)]
+    fn enter(&self) -> MutexGuard<'_, State> {
+        let mut state = self.shared.lock();
+        if state.is_standing_in {
+            (state.is_standing_in, state.has_polled) = (false, true);
+            self.control.wake();
+        }
+        state
+    }
+}
+
+fn parse(address: &[u8]) -> Option<SocketAddr> {
+    std::str::from_utf8(address).ok()?.parse().ok()
+}
+
+// SAFETY: only `commit` gives up the buffer of `reserve`, and only `poll` and `disconnect` those of events.
+unsafe impl Provider for Fabric {
+    fn name(&self) -> &'static str {
+        self.name
+    }
+
+    fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    fn address(&self) -> Vec<u8> {
+        self.address.to_string().into()
+    }
+
+    fn reaches(&self, address: &[u8]) -> bool {
+        parse(address).is_some_and(|address| address.is_ipv4() == self.address.is_ipv4())
+    }
+
+    fn connect(&mut self, peer: EndpointId, address: &[u8]) {
+        parse(address).inspect(|&address| self.control.order(Command::Connect(peer, address)));
+    }
+
+    fn disconnect(&mut self, link: LinkId) -> Loose {
+        let loose = self.enter().traffic.close(link);
+        self.control.order(Command::Close(link));
+        loose
+    }
+
+    fn poll(&mut self) -> Option<Event> {
+        if !self.shared.is_used.load(Ordering::Acquire) {
+            return None;
+        }
+        let mut state = self.enter();
+        state.has_polled = true;
+        state.traffic.next()
+    }
+
+    fn reserve(&mut self, link: LinkId, len: usize) -> Option<NonNull<u8>> {
+        NonNull::new(self.enter().traffic.reserve(link, len)?)
+    }
+
+    fn commit(&mut self, link: LinkId, len: usize) {
+        self.enter().traffic.commit(link, len);
+    }
+
+    unsafe fn send(&mut self, link: LinkId, header: &[u64; 3], payload: Bytes) -> bool {
+        let (traffic, len) = (&mut self.enter().traffic, size_of_val(header) + payload.len);
+        let Some(room) = traffic.reserve(link, len) else { return false };
+        // SAFETY: the caller vouches for the payload, and a buffer has room for any frame.
+        unsafe { write_frame(room, header, payload) };
+        traffic.commit(link, len);
+        true
+    }
+
+    fn is_flushed(&mut self) -> bool {
+        self.enter().traffic.is_flushed()
+    }
+
+    fn expose(&mut self, arena: &Arc<Arena>) -> Option<Region> {
+        self.enter().traffic.register(arena).map(|registration| registration.region)
+    }
+
+    unsafe fn transfer(
+        &mut self,
+        link: LinkId,
+        work: Work,
+        remote: Region,
+        local: Local<'_>,
+        token: Option<Token>,
+    ) -> bool {
+        // SAFETY: the caller vouches for the pieces.
+        unsafe { self.enter().traffic.transfer(link, work, remote, local, token) }.is_some()
+    }
+
+    unsafe fn open_window(&mut self, bytes: Bytes, rights: Rights) -> Result<Region> {
+        let flag = |right, flags| if rights.contains(right) { flags } else { 0 };
+        let access = flag(Rights::READ, sys::FI_REMOTE_READ)
+            | flag(Rights::WRITE, sys::FI_REMOTE_WRITE)
+            | flag(Rights::ATOMIC, sys::FI_REMOTE_READ | sys::FI_REMOTE_WRITE);
+        let traffic = &mut self.enter().traffic;
+        traffic.arenas.sweep();
+        let registration = Registration::new(&traffic.port, bytes, access)?;
+        let region = registration.region;
+        traffic.windows.entry(region).or_default().push(registration);
+        Ok(region)
+    }
+
+    fn close_window(&mut self, window: Region) -> bool {
+        let windows = &mut self.enter().traffic.windows;
+        let registration = windows.get_mut(&window).and_then(Vec::pop);
+        if windows.get(&window).is_some_and(Vec::is_empty) {
+            windows.remove(&window);
+        }
+        registration.is_none_or(Registration::close)
+    }
+
+    fn update_own(&mut self, work: Work, word: Region) -> Result<u64> {
+        self.enter().traffic.update_own(work, word)
+    }
+
+    fn order_next(&mut self, link: LinkId) {
+        self.enter()
+            .traffic
+            .link(link)
+            .into_iter()
+            .for_each(|link| _ = link.settles.get_or_insert(link.flow.sent));
+    }
+
+    fn frames_follow_writes(&mut self, link: LinkId) -> bool {
+        let traffic = &mut self.enter().traffic;
+        traffic
+            .link(link)
+            .is_some_and(|link| link.transfers.iter().all(|transfer| transfer.work != Work::Write))
+    }
+
+    fn arm(&mut self) {
+        self.shared.alarm.clear();
+    }
+
+    fn waker(&self) -> Option<Box<dyn Fn() + Send + Sync>> {
+        let shared = Arc::downgrade(&self.shared);
+        Some(Box::new(move || shared.upgrade().iter().for_each(|shared| shared.alarm.raise())))
+    }
+
+    fn sleep_on<'a>(&'a self, watch: &mut dyn FnMut(BorrowedFd<'a>)) -> Option<Duration> {
+        watch(self.shared.alarm.as_fd());
+        if !self.shared.is_used.load(Ordering::Acquire) {
+            return None;
+        }
+        let traffic = &mut self.shared.lock().traffic;
+        // SAFETY: the queue keeps it open for as long as the provider lasts.
+        traffic.port.wait_file.inspect(|&file| watch(unsafe { BorrowedFd::borrow_raw(file) }));
+        let is_congested = std::mem::take(&mut traffic.is_congested) || traffic.is_stalled();
+        match () {
+            _ if !traffic.ready.is_empty() => Some(Duration::ZERO),
+            _ if traffic.port.wait_file.is_none() => Some(NAP),
+            _ if !traffic.port.may_block() => Some(Duration::ZERO),
+            _ => is_congested.then_some(NAP),
+        }
+    }
+}

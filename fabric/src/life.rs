@@ -1,0 +1,213 @@
+//! How links begin and end, on endpoints that have no connections to break.
+//!
+//! Nothing stops a transfer once it is posted. So a link that has ended keeps its number, its buffers
+//! and its arenas until its transfers have, and the core is told what might still be written.
+
+use std::{
+    sync::atomic::{AtomicU32, Ordering},
+    time::{Duration, Instant},
+};
+
+use matchwire_core::{
+    Result,
+    provider::{Connection, Event, LinkId, Loose, Region, Work},
+};
+
+use crate::{
+    flow::{Flow, has_reached},
+    link::{Ending, Link, MAX_LINKS, Phase},
+    memory::Registration,
+    packet::Greeting,
+    port::Port,
+    sys,
+    traffic::{News, Ready, Store, Traffic},
+};
+
+/// How long a link must have been quiet before the loss of a peer that left no word is reported.
+const QUIET: Duration = Duration::from_millis(20);
+/// How long the provider has to fail the reads that it has under way, or else their sinks are withheld.
+const FLUSHING: Duration = Duration::from_secs(1);
+/// What an event that concerns no link has in place of one.
+const NO_LINK: LinkId = LinkId(u32::MAX);
+
+/// A word for each link, by which a peer that has read this endpoint's memory learns whether it was
+/// still meant to.
+pub(crate) struct Seals {
+    words: *const AtomicU32,
+    registration: Registration,
+}
+
+impl Seals {
+    pub(crate) fn new(port: &Port) -> Result<Self> {
+        let access = if port.can.limits.transfer > 0 { sys::FI_REMOTE_READ } else { sys::FI_SEND };
+        let (registration, bytes) = Registration::allocate(port, 4 * MAX_LINKS, access)?;
+        Ok(Self { words: bytes.ptr.cast(), registration })
+    }
+
+    pub(crate) fn place(&self, id: LinkId) -> Region {
+        self.registration.region.offset(4 * u64::from(id.0))
+    }
+
+    fn set(&self, id: LinkId, ticket: u64) {
+        // SAFETY: the registration keeps a word for each link mapped.
+        unsafe { &*self.words.add(id.0 as usize % MAX_LINKS) }
+            .store((ticket >> 32) as u32, Ordering::SeqCst);
+    }
+}
+
+impl Traffic {
+    /// Adds a link. The side that `has_called` speaks first, and the other then answers.
+    pub(crate) fn add(
+        &mut self,
+        connection: Connection,
+        ticket: u64,
+        theirs: &Greeting,
+        has_called: bool,
+    ) -> Result<()> {
+        let (id, address, mut flow) =
+            (connection.link, self.port.insert(&theirs.name)?, Flow::default());
+        if has_called {
+            flow.ask();
+        }
+        self.seals.set(id, ticket);
+        self.links.resize_with(self.links.len().max(id.0 as usize + 1), || None);
+        self.links[id.0 as usize] = Some(Link {
+            phase: Phase::Opening(connection.into()),
+            flow,
+            address,
+            ticket,
+            their_ticket: theirs.ticket,
+            their_seal: Region { key: theirs.seal[0], at: theirs.seal[1] },
+            unsent: None,
+            is_stalled: false,
+            posted: 0,
+            transfers: Default::default(),
+            has_failed: false,
+            takes_marks: self.port.can.has_completion_data,
+            settles: None,
+            has_moved: true,
+            has_hung_up: false,
+            last_words: None,
+        });
+        self.push(id);
+        Ok(())
+    }
+
+    pub(crate) fn report(&mut self, link: Option<LinkId>, event: Event) {
+        let (link, news) = (link.unwrap_or(NO_LINK), News::Other(event.into()));
+        self.ready.push_back(Ready { link, news, store: Store::Nowhere, len: 0 });
+    }
+
+    /// Tells the core of a link on the first word from its peer, and returns it unless it is over.
+    #[cold]
+    pub(crate) fn heard_unexpectedly(&mut self, id: LinkId) -> Option<&mut Link> {
+        let link = self.link(id)?;
+        let (unannounced, phase) = match std::mem::replace(&mut link.phase, Phase::Open) {
+            Phase::Opening(connection) => (Some(connection), Phase::Open),
+            Phase::Ending(mut ending) => {
+                ending.last_heard = Instant::now();
+                (ending.unannounced.take(), Phase::Ending(ending))
+            }
+            phase => (None, phase),
+        };
+        link.phase = phase;
+        unannounced
+            .into_iter()
+            .for_each(|connection| self.report(None, Event::Connected(connection)));
+        self.link(id).filter(|link| !matches!(link.phase, Phase::Lost | Phase::Closed))
+    }
+
+    #[cold]
+    pub(crate) fn fail(&mut self, id: LinkId, number: i32) {
+        self.end(id, format!("its connection failed: {}", sys::describe(number)));
+    }
+
+    /// Starts to end a link, unless that has been done.
+    #[cold]
+    pub(crate) fn end(&mut self, id: LinkId, reason: String) {
+        let Some(link) = self.link(id).filter(|link| link.is_live()) else { return };
+        let (now, unannounced) = match std::mem::replace(&mut link.phase, Phase::Lost) {
+            Phase::Opening(connection) => (Instant::now(), Some(connection)),
+            _ => (Instant::now(), None),
+        };
+        link.phase =
+            Phase::Ending(Ending { reason, unannounced, since: now, last_heard: now }.into());
+        self.ending.push(id);
+    }
+
+    /// Reports the losses whose time has come. The provider must just have had nothing to report.
+    /// Returns the links that the core never heard of, and so will not close.
+    pub(crate) fn conclude(&mut self) -> Vec<LinkId> {
+        let mut unheard = Vec::new();
+        for id in std::mem::take(&mut self.ending) {
+            let has_loose_reads = self.has_loose_reads(id);
+            let Some(link) = self.link(id) else { continue };
+            let Phase::Ending(ending) = &mut link.phase else { continue };
+            let is_quiet = match link.last_words {
+                Some(count) if has_reached(link.flow.arrived, count) => true,
+                _ => ending.last_heard.elapsed() > QUIET,
+            };
+            if (!is_quiet || has_loose_reads) && ending.since.elapsed() < FLUSHING {
+                self.ending.push(id);
+                continue;
+            }
+            let (reason, unannounced) =
+                (std::mem::take(&mut ending.reason), ending.unannounced.take());
+            link.phase = Phase::Lost;
+            match unannounced {
+                None => self.report(Some(id), Event::Lost(id, reason)),
+                Some(connection) => {
+                    self.close(id);
+                    self.report(None, Event::Unreachable(connection.peer, reason));
+                    unheard.push(id);
+                }
+            }
+        }
+        unheard
+    }
+
+    /// Ends a link for the core, and drops what that has not yet heard of it.
+    pub(crate) fn close(&mut self, id: LinkId) -> Loose {
+        self.seals.set(id, 0);
+        let Some(link) = self.link(id) else { return Loose::default() };
+        let (unsent, writes) = (link.unsent.take(), !link.has_hung_up);
+        link.phase = Phase::Closed;
+        unsent.inspect(|unsent| self.pool.give_back(unsent.0));
+        let (dropped, kept) = self.ready.drain(..).partition(|ready| ready.link == id);
+        self.ready = kept;
+        dropped.into_iter().for_each(|ready: Ready| self.recycle(id, ready.store));
+        if self.lent.0 == id {
+            let store = std::mem::replace(&mut self.lent.1, Store::Nowhere);
+            self.recycle(id, store);
+        }
+        self.report_transfers(id);
+        Loose { reads: self.has_loose_reads(id), writes }
+    }
+
+    /// Whether a link has transfers under way that change its peer's memory.
+    pub(crate) fn is_writing(&mut self, id: LinkId) -> bool {
+        let changes = |work| !matches!(work, Work::Read | Work::Flush | Work::Confirm);
+        self.link(id)
+            .is_some_and(|link| link.transfers.iter().any(|transfer| changes(transfer.work)))
+    }
+
+    /// Forgets a closed link, or returns false if the provider still has operations of it.
+    pub(crate) fn remove(&mut self, id: LinkId) -> bool {
+        let slot = &mut self.links[id.0 as usize];
+        // SAFETY: none is under way.
+        slot.take_if(|link| link.posted == 0)
+            .inspect(|link| unsafe { self.port.remove(link.address) });
+        slot.is_none()
+    }
+
+    /// Asks a link's peer to acknowledge what it has not, and returns whether the link has awaited
+    /// something since the last call without any of it coming.
+    pub(crate) fn is_stuck(&mut self, id: LinkId) -> bool {
+        let Some(link) = self.link(id).filter(|link| link.is_live()) else { return false };
+        let awaits =
+            !link.flow.confirm(link.flow.sent) || !link.is_open() || !link.transfers.is_empty();
+        let is_stuck = !std::mem::take(&mut link.has_moved) && awaits;
+        self.push(id);
+        is_stuck
+    }
+}

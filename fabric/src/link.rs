@@ -1,0 +1,94 @@
+//! What is kept for each peer, from its greeting until nothing of it is left under way.
+
+use std::{collections::VecDeque, time::Instant};
+
+use matchwire_core::provider::{Connection, Region, Token, Work};
+
+use crate::{flow::Flow, pool::RequestId, sys};
+
+/// The most links at once. A mark has 16 bits for its link.
+pub(crate) const MAX_LINKS: usize = 1 << 16;
+
+pub(crate) enum Phase {
+    /// Nothing has come through the fabric yet, so the core has not been told of it.
+    Opening(Box<Connection>),
+    Open,
+    /// Its loss is about to be reported, once what was on its way has had time to arrive.
+    Ending(Box<Ending>),
+    Lost,
+    /// The core has finished with it.
+    Closed,
+}
+
+pub(crate) struct Ending {
+    pub(crate) reason: String,
+    pub(crate) unannounced: Option<Box<Connection>>,
+    pub(crate) since: Instant,
+    pub(crate) last_heard: Instant,
+}
+
+/// A transfer whose end has not been reported.
+pub(crate) struct Transfer {
+    pub(crate) work: Work,
+    /// Absent for a flush, and for a confirmation until it is posted.
+    pub(crate) request: Option<RequestId>,
+    pub(crate) token: Option<Token>,
+    /// The bytes that it fetches into the request's buffer.
+    pub(crate) fetches: usize,
+}
+
+pub(crate) struct Link {
+    pub(crate) phase: Phase,
+    pub(crate) flow: Flow,
+    pub(crate) address: sys::fi_addr_t,
+    /// What the peer's messages must start with, and what this side's do.
+    pub(crate) ticket: u64,
+    pub(crate) their_ticket: u64,
+    /// Where the peer keeps the upper half of its ticket for as long as it has the link.
+    pub(crate) their_seal: Region,
+    /// A message of this length that the provider has yet to take.
+    pub(crate) unsent: Option<(RequestId, usize)>,
+    pub(crate) is_stalled: bool,
+    /// The operations that have been posted and have not completed.
+    pub(crate) posted: usize,
+    pub(crate) transfers: VecDeque<Transfer>,
+    /// Whether one has failed, after which none counts as having succeeded.
+    pub(crate) has_failed: bool,
+    pub(crate) takes_marks: bool,
+    /// The frames that must have arrived before the next transfer starts.
+    pub(crate) settles: Option<u16>,
+    /// Whether anything has come from the peer, or completed, since the last tick.
+    pub(crate) has_moved: bool,
+    /// Whether the peer's socket has ended, after which it starts no transfer.
+    pub(crate) has_hung_up: bool,
+    /// How many frames the peer sent in all, if it said so.
+    pub(crate) last_words: Option<u16>,
+}
+
+impl Phase {
+    #[inline(always)]
+    pub(crate) fn is_open(&self) -> bool {
+        matches!(self, Self::Open)
+    }
+}
+
+impl Link {
+    pub(crate) fn reports_transfers(&self) -> bool {
+        !self.has_failed && matches!(self.phase, Phase::Open | Phase::Ending(_))
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_open(&self) -> bool {
+        self.phase.is_open()
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_live(&self) -> bool {
+        matches!(self.phase, Phase::Open | Phase::Opening(_))
+    }
+
+    #[inline(always)]
+    pub(crate) fn takes_frames(&self) -> bool {
+        self.is_open() && !self.is_stalled && self.flow.credits() > 0
+    }
+}

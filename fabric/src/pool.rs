@@ -1,0 +1,149 @@
+//! The buffers of operations, each with the context by which its completion names it.
+
+use std::{
+    ffi::c_void,
+    ops::{Index, IndexMut},
+    sync::Arc,
+};
+
+use matchwire_core::{
+    Result,
+    provider::{Arena, Bytes, LinkId},
+};
+
+use crate::{
+    memory::Registration,
+    port::{Piece, Port},
+    sys,
+};
+
+/// The pool grows by this many buffers.
+const SLAB: usize = 16;
+/// Beyond this many it grows only for a link that has next to none.
+const GENEROUS: usize = 256;
+
+/// What comes before each buffer.
+#[repr(C, align(64))]
+struct Prefix {
+    context: sys::fi_context2,
+    id: RequestId,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct RequestId(u32);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    Idle,
+    Receive,
+    Send(LinkId),
+    Transfer(LinkId),
+    /// An atomic on this endpoint's own memory.
+    Own,
+    Succeeded,
+    Failed,
+}
+
+pub(crate) struct Request {
+    pub(crate) buffer: Piece,
+    pub(crate) role: Role,
+    /// The memory that it uses in place of its buffer.
+    pub(crate) arena: Option<Arc<Arena>>,
+}
+
+impl Request {
+    #[inline(always)]
+    pub(crate) fn context(&self) -> *mut c_void {
+        self.buffer.ptr.wrapping_sub(size_of::<Prefix>()).cast()
+    }
+
+    #[inline(always)]
+    pub(crate) fn first(&self, len: usize) -> Piece {
+        Piece { len, ..self.buffer }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Pool {
+    requests: Vec<Request>,
+    free: Vec<RequestId>,
+    slabs: Vec<Registration>,
+}
+
+impl Pool {
+    #[cold]
+    fn grow(&mut self, port: &Port) -> Result<()> {
+        let (len, access) =
+            (port.can.limits.frame, sys::FI_SEND | sys::FI_RECV | sys::FI_READ | sys::FI_WRITE);
+        let stride = size_of::<Prefix>() + len.next_multiple_of(align_of::<Prefix>());
+        let (slab, bytes) = Registration::allocate(port, SLAB * stride, access)?;
+        for prefix in (0..SLAB).map(|n| bytes.ptr.wrapping_add(n * stride).cast::<Prefix>()) {
+            let id = RequestId(self.requests.len() as u32);
+            // SAFETY: the prefix is in the slab, and aligned.
+            unsafe { (*prefix).id = id };
+            let buffer = slab.piece(Bytes { ptr: prefix.wrapping_add(1).cast(), len });
+            self.requests.push(Request { buffer, role: Role::Idle, arena: None });
+            self.free.push(id);
+        }
+        self.slabs.push(slab);
+        Ok(())
+    }
+
+    /// An idle request, for which the pool grows if need be.
+    pub(crate) fn demand(&mut self, port: &Port) -> Result<RequestId> {
+        if self.free.is_empty() {
+            self.grow(port)?;
+        }
+        Ok(self.free.pop().expect("the pool has grown"))
+    }
+
+    /// The same for a link that `has` some already, so that stopped peers cannot hold them all.
+    #[inline]
+    pub(crate) fn take(&mut self, port: &Port, has: usize) -> Option<RequestId> {
+        self.free.pop().or_else(|| {
+            (self.requests.len() < GENEROUS || has < 4).then(|| self.demand(port).ok())?
+        })
+    }
+
+    #[inline]
+    pub(crate) fn give_back(&mut self, id: RequestId) {
+        (self[id].role, self[id].arena) = (Role::Idle, None);
+        self.free.push(id);
+    }
+
+    /// # Safety
+    ///
+    /// The context must be null, or that of one of its requests.
+    #[inline(always)]
+    pub(crate) unsafe fn find(context: *mut c_void) -> Option<RequestId> {
+        // SAFETY: the caller vouches for it, and the provider leaves the id alone.
+        (!context.is_null()).then(|| unsafe { (*context.cast::<Prefix>()).id })
+    }
+}
+
+impl Drop for Pool {
+    /// With libfabric's `shm`, a peer may answer a read by writing here, whenever it next runs.
+    fn drop(&mut self) {
+        for (slab, requests) in self.slabs.iter_mut().zip(self.requests.chunks(SLAB)) {
+            if requests.iter().any(|request| matches!(request.role, Role::Transfer(_))) {
+                slab.withhold();
+            }
+        }
+    }
+}
+
+impl Index<RequestId> for Pool {
+    type Output = Request;
+
+    #[inline(always)]
+    fn index(&self, id: RequestId) -> &Request {
+        &self.requests[id.0 as usize]
+    }
+}
+
+impl IndexMut<RequestId> for Pool {
+    #[inline(always)]
+    fn index_mut(&mut self, id: RequestId) -> &mut Request {
+        &mut self.requests[id.0 as usize]
+    }
+}
