@@ -1,5 +1,5 @@
 //! What a job costs apart from its messages: time to start, an idle rank's share of a core, memory
-//! under a flood, and barriers on a crowded core. Each is a real job of this same program.
+//! under a flood and for each peer, and barriers on a crowded core. Each is a real job of this same program.
 
 use std::{
     process::Command,
@@ -20,6 +20,7 @@ fn main() -> Result<()> {
             Some("start") => barrier(&mut ep, &world),
             Some("idle") => idle(&mut ep, &world),
             Some("flood") => flood(&mut ep, &world),
+            Some("peers") => peers(&mut ep, &world),
             Some("crowd") => crowd(&mut ep, &world),
             other => bail!("there is no job named {other:?}"),
         };
@@ -31,6 +32,7 @@ fn main() -> Result<()> {
     }
     job(2, "idle")?;
     job(2, "flood")?;
+    job(33, "peers")?;
     let mut one = CpuSet::new();
     one.set(sched_getcpu());
     sched_setaffinity(None, &one)?;
@@ -103,6 +105,27 @@ fn flood(ep: &mut Endpoint, world: &Group) -> Result<()> {
     let grown = (peak()? - before) as f64 / 1024.0;
     println!("a flood of {held} unreceived messages of 1 KiB grows the receiver by {grown:.1} MiB");
     Ok(())
+}
+
+/// Rank 0 exchanges a message with each of the others. The first pays for what is done only once.
+fn peers(ep: &mut Endpoint, world: &Group) -> Result<()> {
+    let resident = || Process::myself()?.status()?.vmrss.context("the kernel gave no size");
+    if world.rank() != 0 {
+        let source = ep.recv(Match::tag(1), &mut [0u8; 0])?.source();
+        ep.send(source, 1, &NOTHING)?;
+        return Ok(ep.recv(Match::tag(2), &mut [0u8; 0]).map(drop)?);
+    }
+    let mut sizes = Vec::new();
+    for peer in (1..world.size()).map(|rank| world.peer(rank)) {
+        ep.send_recv(Op::send(peer, 1, &NOTHING), Op::recv(Match::tag(1), &mut [0u8; 0]))?;
+        sizes.push(resident()?);
+    }
+    let each = (sizes[sizes.len() - 1] - sizes[0]) as f64 / (sizes.len() - 1) as f64;
+    println!(
+        "a rank holds {} KiB with one peer, and {each:.0} KiB more for each further one",
+        sizes[0]
+    );
+    Ok((1..world.size()).try_for_each(|rank| ep.send(world.peer(rank), 2, &NOTHING))?)
 }
 
 fn crowd(ep: &mut Endpoint, world: &Group) -> Result<()> {

@@ -2,7 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use matchwire_core::{provider::Provider, setup::Host};
+use matchwire_core::{
+    provider::{Provider, Sleep},
+    setup::Host,
+};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 #[derive(Default)]
@@ -26,14 +29,14 @@ impl Host for System {
         std::thread::yield_now();
     }
 
-    fn sleep(&mut self, providers: &[Box<dyn Provider>], timeout: Option<Duration>) {
+    fn sleep(&mut self, providers: &[Box<dyn Provider>], timeout: Option<Duration>, nap: Duration) {
         let mut descriptors = recycle(std::mem::take(&mut self.descriptors));
         let mut watch = |file| descriptors.push(PollFd::from_borrowed_fd(file, PollFlags::IN));
-        let timeout = providers
-            .iter()
-            .filter_map(|provider| provider.sleep_on(&mut watch))
-            .chain(timeout)
-            .min();
+        let timeout = match providers.iter().map(|provider| provider.sleep_on(&mut watch)).min() {
+            Some(Sleep::No) => Some(Duration::ZERO),
+            Some(Sleep::Lightly) => Some(nap.min(timeout.unwrap_or(nap))),
+            Some(Sleep::Soundly) | None => timeout,
+        };
         // Whatever ends the sleep, the caller looks again.
         let _ = poll(&mut descriptors, timeout.and_then(|t| Timespec::try_from(t).ok()).as_ref());
         self.descriptors = recycle(descriptors);

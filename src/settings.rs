@@ -141,11 +141,11 @@ pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "keepalive",
         default: "10s",
-        accepts: "a time from 2s to 1h",
+        accepts: "a time from 1s to 1h",
         meaning: "How long a peer's machine may be silent, over libfabric, before the peer is lost.",
         apply: |values, text| {
             time(text)
-                .filter(|time| (2..=3600).contains(&time.as_secs()))
+                .filter(|time| (1..=3600).contains(&time.as_secs()))
                 .map(|time| values.fabric.keepalive = time)
         },
     },

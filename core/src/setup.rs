@@ -43,8 +43,9 @@ pub trait Host: Send {
     /// Lets something else use the core.
     fn yield_now(&mut self);
 
-    /// Blocks until a provider may have news or `timeout` has passed.
-    fn sleep(&mut self, providers: &[Box<dyn Provider>], timeout: Option<Duration>);
+    /// Blocks until a provider may have news or `timeout` has passed, and for at most `nap` if one
+    /// of them could miss its news.
+    fn sleep(&mut self, providers: &[Box<dyn Provider>], timeout: Option<Duration>, nap: Duration);
 }
 
 /// Knows the addresses of a job's ranks. Dropping it leaves the job.

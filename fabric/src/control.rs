@@ -30,7 +30,6 @@ pub(crate) enum Command {
 
 pub(crate) struct State {
     pub(crate) traffic: Traffic,
-    pub(crate) has_polled: bool,
     pub(crate) is_standing_in: bool,
 }
 
@@ -38,6 +37,8 @@ pub(crate) struct Shared {
     pub(crate) state: Mutex<State>,
     /// Whether there is anything for the application to poll, as there is not before the first call.
     pub(crate) is_used: AtomicBool,
+    /// Whether the application has polled since the thread last looked, and left nothing for it to do.
+    pub(crate) is_looked_after: AtomicBool,
     /// Wakes the application's thread.
     pub(crate) alarm: Alarm,
 }
@@ -71,7 +72,20 @@ impl Control {
                 timeout.and_then(|timeout| Timespec::try_from(timeout).ok()).as_ref(),
             );
             let [has_orders, has_calls, _] = files.map(|file| !file.revents().is_empty());
+            let has_looked = self.last_look.elapsed() >= ABSENCE;
+            if has_looked {
+                self.last_look = Instant::now();
+            }
+            let is_absent = has_looked && !shared.is_looked_after.swap(false, Ordering::Relaxed);
+            // Waiting for the lock would disturb an application that is polling.
+            if timeout == Some(ABSENCE)
+                && !(has_orders || has_calls || is_absent)
+                && self.last_tick.elapsed() < TICK
+            {
+                continue;
+            }
             let state = &mut *shared.lock();
+            state.is_standing_in |= is_absent;
             let (traffic, calls) = (&mut state.traffic, &mut self.calls);
             let news = traffic.ready.len();
             let goes_on = !has_orders
@@ -83,7 +97,9 @@ impl Control {
             let has_moved = self.work(state);
             if !goes_on {
                 // A peer takes the end of a socket for the end of this side's writes.
-                state.traffic.port.endpoint.close();
+                if !state.traffic.shut() {
+                    std::mem::forget(shared.clone());
+                }
                 return;
             }
             if !self.calls.is_idle() || state.traffic.ready.len() > news {
@@ -98,10 +114,6 @@ impl Control {
 
     /// Returns whether any operation completed.
     fn work(&mut self, state: &mut State) -> bool {
-        if !state.is_standing_in && self.last_look.elapsed() >= ABSENCE {
-            self.last_look = Instant::now();
-            state.is_standing_in = !std::mem::take(&mut state.has_polled);
-        }
         let traffic = &mut state.traffic;
         if self.last_tick.elapsed() >= TICK {
             self.last_tick = Instant::now();
@@ -109,7 +121,7 @@ impl Control {
             traffic.arenas.sweep();
         }
         let drives = state.is_standing_in || !traffic.ending.is_empty();
-        let reads = (0..BATCH).take_while(|_| drives && traffic.progress(false)).count();
+        let reads = (0..BATCH).take_while(|_| drives && traffic.progress()).count();
         traffic.conclude().into_iter().for_each(|link| self.calls.close(link));
         self.calls.tidy(traffic);
         reads > 0
@@ -124,6 +136,7 @@ impl Control {
         let traffic = &state.traffic;
         let timeout = match () {
             _ if self.calls.is_idle() => return (None, None),
+            _ if !state.is_standing_in && !traffic.ending.is_empty() => return (Some(NAP), None),
             _ if !state.is_standing_in => return (Some(ABSENCE), None),
             _ if has_moved => Duration::ZERO,
             _ if traffic.is_stalled()
@@ -132,7 +145,7 @@ impl Control {
             {
                 NAP
             }
-            _ => TICK.saturating_sub(self.last_tick.elapsed()),
+            _ => TICK.saturating_sub(self.last_tick.elapsed()).max(2 * ABSENCE),
         };
         // SAFETY: the queue keeps it open, and outlasts this thread.
         let queue = traffic.port.wait_file.map(|file| unsafe { BorrowedFd::borrow_raw(file) });

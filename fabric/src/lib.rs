@@ -33,7 +33,7 @@ use matchwire_core::{
     Error, Result, Rights,
     provider::{
         Admission, Alarm, Arena, Bytes, ControlThread, EndpointId, Event, Limits, LinkId, Local,
-        Loose, MIN_FRAME, NAP, Provider, Region, Token, Work, write_frame,
+        Loose, MIN_FRAME, Provider, Region, Sleep, Token, Work, write_frame,
     },
 };
 use memory::Registration;
@@ -82,9 +82,13 @@ impl Fabric {
             has_windows,
             ..own
         };
-        let state =
-            State { traffic: Traffic::new(port)?, has_polled: false, is_standing_in: false }.into();
-        let shared = Arc::new(Shared { state, is_used: false.into(), alarm: Alarm::new()? });
+        let state = State { traffic: Traffic::new(port)?, is_standing_in: false }.into();
+        let shared = Arc::new(Shared {
+            state,
+            is_used: false.into(),
+            is_looked_after: false.into(),
+            alarm: Alarm::new()?,
+        });
         let listener =
             TcpListener::bind((ip, 0)).and_then(|listener| Ok((listener.local_addr()?, listener)));
         let (address, listener) =
@@ -104,7 +108,8 @@ impl Fabric {
     fn enter(&self) -> MutexGuard<'_, State> {
         let mut state = self.shared.lock();
         if state.is_standing_in {
-            (state.is_standing_in, state.has_polled) = (false, true);
+            state.is_standing_in = false;
+            self.shared.is_looked_after.store(true, Ordering::Relaxed);
             self.control.wake();
         }
         state
@@ -147,9 +152,9 @@ unsafe impl Provider for Fabric {
         if !self.shared.is_used.load(Ordering::Acquire) {
             return None;
         }
-        let mut state = self.enter();
-        state.has_polled = true;
-        state.traffic.next()
+        let traffic = &mut self.enter().traffic;
+        self.shared.is_looked_after.store(traffic.ending.is_empty(), Ordering::Relaxed);
+        traffic.next()
     }
 
     fn reserve(&mut self, link: LinkId, len: usize) -> Option<NonNull<u8>> {
@@ -239,20 +244,21 @@ unsafe impl Provider for Fabric {
         Some(Box::new(move || shared.upgrade().iter().for_each(|shared| shared.alarm.raise())))
     }
 
-    fn sleep_on<'a>(&'a self, watch: &mut dyn FnMut(BorrowedFd<'a>)) -> Option<Duration> {
+    fn sleep_on<'a>(&'a self, watch: &mut dyn FnMut(BorrowedFd<'a>)) -> Sleep {
         watch(self.shared.alarm.as_fd());
         if !self.shared.is_used.load(Ordering::Acquire) {
-            return None;
+            return Sleep::Soundly;
         }
         let traffic = &mut self.shared.lock().traffic;
         // SAFETY: the queue keeps it open for as long as the provider lasts.
         traffic.port.wait_file.inspect(|&file| watch(unsafe { BorrowedFd::borrow_raw(file) }));
         let is_congested = std::mem::take(&mut traffic.is_congested) || traffic.is_stalled();
         match () {
-            _ if !traffic.ready.is_empty() => Some(Duration::ZERO),
-            _ if traffic.port.wait_file.is_none() => Some(NAP),
-            _ if !traffic.port.may_block() => Some(Duration::ZERO),
-            _ => is_congested.then_some(NAP),
+            _ if !traffic.ready.is_empty() => Sleep::No,
+            _ if traffic.port.wait_file.is_none() => Sleep::Lightly,
+            _ if !traffic.port.may_block() => Sleep::No,
+            _ if is_congested => Sleep::Lightly,
+            _ => Sleep::Soundly,
         }
     }
 }

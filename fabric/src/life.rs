@@ -184,6 +184,18 @@ impl Traffic {
         Loose { reads: self.has_loose_reads(id), writes }
     }
 
+    /// Closes the endpoint, or returns false if all of this must be kept as it is.
+    pub(crate) fn shut(&mut self) -> bool {
+        let has_reads = self.links.iter().flatten().any(|link| {
+            link.posted > 0 && link.transfers.iter().any(|transfer| !transfer.work.is_write())
+        });
+        let can_close = !(has_reads && self.port.is_fragile());
+        if can_close {
+            self.port.endpoint.close();
+        }
+        can_close
+    }
+
     /// Whether a link has transfers under way that change its peer's memory.
     pub(crate) fn is_writing(&mut self, id: LinkId) -> bool {
         let changes = |work| !matches!(work, Work::Read | Work::Flush | Work::Confirm);

@@ -146,7 +146,7 @@ impl Socket {
         socket.stream.set_nonblocking(true)?;
         socket.stream.set_nodelay(true)?;
         sockopt::set_socket_keepalive(&socket, true)?;
-        sockopt::set_tcp_keepidle(&socket, keepalive / 2)?;
+        sockopt::set_tcp_keepidle(&socket, (keepalive / 2).max(Duration::from_secs(1)))?;
         sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(1))?;
         sockopt::set_tcp_user_timeout(&socket, keepalive.as_millis() as u32)?;
         Ok(socket)

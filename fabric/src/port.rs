@@ -25,6 +25,8 @@ pub(crate) const PIECES: usize = 4;
 const LONGEST_TRANSFER: usize = 4 << 20;
 /// What the layered providers send without a handshake of their own.
 const USUAL_MESSAGE: usize = 16 << 10;
+/// Each message through a bare TCP stream costs system calls, and none a handshake.
+const STREAM_MESSAGE: usize = 64 << 10;
 const COMPLETIONS: usize = 4096;
 
 /// Why an operation was not posted.
@@ -95,9 +97,12 @@ unsafe fn abilities(choice: &Choice, domain: *mut sys::fid_domain) -> Abilities 
             call!(domain, ops: query_atomic(FI_UINT64, op, &mut most, kind)) == 0 && most.count > 0
         };
         let has_rma = choice.capabilities & FI_RMA != 0;
-        // A message that is injected is out of this process's hands, and arrives even if that dies.
-        let frame =
-            if tx.inject_size >= 4096 { tx.inject_size.min(USUAL_MESSAGE) } else { USUAL_MESSAGE };
+        let frame = match tx.inject_size {
+            // A message that is injected is out of this process's hands, and arrives even if that dies.
+            inject @ 4096.. => inject.min(USUAL_MESSAGE),
+            _ if matches!(&*choice.provider, "tcp" | "net") => STREAM_MESSAGE,
+            _ => USUAL_MESSAGE,
+        };
         Abilities {
             limits: Limits {
                 frame: frame.min(longest),
@@ -178,6 +183,14 @@ impl Port {
             let (wait_file, can) = (waits.then_some(file), abilities(&choice, domain.ptr()));
             Ok(Self { endpoint, cq, av, domain, fabric, wait_file, name, can, choice })
         }
+    }
+
+    /// That of libfabric 1.17 crashes if it is closed halfway through a read. It does nothing outside
+    /// its calls, so it can be left alone instead.
+    pub(crate) fn is_fragile(&self) -> bool {
+        // SAFETY: the library filled in the attributes.
+        let version = unsafe { (*(*self.choice.info.ptr()).fabric_attr).prov_version } >> 16;
+        self.choice.provider == "tcp;ofi_rxm" && version < 118
     }
 
     /// The address of the endpoint with this name, which ends in a zero.

@@ -49,6 +49,9 @@ pub(crate) struct Ready {
     pub(crate) len: usize,
 }
 
+/// A frame of this length that a waiting core takes straight from its receive.
+type Arrival = (LinkId, RequestId, usize);
+
 pub(crate) struct Traffic {
     pub(crate) links: Vec<Option<Link>>,
     pub(crate) ready: VecDeque<Ready>,
@@ -247,8 +250,14 @@ impl Traffic {
             let store = std::mem::replace(&mut self.lent.1, Store::Nowhere);
             self.recycle(self.lent.0, store);
         }
-        if self.ready.is_empty() && !self.progress(true) {
-            return None;
+        if self.ready.is_empty() {
+            let mut first = None;
+            self.read_queue(Some(&mut first));
+            if let Some((link, request, len)) = first {
+                self.lent = (link, Store::Receive(request));
+                let ptr = self.pool[request].buffer.ptr.wrapping_add(Header::BYTES);
+                return Some(Event::Frame(link, Bytes { ptr, len }));
+            }
         }
         let Ready { link, news, mut store, len } = self.ready.pop_front()?;
         let ptr = match &mut store {
@@ -286,17 +295,25 @@ impl Traffic {
         }
     }
 
-    /// Lets the provider work, and returns whether anything completed. Unless the core `is_waiting`
-    /// for them, frames are copied, so that receives stay posted however long it takes.
+    /// Lets the provider work on behalf of a core that is away, and returns whether anything completed.
+    /// Frames are copied, so that receives stay posted however long that lasts.
+    pub(crate) fn progress(&mut self) -> bool {
+        self.read_queue(None)
+    }
+
     #[inline(always)]
-    pub(crate) fn progress(&mut self, is_waiting: bool) -> bool {
+    fn read_queue(&mut self, mut first: Option<&mut Option<Arrival>>) -> bool {
         if self.is_stalled() {
             self.retry();
         }
         let mut entries = [std::mem::MaybeUninit::uninit(); BATCH];
         match self.port.read(&mut entries[..BATCH.min(self.port.can.receives / 2).max(1)]) {
             Ok([]) => return false,
-            Ok(entries) => entries.iter().for_each(|entry| self.complete(entry, is_waiting)),
+            Ok(entries) => {
+                for entry in entries {
+                    self.complete(entry, first.as_deref_mut());
+                }
+            }
             Err(_) => {
                 return self
                     .port
@@ -309,7 +326,7 @@ impl Traffic {
     }
 
     #[inline(always)]
-    fn complete(&mut self, entry: &sys::fi_cq_data_entry, is_waiting: bool) {
+    fn complete(&mut self, entry: &sys::fi_cq_data_entry, first: Option<&mut Option<Arrival>>) {
         const MARK: u64 = (sys::FI_REMOTE_WRITE | sys::FI_REMOTE_CQ_DATA) as u64;
         if entry.flags & MARK == MARK {
             return self.marked(entry);
@@ -317,7 +334,7 @@ impl Traffic {
         // SAFETY: every operation was posted with the context of a request.
         let Some(request) = (unsafe { Pool::find(entry.op_context) }) else { return };
         match self.pool[request].role {
-            Role::Receive => self.received(request, entry.len, is_waiting),
+            Role::Receive => self.received(request, entry.len, first),
             _ => self.ended(request, true),
         }
     }
@@ -357,7 +374,7 @@ impl Traffic {
     }
 
     #[inline(always)]
-    fn received(&mut self, request: RequestId, len: usize, is_waiting: bool) {
+    fn received(&mut self, request: RequestId, len: usize, first: Option<&mut Option<Arrival>>) {
         let buffer = self.pool[request].buffer;
         // SAFETY: the provider has finished with the buffer, which is aligned and has that many bytes.
         let header = unsafe { buffer.ptr.cast::<Header>().read() };
@@ -369,15 +386,20 @@ impl Traffic {
         {
             let len = len - Header::BYTES;
             link.flow.hear(&header);
-            if header.kind == Header::FRAME && is_waiting && link.flow.take_in_turn(header.sequence)
+            if let Some(first) = first.filter(|_| header.kind == Header::FRAME)
+                && link.flow.take_in_turn(header.sequence)
             {
                 let owes_note = link.flow.owes_note();
-                self.ready.push_back(Ready {
-                    link: id,
-                    news: News::Frame,
-                    store: Store::Receive(request),
-                    len,
-                });
+                if first.is_none() && self.ready.is_empty() {
+                    *first = Some((id, request, len));
+                } else {
+                    self.ready.push_back(Ready {
+                        link: id,
+                        news: News::Frame,
+                        store: Store::Receive(request),
+                        len,
+                    });
+                }
                 return if owes_note {
                     self.push(id)
                 };

@@ -217,7 +217,7 @@ impl Traffic {
                     Err(Refusal::Failed(_)) => Role::Failed,
                 };
             }
-            self.progress(false);
+            self.progress();
         }
         let role = self.pool[request].role;
         // SAFETY: a buffer is aligned, and the provider has finished with this one.

@@ -13,7 +13,6 @@ mod socket;
 use std::{
     os::fd::{AsFd, BorrowedFd},
     sync::{Arc, Weak, mpsc},
-    time::Duration,
 };
 
 use control::{Command, News};
@@ -24,7 +23,7 @@ use matchwire_core::{
     lane::Hub,
     provider::{
         Admission, Arena, ControlThread, EndpointId, Event, Limits, LinkId, Loose, Mapped, Mapping,
-        Provider, Region,
+        Provider, Region, Sleep,
     },
 };
 use socket::Name;
@@ -155,8 +154,8 @@ unsafe impl Provider for Shm {
         Some(Box::new(move || home.upgrade().iter().for_each(|home| home.ring())))
     }
 
-    fn sleep_on<'a>(&'a self, watch: &mut dyn FnMut(BorrowedFd<'a>)) -> Option<Duration> {
+    fn sleep_on<'a>(&'a self, watch: &mut dyn FnMut(BorrowedFd<'a>)) -> Sleep {
         watch(self.home.alarm.as_fd());
-        None
+        Sleep::Soundly
     }
 }

@@ -1,9 +1,10 @@
 //! Jobs over verbs and libfabric, on whatever the machine has.
 //!
-//! `SUITE_FABRIC` names libfabric's provider, which is otherwise `tcp`. With `SUITE_MUST_RUN` set, a
+//! `SUITE_FABRIC` names libfabric's provider, which is otherwise `tcp`. With `strict` it is `tcp` behind
+//! `tests/fabric/strict.c`. With `SUITE_MUST_RUN` set, a
 //! test that cannot run is a failure.
 
-use std::{io::Write, sync::LazyLock};
+use std::{io::Write, path::Path, process::Command, sync::LazyLock};
 
 use super::{Job, Rank, processes};
 
@@ -37,17 +38,35 @@ pub fn on_verbs(path: &str, job: Job, body: fn(Rank)) {
     }
 }
 
+fn chosen_fabric() -> String {
+    std::env::var("SUITE_FABRIC").unwrap_or("tcp".to_owned())
+}
+
 /// The value of the `provider` setting for tests of libfabric.
 pub fn fabric() -> &'static str {
-    static NAME: LazyLock<String> = LazyLock::new(|| {
-        format!("fabric:{}", std::env::var("SUITE_FABRIC").unwrap_or("tcp".to_owned()))
-    });
+    static NAME: LazyLock<String> =
+        LazyLock::new(|| format!("fabric:{}", chosen_fabric().replace("strict", "tcp")));
     &NAME
 }
 
-/// Where to bind libfabric, so that no test leaves the machine.
-pub fn interface() -> &'static str {
-    if fabric() == "fabric:verbs" { "auto" } else { "lo" }
+/// Builds the stand-in for libfabric, and returns its directory.
+fn strict() -> &'static Path {
+    static DIRECTORY: LazyLock<&Path> = LazyLock::new(|| {
+        let real =
+            Command::new("cc").arg("-print-file-name=libfabric.so.1").output().unwrap().stdout;
+        let (mut cc, directory) = (Command::new("cc"), Path::new(env!("CARGO_TARGET_TMPDIR")));
+        cc.args(["-shared", "-fPIC", "-O1", "-Wall", "-Wextra", "-Werror", "-o"])
+            .arg(directory.join("libfabric.so.1"));
+        cc.arg(format!("-DREAL_LIBFABRIC={:?}", String::from_utf8(real).unwrap().trim()));
+        assert!(
+            cc.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fabric/strict.c"))
+                .status()
+                .unwrap()
+                .success()
+        );
+        directory
+    });
+    &DIRECTORY
 }
 
 pub fn has_fabric(path: &str) -> bool {
@@ -58,8 +77,12 @@ pub fn has_fabric(path: &str) -> bool {
     can_run(path, *IS_INSTALLED, "libfabric")
 }
 
-pub fn on_fabric(path: &str, job: Job, body: fn(Rank)) {
+/// Unless the job says otherwise, it stays on loopback or on the guest's devices.
+pub fn on_fabric(path: &str, mut job: Job, body: fn(Rank)) {
+    let interface = if chosen_fabric() == "verbs" { "auto" } else { "lo" };
+    job.settings.insert(0, (None, "interface", interface));
     if processes::is_rank() || has_fabric(path) {
-        processes::run(path, spread(job.set("interface", interface())), body);
+        job.libraries = (chosen_fabric() == "strict" && !processes::is_rank()).then(strict);
+        processes::run(path, spread(job), body);
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod allocations;
 pub mod devices;
+pub mod faults;
 pub mod network;
 pub mod processes;
 mod rank;
@@ -13,7 +14,7 @@ use matchwire::{ErrorKind, Key, Result, SegmentRange};
 pub use rank::Rank;
 
 /// Longer than any step of a healthy test takes on a busy machine.
-pub const PATIENCE: Duration = Duration::from_secs(20);
+pub const PATIENCE: Duration = Duration::from_secs(120);
 pub const NOTHING: [u8; 0] = [];
 /// Sizes on both sides of each boundary between protocols.
 pub const SIZES: [usize; 13] =
@@ -22,38 +23,36 @@ pub const SIZES: [usize; 13] =
 pub const LONG: usize = 100_000;
 pub const SHORT: usize = 100;
 
-/// Makes each listed function a test on every provider.
-macro_rules! on_every_provider {
-    ($($body:ident: $job:expr,)*) => {$(
+/// Makes each listed function a test on each of some providers, which are named as their tests are.
+macro_rules! on {
+    (@shm $path:expr, $job:expr, $body:ident) => { crate::harness::processes::run($path, $job, $body) };
+    (@verbs $path:expr, $job:expr, $body:ident) => { crate::harness::devices::on_verbs($path, $job, $body) };
+    (@fabric $path:expr, $job:expr, $body:ident) => { crate::harness::devices::on_fabric($path, $job, $body) };
+    (@simulated $path:expr, $job:expr, $body:ident) => { crate::harness::simulation::run_seeds(&$job, $body) };
+    (@one [$($provider:ident $(= $setting:expr)?),*] $body:ident, $job:expr) => {
         mod $body {
             use super::*;
 
-            #[test]
-            fn shm() {
-                crate::harness::processes::run(concat!(module_path!(), "::shm"), $job.set("provider", "shm"), $body);
-            }
-
-            #[test]
-            fn verbs() {
-                let job = $job.set("provider", "verbs");
-                crate::harness::devices::on_verbs(concat!(module_path!(), "::verbs"), job, $body);
-            }
-
-            #[test]
-            fn fabric() {
-                let job = $job.set("provider", crate::harness::devices::fabric());
-                crate::harness::devices::on_fabric(concat!(module_path!(), "::fabric"), job, $body);
-            }
-
-            #[test]
-            fn simulated() {
-                crate::harness::simulation::run_seeds(&$job, $body);
-            }
+            $(#[test]
+            fn $provider() {
+                on!(@$provider concat!(module_path!(), "::", stringify!($provider)), $job $(.set("provider", $setting))?, $body);
+            })*
         }
-    )*};
+    };
+    ($providers:tt $($body:ident: $job:expr,)*) => { $(on!(@one $providers $body, $job);)* };
 }
 
-/// The same, and also with one-sided operations emulated where they could be direct.
+macro_rules! on_every_provider {
+    ($($tests:tt)*) => {
+        on! { [shm = "shm", verbs = "verbs", fabric = crate::harness::devices::fabric(), simulated] $($tests)* }
+    };
+}
+
+macro_rules! on_networks {
+    ($($tests:tt)*) => { on! { [verbs = "verbs", fabric = crate::harness::devices::fabric()] $($tests)* } };
+}
+
+/// On every provider, and also with one-sided operations emulated where they could be direct.
 macro_rules! on_every_path {
     ($($body:ident: $job:expr,)*) => {
         on_every_provider! { $($body: $job,)* }
@@ -66,46 +65,9 @@ macro_rules! on_every_path {
     };
 }
 
-/// Makes each listed function a test that needs an RDMA device.
-macro_rules! on_verbs {
-    ($($body:ident: $job:expr,)*) => {$(
-        mod $body {
-            use super::*;
-
-            #[test]
-            fn verbs() {
-                crate::harness::devices::on_verbs(concat!(module_path!(), "::verbs"), $job, $body);
-            }
-        }
-    )*};
-}
-
-/// Makes each listed function a test that needs libfabric. Its job sets the provider, or the nodes.
-macro_rules! on_fabric {
-    ($($body:ident: $job:expr,)*) => {$(
-        mod $body {
-            use super::*;
-
-            #[test]
-            fn fabric() {
-                crate::harness::devices::on_fabric(concat!(module_path!(), "::fabric"), $job, $body);
-            }
-        }
-    )*};
-}
-
-/// Makes each listed function a test in real processes.
+/// In real processes, with whatever providers the job's own settings choose.
 macro_rules! in_processes {
-    ($($body:ident: $job:expr,)*) => {$(
-        mod $body {
-            use super::*;
-
-            #[test]
-            fn shm() {
-                crate::harness::processes::run(concat!(module_path!(), "::shm"), $job, $body);
-            }
-        }
-    )*};
+    ($($tests:tt)*) => { on! { [shm] $($tests)* } };
 }
 
 #[derive(Clone)]
@@ -117,6 +79,8 @@ pub struct Job {
     pub victim: Option<usize>,
     /// Runs in each real process before it joins.
     pub prelude: fn(usize),
+    /// Where real processes look for libraries first.
+    pub libraries: Option<&'static std::path::Path>,
     /// How many simulations to run.
     pub seeds: u64,
 }
@@ -125,7 +89,7 @@ impl Job {
     pub fn of(ranks: usize) -> Self {
         // An emulated machine can be slower than these settings' defaults allow for.
         let settings = vec![(None, "grace", "100s"), (None, "linger", "100s")];
-        Self { ranks, settings, victim: None, prelude: |_| {}, seeds: 24 }
+        Self { ranks, settings, victim: None, prelude: |_| {}, libraries: None, seeds: 24 }
     }
 
     pub fn set(mut self, name: &'static str, value: &'static str) -> Self {

@@ -112,11 +112,8 @@ pub fn run(path: &str, job: Job, body: fn(Rank)) {
     if let Some(directory) = std::env::var_os(STAGE) {
         let rank: usize = std::env::var("PMI_RANK").unwrap().parse().unwrap();
         (job.prelude)(rank);
-        body(Rank::new(
-            job.builder(rank).init().unwrap(),
-            Box::new(Flags(directory.clone().into())),
-            0,
-        ));
+        let (builder, stage) = (job.builder(rank), Box::new(Flags(directory.clone().into())));
+        body(Rank::new(builder.clone().init().unwrap(), builder, stage, 0));
         return Flags(directory.into()).raise(&format!("passed-{rank}"));
     }
     let directory = tempfile::tempdir().unwrap();
@@ -124,6 +121,7 @@ pub fn run(path: &str, job: Job, body: fn(Rank)) {
     command.args(["run", "--label", "-n", &job.ranks.to_string()]);
     command.args(job.victim.map(|_| "--keep-going")).arg(std::env::current_exe().unwrap());
     command.args(["--exact", path.split_once("::").unwrap().1, "--nocapture", "--test-threads=1"]);
+    command.envs(job.libraries.map(|path| ("LD_LIBRARY_PATH", path)));
     let ended = Running::start(command.env(STAGE, directory.path()).stdin(Stdio::null())).finish();
     let flags = Flags(directory.path().into());
     let as_meant = |rank| flags.is_raised(&format!("passed-{rank}")) != (job.victim == Some(rank));

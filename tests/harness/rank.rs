@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use matchwire::{
-    Channel, Endpoint, Envelope, Group, Key, Match, Op, Peer, Remote, Rights, Segment, Sharing,
+    Builder, Channel, Endpoint, Envelope, Group, Key, Match, Op, Peer, Remote, Rights, Segment,
+    Sharing,
 };
 
 use super::{Backstage, NOTHING, PATIENCE, pattern};
@@ -14,6 +15,8 @@ pub struct Rank {
     pub rank: usize,
     /// The next rank, round the ring.
     pub other: Peer,
+    /// With the job's settings.
+    pub builder: Builder,
     pub stage: Box<dyn Backstage>,
     /// The same on every rank.
     pub seed: u64,
@@ -22,11 +25,17 @@ pub struct Rank {
 impl Rank {
     pub(super) fn new(
         (ep, world): (Endpoint, Group),
+        builder: Builder,
         stage: Box<dyn Backstage>,
         seed: u64,
     ) -> Self {
         let (rank, other) = (world.rank(), world.peer((world.rank() + 1) % world.size()));
-        Self { ep, world, rank, other, stage, seed }
+        Self { ep, world, rank, other, builder, stage, seed }
+    }
+
+    /// Another endpoint with the job's settings, which is no part of the job.
+    pub fn open(&self, secret: &str) -> Endpoint {
+        self.builder.clone().secret(secret).open().unwrap()
     }
 
     /// When it returns, every message posted before it has arrived.

@@ -87,7 +87,7 @@ impl Host for Seat {
         self.suspend(Wait::Until(now + Duration::from_micros(20)));
     }
 
-    fn sleep(&mut self, _: &[Box<dyn Provider>], timeout: Option<Duration>) {
+    fn sleep(&mut self, _: &[Box<dyn Provider>], timeout: Option<Duration>, _: Duration) {
         let now = self.network().now;
         self.suspend(Wait::News(timeout.map(|timeout| now + timeout)));
         self.world.nudged[self.rank].set(false);
@@ -168,7 +168,12 @@ pub fn run(job: &Job, seed: u64, fault: Option<Fault>, body: fn(Rank)) -> u64 {
                 unavailable: vec![],
                 host,
             };
-            let rank = Rank::new(Endpoint::open(setup).unwrap(), Box::new(seat), seed);
+            let rank = Rank::new(
+                Endpoint::open(setup).unwrap(),
+                matchwire::Builder::new(),
+                Box::new(seat),
+                seed,
+            );
             match catch_unwind(AssertUnwindSafe(|| body(rank))) {
                 Ok(()) => !is_victim,
                 Err(panic) => is_victim && panic.is::<Died>(),

@@ -1,7 +1,9 @@
 //! What only real processes on a real kernel can show.
 
+mod fabric;
 mod interrupted;
 mod machine;
+mod networks;
 mod rdma;
 mod steady;
 mod strangers;

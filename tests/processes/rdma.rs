@@ -2,32 +2,18 @@
 
 use std::process::Command;
 
-use matchwire::{Atomics, Builder, ErrorKind, Match, Op, Rights, Sharing};
-use nix::libc;
+use matchwire::{Builder, ErrorKind, Match, Op, Sharing};
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::{
-    conformance::traffic::random_traffic_keeps_its_order_and_its_bytes as random_traffic,
-    harness::{devices::can_run, processes::*, *},
-};
+use crate::harness::{devices::can_run, processes::*, *};
 
-on_verbs! {
-    a_transfer_is_split_at_the_devices_largest_message: Job::of(2).set("provider", "verbs"),
+on! { [verbs]
+    a_transfer_beyond_the_devices_largest_message_is_split: Job::of(2).set("provider", "verbs"),
     an_inline_limit_of_64_or_beyond_the_devices_works: Job::of(2).set("provider", "verbs").set_on(0, "verbs_inline", "64").set_on(1, "verbs_inline", "4k").set("traffic_class", "104"),
-    one_job_mixes_shm_and_verbs: two_nodes(),
-    the_device_does_the_atomics_of_owner_neighbour_and_stranger: two_nodes(),
-    a_forked_child_neither_breaks_its_parent_nor_hides_its_death: Job::of(2).set("provider", "verbs").losing(1),
     a_stopped_holder_delays_a_revocation_until_it_is_cut_off: Job::of(2).set("provider", "verbs"),
-    a_put_passes_an_accumulate_and_a_detached_key_delays_nothing: Job::of(2).set("provider", "verbs"),
-    a_forged_place_costs_only_its_own_connection: Job::of(3).set("provider", "verbs"),
 }
 
-/// Ranks 0 and 2 share a node.
-fn two_nodes() -> Job {
-    Job::of(3).set("node", "even").set_on(1, "node", "odd")
-}
-
-fn a_transfer_is_split_at_the_devices_largest_message(mut r: Rank) {
+fn a_transfer_beyond_the_devices_largest_message_is_split(mut r: Rank) {
     // Soft-RoCE's is 8 MiB.
     const LEN: usize = (8 << 20) + 4099;
     if r.rank == 0 {
@@ -46,65 +32,6 @@ fn an_inline_limit_of_64_or_beyond_the_devices_works(mut r: Rank) {
         r.ep.send(r.other, 1, &pattern(len, 1)).unwrap();
         r.expect(r.from(1), len, 1);
     }
-}
-
-fn one_job_mixes_shm_and_verbs(mut r: Rank) {
-    r.barrier();
-    if r.rank == 0 {
-        assert_eq!(
-            [1, 2].map(|rank| r.ep.provider(r.world.peer(rank))),
-            [Some("verbs"), Some("shm")]
-        );
-    }
-    random_traffic(r);
-}
-
-fn the_device_does_the_atomics_of_owner_neighbour_and_stranger(mut r: Rank) {
-    let (segment, remote) =
-        r.first_ranks_segment(8, Sharing::new().atomics(Atomics::AddAndCompare));
-    assert_eq!(remote.needs_progress(Rights::ATOMIC), r.rank == 2);
-    assert_eq!(kind_of(r.ep.swap(remote.at(0), 1u64)), ErrorKind::Forbidden);
-    let tickets: Vec<u64> = (0..200).map(|_| r.ep.fetch_add(remote.at(0), 1u64).unwrap()).collect();
-    r.ep.send(r.world.peer(0), 2, tickets).unwrap();
-    if segment.is_some() {
-        let mut all: Vec<_> =
-            (0..3).flat_map(|_| r.ep.recv_vec::<u64>(Match::tag(2)).unwrap().0).collect();
-        all.sort_unstable();
-        assert!(all.into_iter().eq(0..600));
-    }
-    for turn in 0..3 {
-        r.barrier();
-        if turn == r.rank as u64 {
-            assert_eq!(
-                [0, 600 + turn]
-                    .map(|expected| r.ep.compare_swap(remote.at(0), expected, 601 + turn).unwrap()),
-                [600 + turn; 2]
-            );
-        }
-    }
-    r.barrier();
-}
-
-fn a_forked_child_neither_breaks_its_parent_nor_hides_its_death(mut r: Rank) {
-    let mut source = r.ep.alloc(LONG).unwrap();
-    if r.rank == 0 {
-        (0..2).for_each(|mark| _ = r.expect(r.from(1), LONG, mark));
-        r.barrier();
-        return assert_eq!(kind_of(r.ep.probe(r.from(2))), ErrorKind::PeerLost);
-    }
-    for mark in 0..2 {
-        source.copy_from_slice(&pattern(LONG, mark));
-        r.ep.send(r.other, 1, &source).unwrap();
-        // SAFETY: the child only waits, until the launcher ends it.
-        unsafe {
-            if libc::fork() == 0 {
-                libc::sleep(2 * PATIENCE.as_secs() as u32);
-                libc::_exit(0);
-            }
-        }
-    }
-    r.barrier();
-    r.stage.die();
 }
 
 fn a_stopped_holder_delays_a_revocation_until_it_is_cut_off(mut r: Rank) {
@@ -127,44 +54,6 @@ fn a_stopped_holder_delays_a_revocation_until_it_is_cut_off(mut r: Rank) {
     r.stage.raise("cut");
 }
 
-fn a_put_passes_an_accumulate_and_a_detached_key_delays_nothing(mut r: Rank) {
-    let (segment, remote) = r.first_ranks_segment(LONG + 8, Sharing::new());
-    let Some(segment) = segment else {
-        r.ep.post(Op::accumulate(remote.at(8), vec![1u8; LONG], matchwire::Reduce::<u8>::Sum))
-            .unwrap();
-        r.ep.put(remote.at(0), &[1u64]).unwrap();
-        r.stage.raise("put");
-        r.ep.wait_next().unwrap().result().unwrap();
-        r.ep.detach(remote).unwrap();
-        r.barrier();
-        return r.stage.await_flag("reclaimed");
-    };
-    r.stage.await_flag("put");
-    r.barrier();
-    assert_eq!(r.ep.reclaim(segment).unwrap()[LONG], 1);
-    r.stage.raise("reclaimed");
-}
-
-fn a_forged_place_costs_only_its_own_connection(mut r: Rank) {
-    let segment = r.ep.alloc_segment(8, Sharing::new()).unwrap();
-    let key = r.ep.grant(&segment, .., Rights::ALL).unwrap().to_bytes();
-    match r.rank {
-        0 => {
-            r.ep.send(r.other, 1, &key).unwrap();
-            assert_eq!(kind_of(r.ep.probe(r.from(2))), ErrorKind::PeerLost);
-            r.ep.send(r.world.peer(2), 1, &pattern(LONG, 1)).unwrap();
-        }
-        1 => {
-            let key = r.ep.recv_vec::<u8>(Match::tag(1)).unwrap().0;
-            assert_eq!(
-                kind_of(r.ep.attach(&forge(&key, 8, |address| address ^ 1 << 40))),
-                ErrorKind::PeerLost
-            );
-        }
-        _ => _ = r.expect(r.from(1), LONG, 1),
-    }
-}
-
 fn open(secret: &str) -> matchwire::Result<matchwire::Endpoint> {
     Builder::new().set("provider", "verbs").secret(secret).open()
 }
@@ -182,45 +71,6 @@ fn without_a_device_the_provider_says_why_it_is_unavailable() {
             && error.to_string().contains("verbs is unavailable: "),
         "{error}"
     );
-}
-
-#[test]
-fn a_wrong_secret_and_a_restarted_peer_are_refused_over_verbs() {
-    if !has_device("a_wrong_secret_and_a_restarted_peer_are_refused_over_verbs") {
-        return;
-    }
-    let (mut server, mut client, mut stranger) =
-        (open("s").unwrap(), open("s").unwrap(), open("t").unwrap());
-    let refused = stranger.connect(&server.address());
-    assert!(
-        stranger.send(refused, 1, &NOTHING).unwrap_err().to_string().contains("secrets differ")
-    );
-    let (old, segment) =
-        (client.connect(&server.address()), server.alloc_segment(8, Sharing::new()).unwrap());
-    let key = server.grant(&segment, .., Rights::ALL).unwrap();
-    let remote = client.attach(&key).unwrap();
-    drop(server);
-    let mut server = open("s").unwrap();
-    let new = client.connect(&server.address());
-    assert_eq!(kind_of(client.probe(Match::any().from(old))), ErrorKind::PeerLost);
-    assert_eq!(
-        [kind_of(client.put(remote.at(0), &[1u8])), kind_of(client.attach(&key))],
-        [ErrorKind::PeerLost; 2]
-    );
-    client.send(new, 1, "new").unwrap();
-    assert_eq!(server.recv_vec::<u8>(Match::any()).unwrap().0, b"new");
-}
-
-#[test]
-fn calls_that_cross_make_one_connection_over_verbs() {
-    for _ in (0..10).filter(|_| has_device("calls_that_cross_make_one_connection_over_verbs")) {
-        let (mut a, mut b) = (open("s").unwrap(), open("s").unwrap());
-        let (to_b, to_a) = (a.connect(&b.address()), b.connect(&a.address()));
-        a.send(to_b, 1, "a").unwrap();
-        b.send(to_a, 1, "b").unwrap();
-        assert_eq!(a.recv_vec::<u8>(Match::any().from(to_b)).unwrap().0, b"b");
-        assert_eq!(b.recv_vec::<u8>(Match::any().from(to_a)).unwrap().0, b"a");
-    }
 }
 
 #[test]

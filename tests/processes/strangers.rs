@@ -4,9 +4,11 @@ use std::os::unix::fs::FileExt;
 
 use matchwire::{Address, Builder, Endpoint, ErrorKind, Fresh, Match, Op};
 
+use super::networks::calls_that_cross_make_one_connection;
 use crate::harness::*;
 
 in_processes! {
+    calls_that_cross_make_one_connection: Job::of(1),
     a_peer_that_scribbles_on_its_lane_loses_only_that_connection: Job::of(3),
 }
 
@@ -25,18 +27,6 @@ fn endpoints_in_two_threads_meet_by_an_address_in_text() {
     client.send(peer, 1, &pattern(LONG, 1)).unwrap();
     assert!(client.recv_vec::<u8>(Match::tag(2).from(peer)).unwrap().0 == pattern(LONG, 1));
     echo.join().unwrap();
-}
-
-#[test]
-fn calls_that_cross_make_one_connection() {
-    for _ in 0..200 {
-        let (mut a, mut b) = (open("s"), open("s"));
-        let (to_b, to_a) = (a.connect(&b.address()), b.connect(&a.address()));
-        a.send(to_b, 1, "a").unwrap();
-        b.send(to_a, 1, "b").unwrap();
-        assert_eq!(a.recv_vec::<u8>(Match::any().from(to_b)).unwrap().0, b"b");
-        assert_eq!(b.recv_vec::<u8>(Match::any().from(to_a)).unwrap().0, b"a");
-    }
 }
 
 #[test]

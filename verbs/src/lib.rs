@@ -21,7 +21,6 @@ use std::{
     os::fd::{AsFd, BorrowedFd},
     ptr::NonNull,
     sync::{Arc, atomic::Ordering, mpsc},
-    time::Duration,
 };
 
 use batch::{PIECES, Request, Side};
@@ -34,7 +33,7 @@ use matchwire_core::{
     Result, Rights,
     provider::{
         Admission, Alarm, Arena, Arenas, Bytes, Connection, ControlThread, EndpointId, Event,
-        Limits, LinkId, Local, Loose, Provider, Region, Token, Work,
+        Limits, LinkId, Local, Loose, Provider, Region, Sleep, Token, Work,
     },
 };
 use memory::Registration;
@@ -273,10 +272,10 @@ unsafe impl Provider for Verbs {
         Some(Box::new(move || signals.upgrade().iter().for_each(|signals| signals.raise())))
     }
 
-    fn sleep_on<'a>(&'a self, watch: &mut dyn FnMut(BorrowedFd<'a>)) -> Option<Duration> {
+    fn sleep_on<'a>(&'a self, watch: &mut dyn FnMut(BorrowedFd<'a>)) -> Sleep {
         watch(self.device.notification_file());
         watch(self.inbox.signals.application.as_fd());
-        None
+        Sleep::Soundly
     }
 
     fn statistics(&self) -> Vec<(&'static str, u64)> {

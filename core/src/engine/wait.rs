@@ -22,6 +22,7 @@ const STARVED: Duration = Duration::from_micros(700);
 const CALM_YIELDS: u32 = 8;
 /// Waits that skip yielding after one was starved. A sleeper that is woken gets the core at once.
 const WARY_WAITS: u32 = 64;
+const SHORTEST_NAP: Duration = Duration::from_micros(10);
 
 /// What recent waits have shown about the competition for this core.
 pub(crate) struct Pace {
@@ -83,12 +84,12 @@ pub(crate) fn until(
             match pause(e, end, &mut yielding_since) {
                 Pause::Over => {}
                 Pause::Late => return done(e),
-                Pause::Sleep(timeout) => {
+                Pause::Sleep(timeout, nap) => {
                     let sure = prepare_to_sleep(e);
                     // That pass may have ended the wait without moving anything, as an
                     // acknowledgement does.
                     let is_done = sure.is_some() && done(e);
-                    sleep(e, sure.filter(|_| !is_done), timeout);
+                    sleep(e, sure.filter(|_| !is_done), timeout, nap);
                     if is_done {
                         return true;
                     }
@@ -109,8 +110,8 @@ enum Pause {
     Over,
     /// The deadline has passed.
     Late,
-    /// It is time to sleep, for at most this long.
-    Sleep(Option<Duration>),
+    /// It is time to sleep, for at most the first, or the second if the sleep must be light.
+    Sleep(Option<Duration>, Duration),
 }
 
 /// Gives up the core for a while.
@@ -123,10 +124,11 @@ fn pause(e: &mut Engine, end: Option<Instant>, yielding_since: &mut Option<Insta
     if end.is_some_and(|end| now >= end) {
         return Pause::Late;
     }
-    let yielded_enough = now - *yielding_since.get_or_insert(now) >= YIELDING;
-    if e.config.wait == WaitMode::Sleep || yielded_enough || e.pace.wary_waits > 0 {
+    let idle = now - *yielding_since.get_or_insert(now);
+    if e.config.wait == WaitMode::Sleep || idle >= YIELDING || e.pace.wary_waits > 0 {
         e.pace.wary_waits = e.pace.wary_waits.saturating_sub(1);
-        return Pause::Sleep(end.map(|end| end - now));
+        // Two peers whose naps were longer than their yielding would keep each other napping.
+        return Pause::Sleep(end.map(|end| end - now), (idle / 8).clamp(SHORTEST_NAP, NAP));
     }
     e.host.yield_now();
     e.pace.learn(e.host.now() - now);
@@ -148,10 +150,10 @@ fn prepare_to_sleep(e: &mut Engine) -> Option<bool> {
 
 /// Sleeps if that has been prepared for, and in any case says that the endpoint is awake.
 #[inline(never)]
-fn sleep(e: &mut Engine, sure: Option<bool>, timeout: Option<Duration>) {
+fn sleep(e: &mut Engine, sure: Option<bool>, timeout: Option<Duration>, nap: Duration) {
     if let Some(sure) = sure {
-        let nap = (!sure || e.rma.polls).then_some(NAP);
-        e.host.sleep(&e.net.providers, timeout.into_iter().chain(nap).min());
+        let own_nap = (!sure || e.rma.polls).then_some(nap);
+        e.host.sleep(&e.net.providers, timeout.into_iter().chain(own_nap).min(), nap);
     }
     e.net.hub.doorbell().set_asleep(false);
 }

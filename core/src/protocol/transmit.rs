@@ -220,7 +220,11 @@ impl Pump<'_> {
                 more
             } else {
                 let header = Header::new(Kind::Data, slot.transfer.other, 0);
-                let piece = piece_of(slot.transfer.total);
+                let piece = if self.link.lane.is_some() {
+                    piece_of(slot.transfer.total)
+                } else {
+                    usize::MAX
+                };
                 let more = self.data(index, header, piece)?;
                 if !more {
                     self.all_sent(index);
@@ -258,7 +262,7 @@ impl Pump<'_> {
     }
 }
 
-/// Small pieces let the receiver copy one while the sender copies the next; large ones cost less.
+/// In a lane, small pieces let the receiver copy one while the sender copies the next; large ones cost less.
 fn piece_of(total: usize) -> usize {
     (total / 8).clamp(4 << 10, 32 << 10).next_power_of_two()
 }

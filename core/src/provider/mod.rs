@@ -350,13 +350,24 @@ pub unsafe trait Provider: Send {
         None
     }
 
-    /// Names the descriptors to sleep on, and returns the longest sleep if they could miss news.
-    fn sleep_on<'a>(&'a self, _watch: &mut dyn FnMut(BorrowedFd<'a>)) -> Option<Duration> {
-        Some(NAP)
+    /// Names the descriptors to sleep on, and tells how far they can be relied on.
+    fn sleep_on<'a>(&'a self, _watch: &mut dyn FnMut(BorrowedFd<'a>)) -> Sleep {
+        Sleep::Lightly
     }
 }
 
-/// The longest sleep when a wake-up might be missed.
+/// How an endpoint can sleep on a provider, from the least restful way to the most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Sleep {
+    /// There is news already.
+    No,
+    /// News may not end the sleep.
+    Lightly,
+    /// News will.
+    Soundly,
+}
+
+/// The longest light sleep.
 pub const NAP: Duration = Duration::from_millis(1);
 
 /// The error of a provider that cannot be opened.

@@ -2,8 +2,6 @@
 
 use std::mem::offset_of;
 
-use matchwire_verbs::sys::*;
-
 fn assert_in_c(expression: &str, value: usize) {
     println!("_Static_assert({expression} == {value}, \"{expression}\");");
 }
@@ -13,13 +11,58 @@ macro_rules! structures {
     ($($name:ident { $($($field:ident).+)* })*) => {$(
         assert_in_c(concat!("sizeof(struct ", stringify!($name), ")"), size_of::<$name>());
         $(let field = stringify!($($field).+);
-        let expression = format!("offsetof(struct {}, {})", stringify!($name), field.replace("__bindgen_anon_1.", ""));
+        let expression = format!("offsetof(struct {}, {})", stringify!($name), field.replace("__bindgen_anon_1.", "").replace("type_", "type"));
         assert_in_c(&expression, offset_of!($name, $($field).+));)*
     )*};
 }
 
 fn main() {
-    println!("#include <stddef.h>\n#include <rdma/rdma_cma.h>");
+    for header in ["stddef", "rdma/rdma_cma", "rdma/fi_atomic", "rdma/fi_cm", "rdma/fi_rma"] {
+        println!("#include <{header}.h>");
+    }
+    verbs();
+    fabric();
+}
+
+fn fabric() {
+    use matchwire_fabric::sys::*;
+    structures! {
+        fi_info { next caps mode addr_format src_addrlen src_addr tx_attr rx_attr ep_attr domain_attr fabric_attr }
+        fi_tx_attr { op_flags msg_order inject_size iov_limit }
+        fi_rx_attr { size }
+        fi_ep_attr { type_ protocol max_msg_size }
+        fi_domain_attr { name threading data_progress resource_mgmt av_type mr_mode mr_key_size cq_data_size }
+        fi_fabric_attr { prov_name }
+        fi_av_attr { type_ }
+        fi_cq_attr { size format wait_obj }
+        fi_cq_data_entry { op_context flags len data }
+        fi_cq_err_entry { op_context err }
+        fi_msg_rma { msg_iov desc iov_count addr rma_iov rma_iov_count context data }
+        fi_rma_iov { addr len key }
+        fi_atomic_attr { count }
+        fi_context2 {}
+        fid { ops }
+        fid_fabric { ops }
+        fid_domain { ops mr }
+        fid_ep { cm msg rma atomic }
+        fid_mr { mem_desc key }
+        fid_av { ops }
+        fid_cq { ops }
+        fi_ops { close bind control }
+        fi_ops_fabric { domain trywait }
+        fi_ops_domain { av_open cq_open endpoint query_atomic }
+        fi_ops_mr { reg }
+        fi_ops_av { insert remove }
+        fi_ops_cq { read readerr }
+        fi_ops_cm { getname }
+        fi_ops_msg { recv send inject }
+        fi_ops_rma { readmsg writemsg }
+        fi_ops_atomic { readwrite compwrite }
+    }
+}
+
+fn verbs() {
+    use matchwire_verbs::sys::*;
     structures! {
         ibv_context { device ops.poll_cq ops.req_notify_cq ops.post_srq_recv ops.post_send ops.post_recv async_fd }
         ibv_device_attr { max_qp_wr max_sge max_sge_rd max_cqe max_qp_rd_atom max_qp_init_rd_atom atomic_cap max_srq max_srq_wr }
