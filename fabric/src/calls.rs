@@ -7,6 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use hashbrown::HashSet;
 use matchwire_core::{
     Error,
     provider::{
@@ -51,6 +52,8 @@ enum Stage {
 pub(crate) struct Calls {
     lines: Lines<Line>,
     closing: Vec<LinkId>,
+    /// The peers that may not yet have heard that this endpoint is closing.
+    awaited: HashSet<LinkId>,
     strangers: usize,
     pub(crate) epoll: OwnedFd,
     _mark: ParentOnly,
@@ -76,10 +79,11 @@ impl Calls {
             (epoll::create(epoll::CreateFlags::CLOEXEC)?, ParentOnly::new(listener.as_fd()));
         listener.set_nonblocking(true)?;
         rustix::net::listen(&listener, i32::MAX)?;
-        let (lines, closing, strangers, is_listening) = Default::default();
+        let (lines, closing, awaited, strangers, is_listening) = Default::default();
         let mut calls = Self {
             lines,
             closing,
+            awaited,
             strangers,
             epoll,
             _mark,
@@ -135,6 +139,7 @@ impl Calls {
     }
 
     fn hang_up(&mut self, id: LinkId) {
+        self.awaited.remove(&id);
         self.lines[id].socket.take().map(|socket| epoll::delete(&self.epoll, socket));
     }
 
@@ -215,7 +220,8 @@ impl Calls {
             (&self.admission, &self.lines[id], traffic.seals.place(id));
         let greeting = Greeting {
             job: me.job,
-            rank: me.rank.into(),
+            rank: me.rank,
+            process: std::process::id(),
             credit,
             ticket: line.ticket,
             seal: [seal.key, seal.at],
@@ -245,6 +251,11 @@ impl Calls {
                     "libfabric has different protocols on the two sides; one is {}",
                     traffic.port.choice.provider
                 )
+            }
+            // Each would use the other's mapping, even after that had been closed.
+            _ if traffic.port.choice.provider == "shm" && theirs.process == std::process::id() => {
+                "libfabric's shm cannot join two endpoints of one process; use the provider shm"
+                    .to_owned()
             }
             _ if (theirs.frame as usize) < MIN_FRAME || theirs.name[NAME - 1] != 0 => {
                 "a greeting was malformed".to_owned()
@@ -323,7 +334,7 @@ impl Calls {
             (Packet::Pong, Stage::Open(pongs, is_pinging)) => {
                 (*pongs, *is_pinging) = (*pongs + 1, false)
             }
-            (Packet::Pong, Stage::Closing(_)) => {}
+            (Packet::Pong, Stage::Closing(_)) => _ = self.awaited.remove(&id),
             (Packet::Farewell(frames), Stage::Open(..) | Stage::Closing(_)) => {
                 traffic
                     .link(id)
@@ -382,6 +393,29 @@ impl Calls {
                 false => self.closing.push(id),
             }
         }
+    }
+
+    pub(crate) fn has_closing(&self) -> bool {
+        !self.closing.is_empty()
+    }
+
+    /// Ends every line, and asks each peer to show that it has heard.
+    pub(crate) fn take_leave(&mut self, traffic: &mut Traffic) {
+        self.listen(false);
+        for id in self.lines.select(|line| matches!(line.stage, Stage::Open(..))) {
+            traffic.close(id);
+            self.close(id);
+        }
+        for id in self.lines.select(|line| !matches!(line.stage, Stage::Closing(_))) {
+            self.lines.get(id).is_some().then(|| self.remove(id));
+        }
+        self.tidy(traffic);
+        self.awaited.extend(self.lines.select(|line| line.socket.is_some()));
+        self.awaited.iter().for_each(|&id| self.send(id, &Packet::Ping));
+    }
+
+    pub(crate) fn has_left(&self) -> bool {
+        self.awaited.is_empty()
     }
 
     /// What is done once a second. A link is lost if it stays stuck while its peer's process runs.

@@ -18,7 +18,7 @@ use crate::{
     sys::{self, library, text, unavailable},
 };
 
-/// The providers that are known, best first. Any other comes where `fabric` does, and has that name.
+/// The providers that are known, best first. Any other comes last, and has the last name.
 const RANKING: [&str; 12] = [
     "fabric:cxi",
     "fabric:efa",
@@ -26,13 +26,15 @@ const RANKING: [&str; 12] = [
     "fabric:psm3",
     "fabric:psm2",
     "fabric:verbs",
-    "fabric",
     "fabric:net",
     "fabric:tcp",
     "fabric:udp",
     "fabric:sockets",
     "fabric:shm",
+    "fabric",
 ];
+/// How many of them, from the first, have a device.
+const WITH_DEVICES: usize = 6;
 
 /// What is asked for in turn. Each provider counts with the first that it has.
 const CAPABILITIES: [u32; 3] =
@@ -81,7 +83,7 @@ impl Choice {
     fn place(&self) -> usize {
         let known =
             RANKING.iter().position(|name| name.strip_prefix("fabric:") == Some(self.core()));
-        known.or(RANKING.iter().position(|&name| name == "fabric")).unwrap_or_default()
+        known.unwrap_or(RANKING.len() - 1)
     }
 
     /// What users and addresses call it.
@@ -93,11 +95,11 @@ impl Choice {
         let is_device = |name: &String| {
             self.domain.split(['-', '/']).next() == Some(name) || self.domain == *name
         };
-        // A device is no concern of the providers that work on sockets or shared memory.
-        let has_device =
-            self.place() <= RANKING.iter().position(|&name| name == "fabric").unwrap_or_default();
         options.provider.as_ref().is_none_or(|name| name == self.core() || *name == self.provider)
-            && options.device.as_ref().is_none_or(|name| !has_device || is_device(name))
+            && options
+                .device
+                .as_ref()
+                .is_none_or(|name| self.place() >= WITH_DEVICES || is_device(name))
             && self.ip.zip(allowed).is_none_or(|(ip, allowed)| allowed.contains(&ip))
     }
 
@@ -110,7 +112,12 @@ impl Choice {
         let is_link_local = matches!(self.ip, Some(IpAddr::V6(ip)) if ip.is_unicast_link_local());
         (
             (layer.is_none(), self.place(), layer),
-            (is_link_local, is_misplaced, self.ip.is_some_and(|ip| ip.is_ipv6())),
+            (
+                self.ip.is_none(),
+                is_link_local,
+                is_misplaced,
+                self.ip.is_some_and(|ip| ip.is_ipv6()),
+            ),
             Reverse(self.capabilities),
         )
     }

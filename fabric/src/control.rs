@@ -20,6 +20,8 @@ use crate::{calls::Calls, traffic::Traffic};
 const TICK: Duration = Duration::from_secs(1);
 /// The thread stands in once the application has not polled for this long.
 const ABSENCE: Duration = Duration::from_millis(5);
+/// The longest that closing waits for peers' control threads, which a stopped process does not run.
+const LEAVING: Duration = Duration::from_millis(250);
 /// The most sockets served, and the most reads of the queue, while the lock is held.
 const BATCH: usize = 64;
 
@@ -96,11 +98,7 @@ impl Control {
             let _served = has_calls && (0..BATCH).all(|_| calls.serve(traffic));
             let has_moved = self.work(state);
             if !goes_on {
-                // A peer takes the end of a socket for the end of this side's writes.
-                if !state.traffic.shut() {
-                    std::mem::forget(shared.clone());
-                }
-                return;
+                return self.leave(&mut state.traffic);
             }
             if !self.calls.is_idle() || state.traffic.ready.len() > news {
                 shared.is_used.store(true, Ordering::Release);
@@ -112,6 +110,24 @@ impl Control {
         }
     }
 
+    /// Closes the endpoint once its peers have stopped sending, since libfabric's `rxm` can crash over
+    /// a message that comes meanwhile. The sockets end after that, as it stands for the end of writes.
+    fn leave(mut self, traffic: &mut Traffic) {
+        self.calls.take_leave(traffic);
+        let start = Instant::now();
+        while !self.calls.has_left() && start.elapsed() < LEAVING {
+            let mut files = [PollFd::new(&self.calls.epoll, PollFlags::IN)];
+            let _ = poll(&mut files, Timespec::try_from(NAP).ok().as_ref());
+            let _served = (0..BATCH).all(|_| self.calls.serve(traffic));
+            let _read = (0..BATCH).all(|_| traffic.progress());
+            self.calls.tidy(traffic);
+        }
+        let _read = (0..BATCH * BATCH).all(|_| traffic.progress());
+        if !traffic.shut() {
+            std::mem::forget(self.shared.clone());
+        }
+    }
+
     /// Returns whether any operation completed.
     fn work(&mut self, state: &mut State) -> bool {
         let traffic = &mut state.traffic;
@@ -120,7 +136,7 @@ impl Control {
             self.calls.tick(traffic);
             traffic.arenas.sweep();
         }
-        let drives = state.is_standing_in || !traffic.ending.is_empty();
+        let drives = state.is_standing_in || !traffic.ending.is_empty() || self.calls.has_closing();
         let reads = (0..BATCH).take_while(|_| drives && traffic.progress()).count();
         traffic.conclude().into_iter().for_each(|link| self.calls.close(link));
         self.calls.tidy(traffic);

@@ -83,6 +83,7 @@ impl Traffic {
             posted: 0,
             transfers: Default::default(),
             has_failed: false,
+            was_refused: false,
             takes_marks: self.port.can.has_completion_data,
             settles: None,
             has_moved: true,
@@ -216,8 +217,9 @@ impl Traffic {
     /// something since the last call without any of it coming.
     pub(crate) fn is_stuck(&mut self, id: LinkId) -> bool {
         let Some(link) = self.link(id).filter(|link| link.is_live()) else { return false };
-        let awaits =
-            !link.flow.confirm(link.flow.sent) || !link.is_open() || !link.transfers.is_empty();
+        let awaits = !link.flow.confirm(link.flow.sent)
+            || !link.is_open()
+            || !link.transfers.is_empty() | std::mem::take(&mut link.was_refused);
         let is_stuck = !std::mem::take(&mut link.has_moved) && awaits;
         self.push(id);
         is_stuck

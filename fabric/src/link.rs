@@ -54,6 +54,8 @@ pub(crate) struct Link {
     pub(crate) transfers: VecDeque<Transfer>,
     /// Whether one has failed, after which none counts as having succeeded.
     pub(crate) has_failed: bool,
+    /// Whether the provider has refused one since the last tick.
+    pub(crate) was_refused: bool,
     pub(crate) takes_marks: bool,
     /// The frames that must have arrived before the next transfer starts.
     pub(crate) settles: Option<u16>,

@@ -23,7 +23,8 @@ pub(crate) type Challenge = [u8; 16];
 #[repr(C)]
 pub(crate) struct Greeting {
     pub(crate) job: u64,
-    pub(crate) rank: u64,
+    pub(crate) rank: u32,
+    pub(crate) process: u32,
     pub(crate) credit: u64,
     pub(crate) ticket: u64,
     pub(crate) seal: [u64; 2],
@@ -41,7 +42,7 @@ pub(crate) struct Greeting {
 
 impl Greeting {
     pub(crate) fn from(&self) -> EndpointId {
-        EndpointId { job: self.job, rank: self.rank as u32 }
+        EndpointId { job: self.job, rank: self.rank }
     }
 
     fn statement(&self, to: EndpointId, challenge: &Challenge) -> Vec<u8> {

@@ -93,7 +93,7 @@ impl Traffic {
             self.port.access(to, (work, mark), &pieces[..count], self.pool[request].context())
         } {
             self.pool.give_back(request);
-            self.is_congested = true;
+            (self.is_congested, self.link(id)?.was_refused) = (true, true);
             if let Refusal::Failed(number) = refusal {
                 self.fail(id, number);
             }

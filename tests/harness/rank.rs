@@ -33,9 +33,13 @@ impl Rank {
         Self { ep, world, rank, other, builder, stage, seed }
     }
 
-    /// Another endpoint with the job's settings, which is no part of the job.
+    /// Another endpoint with the job's settings, which is no part of the job. Two of these cannot
+    /// meet over libfabric's `shm`, so they get its `tcp`.
     pub fn open(&self, secret: &str) -> Endpoint {
-        self.builder.clone().secret(secret).open().unwrap()
+        let tcp = (super::devices::fabric() == "fabric:shm").then_some("fabric:tcp");
+        let builder =
+            tcp.into_iter().fold(self.builder.clone(), |builder, tcp| builder.set("provider", tcp));
+        builder.secret(secret).open().unwrap()
     }
 
     /// When it returns, every message posted before it has arrived.

@@ -251,3 +251,13 @@ fn the_choice_of_a_fabric_follows_the_settings_or_says_why_not() {
         );
     }
 }
+
+#[test]
+fn one_process_is_not_joined_to_itself_by_the_shm_of_libfabric() {
+    if devices::has_fabric("one_process_is_not_joined_to_itself_by_the_shm_of_libfabric") {
+        let [mut a, b] = [(); 2]
+            .map(|()| Builder::new().set("provider", "fabric:shm").secret("s").open().unwrap());
+        let peer = a.connect(&b.address());
+        assert!(a.send(peer, 1, &NOTHING).unwrap_err().to_string().contains("of one process"));
+    }
+}

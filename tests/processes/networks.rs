@@ -217,7 +217,7 @@ fn whichever_system_call_fails_both_sides_hear_and_nothing_leaks(mut r: Rank) {
     r.ep.send(r.world.peer(0), 1, &[failures]).unwrap();
     if r.rank == 0 {
         let all = (0..r.world.size()).map(|_| r.ep.recv_vec::<usize>(Match::tag(1)).unwrap().0[0]);
-        assert!(all.sum::<usize>() > 0 || devices::fabric() == "fabric:shm");
+        assert!(all.sum::<usize>() > 0);
     }
     r.barrier();
 }

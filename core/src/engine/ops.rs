@@ -5,7 +5,7 @@ use std::ops::{Index, IndexMut};
 use super::counters::{Counter, Counters};
 use crate::{
     Envelope, Error, ErrorKind, Level, Peer, Result,
-    memory::{Cursor, Held, Owned, Shape, Span},
+    memory::{Bytes, Cursor, Held, Owned, Shape, Span},
     provider::Region,
 };
 
@@ -143,6 +143,17 @@ pub(crate) struct Transfer {
 }
 
 impl Slot {
+    /// Erases what a receive has copied, which may hold what the sender wrote after it took its
+    /// buffer back.
+    pub(crate) fn wipe(&mut self) {
+        let (mut cursor, copied) = (Cursor::default(), self.transfer.cursor.done);
+        while cursor.done < copied {
+            let zeros = &[0; 4096][..(copied - cursor.done).min(4096)];
+            // SAFETY: the zeros are readable, and a receive's span is a sink.
+            unsafe { self.span.write(&mut cursor, Bytes::of(zeros)) };
+        }
+    }
+
     /// Withholds, for good, a sink that a lost peer or its provider may still be writing to.
     pub(crate) fn quarantine(&mut self) {
         let buf = match (self.span.shape, &mut self.held) {

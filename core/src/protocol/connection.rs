@@ -163,6 +163,8 @@ fn fail_operations(e: &mut Engine, has_stopped: bool) {
             slot.quarantine();
             let text = format_args!("{error}; the buffer is withheld, as it may still be written");
             error = Error::new(ErrorKind::PeerLost, text).with_peer(slot.envelope.peer);
+        } else if slot.state == State::Reading {
+            slot.wipe();
         }
         match slot.state {
             State::Posted | State::Packing => cancel::unpost(e, index, error),

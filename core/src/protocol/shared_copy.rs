@@ -7,7 +7,7 @@ use super::{Fault, Header, arrival::Frame, frame::Kind, rendezvous, transmit};
 use crate::{
     engine::{Engine, Link, Net, Slot, State},
     lane::Lane,
-    memory::{Bytes, Cursor, copy},
+    memory::{Bytes, copy},
     provider::Mapped,
 };
 
@@ -44,22 +44,12 @@ pub(super) unsafe fn copy_in(e: &mut Engine, index: u32, source: Bytes) {
         unsafe { slot.span.write(&mut slot.transfer.cursor, second) };
     }
     if link.lane.as_ref().is_some_and(Lane::is_peer_gone) {
-        wipe(slot);
+        slot.wipe();
+        // No `Helped` can now complete it.
+        slot.transfer.cancelling = true;
     } else if slot.state != State::Helped {
         rendezvous::landed(e, index);
     }
-}
-
-/// Erases a copy that may hold what the sender wrote after it took its buffer back.
-fn wipe(slot: &mut Slot) {
-    let (mut cursor, copied) = (Cursor::default(), slot.transfer.cursor.done);
-    while cursor.done < copied {
-        let zeros = &[0; 4096][..(copied - cursor.done).min(4096)];
-        // SAFETY: the zeros are readable, and a receive's span is a sink.
-        unsafe { slot.span.write(&mut cursor, Bytes::of(zeros)) };
-    }
-    // No `Helped` can now complete it.
-    slot.transfer.cancelling = true;
 }
 
 fn invite(net: &mut Net, link: &mut Link, slot: &Slot) -> Option<()> {
