@@ -10,7 +10,9 @@ use matchwire_fabric::Fabric;
 use matchwire_shm::Shm;
 use matchwire_verbs::Verbs;
 
-use crate::{Endpoint, Error, ErrorKind, Group, Result, host::System, pmi::Pmi, settings::Values};
+use crate::{
+    Endpoint, Error, ErrorKind, Group, Result, host::System, launcher::Pmi, settings::Values,
+};
 
 struct Candidate {
     name: &'static str,
@@ -170,7 +172,9 @@ impl Builder {
                 _ => providers.push(open(admission.clone(), &values)?),
             }
         }
-        let (config, host) = (values.config, Box::new(System::default()));
+        let host = Box::new(System::new(&values)?);
+        let node = matchwire_shm::node_id(values.node.as_deref().unwrap_or_default());
+        let config = Config { node, ..values.config };
         Endpoint::open(Setup { config, admission, size, directory, providers, unavailable, host })
     }
 }

@@ -14,6 +14,12 @@ pub(crate) struct System {
     descriptors: Vec<PollFd<'static>>,
 }
 
+impl System {
+    pub(crate) fn new(_: &crate::settings::Values) -> crate::Result<Self> {
+        Ok(Self::default())
+    }
+}
+
 /// An empty vector in the same allocation.
 fn recycle<'b>(mut descriptors: Vec<PollFd<'_>>) -> Vec<PollFd<'b>> {
     descriptors.clear();

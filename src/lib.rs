@@ -20,12 +20,13 @@
 
 mod builder;
 mod host;
+mod launcher;
 #[cfg(doctest)]
 mod misuse;
-mod pmi;
 mod settings;
 
 pub use builder::Builder;
+pub use launcher::*;
 pub use matchwire_core::{
     Address, Atomics, Buf, Buffer, Cells, Channel, Claim, Completion, Complex32, Complex64, Count,
     Counter, Deadline, Endpoint, Envelope, Error, ErrorKind, Flush, Fresh, Gather, Group, Key,
@@ -39,11 +40,6 @@ pub use settings::{SETTINGS, Setting, parse_size};
 /// come from the environment; [`Builder`] can override them.
 pub fn init() -> Result<(Endpoint, Group)> {
     Builder::new().init()
-}
-
-/// Whether a launcher started this process, so that [`init`] would join its job.
-pub fn is_launched() -> bool {
-    pmi::is_offered()
 }
 
 #[cfg(doctest)]

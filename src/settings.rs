@@ -1,6 +1,6 @@
 //! The one table of settings, and how their values are read.
 
-use std::{ffi::OsString, fmt, num::NonZeroU8, str::FromStr, time::Duration};
+use std::{ffi::OsString, fmt, num::NonZeroU8, ops::RangeInclusive, str::FromStr, time::Duration};
 
 use matchwire_core::setup::{Config, WaitMode};
 
@@ -15,6 +15,7 @@ pub(crate) struct Values {
     /// `None` leaves the choice to the library.
     pub(crate) provider: Option<String>,
     pub(crate) node: Option<String>,
+    pub(crate) held_ranks: Vec<RangeInclusive<u32>>,
     pub(crate) verbs: matchwire_verbs::Options,
     pub(crate) fabric: matchwire_fabric::Options,
 }
@@ -116,6 +117,13 @@ pub const SETTINGS: &[Setting] = &[
         accepts: "auto, or any name",
         meaning: "The node that this rank plays. Ranks on one machine with different names do not share memory.",
         apply: |values, text| or_auto(text).map(|name| values.node = name),
+    },
+    Setting {
+        name: "hold",
+        default: "none",
+        accepts: "none, all, or ranks, such as 0, 3, 8-11",
+        meaning: "The ranks that stop in `init` until a debugger has attached, or they are sent SIGCONT.",
+        apply: |values, text| ranks(text).map(|ranks| values.held_ranks = ranks),
     },
     Setting {
         name: "device",
@@ -221,6 +229,19 @@ fn or_auto<T: FromStr>(text: &str) -> Option<Option<T>> {
         Some(None)
     } else {
         text.parse().ok().filter(|_| !text.is_empty()).map(Some)
+    }
+}
+
+fn ranks(text: &str) -> Option<Vec<RangeInclusive<u32>>> {
+    let range = |text: &str| {
+        let (first, last) = text.split_once('-').unwrap_or((text, text));
+        Some(first.trim().parse().ok()?..=last.trim().parse().ok()?)
+            .filter(|range| !range.is_empty())
+    };
+    match &*text.to_lowercase() {
+        "none" => Some(Vec::new()),
+        "all" => Some(vec![0..=u32::MAX]),
+        list => list.split(',').map(range).collect(),
     }
 }
 

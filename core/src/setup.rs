@@ -33,6 +33,8 @@ pub struct Config {
     pub linger: Duration,
     pub emulate_one_sided: bool,
     pub max_pending: usize,
+    /// The same for the endpoints that can share memory.
+    pub node: u64,
 }
 
 /// Time and the scheduler, which a simulation replaces.

@@ -27,6 +27,7 @@ use matchwire_core::{
     },
 };
 use socket::Name;
+pub use socket::node_id;
 
 /// The most arenas of one peer that are mapped or asked for. Others are sent in frames.
 const MAX_ARENAS: usize = 4096;

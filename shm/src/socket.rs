@@ -32,15 +32,22 @@ pub(crate) struct Name {
     socket: [u8; 16],
 }
 
+fn machine(node: &str) -> [u8; 16] {
+    let (mut hasher, mut machine) = (blake3::Hasher::new(), [0; _]);
+    hasher.update(&std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default());
+    let network = rustix::fs::stat("/proc/self/ns/net").map_or(0, |namespace| namespace.st_ino);
+    hasher.update(&network.to_le_bytes()).update(node.as_bytes()).finalize_xof().fill(&mut machine);
+    machine
+}
+
+/// A number that is the same for the endpoints which can share memory, given the `node` of one.
+pub fn node_id(node: &str) -> u64 {
+    u128::from_le_bytes(machine(node)) as u64
+}
+
 impl Name {
     pub(crate) fn new(node: &str) -> matchwire_core::Result<Self> {
-        let mut machine = blake3::Hasher::new();
-        machine.update(&std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default());
-        let network = rustix::fs::stat("/proc/self/ns/net").map_or(0, |namespace| namespace.st_ino);
-        machine.update(&network.to_le_bytes()).update(node.as_bytes());
-        let mut name = Self { machine: [0; _], socket: random()? };
-        machine.finalize_xof().fill(&mut name.machine);
-        Ok(name)
+        Ok(Self { machine: machine(node), socket: random()? })
     }
 
     pub(crate) fn is_neighbour(&self, other: &Self) -> bool {

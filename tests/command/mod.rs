@@ -1,6 +1,7 @@
 //! The `matchwire` command, as a user runs it.
 
 mod bench;
+mod launchers;
 mod run;
 
 use crate::harness::processes::{Ended, Running, matchwire};

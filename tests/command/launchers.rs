@@ -1,0 +1,1 @@
+//! Jobs under other launchers than our own.
