@@ -1,4 +1,4 @@
-//! The real clock and scheduler.
+//! The real clock, scheduler and tuning file.
 
 use std::time::{Duration, Instant};
 
@@ -8,15 +8,18 @@ use matchwire_core::{
 };
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-#[derive(Default)]
+use crate::{Result, settings::Values, tuning::Tuning};
+
 pub(crate) struct System {
     /// Always empty between sleeps, and kept for its memory.
     descriptors: Vec<PollFd<'static>>,
+    tuning: Option<Tuning>,
 }
 
 impl System {
-    pub(crate) fn new(_: &crate::settings::Values) -> crate::Result<Self> {
-        Ok(Self::default())
+    pub(crate) fn new(values: &Values) -> Result<Self> {
+        let tuning = values.config.collectives.tunes.then(|| Tuning::open(&values.tuning_file));
+        Ok(Self { descriptors: Vec::new(), tuning: tuning.transpose()? })
     }
 }
 
@@ -29,6 +32,14 @@ fn recycle<'b>(mut descriptors: Vec<PollFd<'_>>) -> Vec<PollFd<'b>> {
 impl Host for System {
     fn now(&self) -> Instant {
         Instant::now()
+    }
+
+    fn recall(&self, class: &str) -> Option<&str> {
+        self.tuning.as_ref()?.recall(class)
+    }
+
+    fn remember(&mut self, class: &str, algorithm: &str) {
+        self.tuning.iter_mut().for_each(|tuning| tuning.remember(class, algorithm));
     }
 
     fn yield_now(&mut self) {

@@ -24,15 +24,18 @@ mod launcher;
 #[cfg(doctest)]
 mod misuse;
 mod settings;
+mod tuning;
 
 pub use builder::Builder;
 pub use launcher::*;
 pub use matchwire_core::{
     Address, Atomics, Buf, Buffer, Cells, Channel, Claim, Completion, Complex32, Complex64, Count,
-    Counter, Deadline, Endpoint, Envelope, Error, ErrorKind, Flush, Fresh, Gather, Group, Key,
-    Layout, Level, MAX_OPEN_SENDS, MAX_OPERATIONS, Match, Number, Op, OpId, OwnedBuffer, Peer,
-    Prepared, Reduce, Refused, Remote, Result, Rights, Scatter, Scope, Segment, SegmentRange,
-    Shaped, SharedBuf, Sharing, Sink, Source, Tag, Target, Ticket, Undelivered, Unit, Word, action,
+    Counter, Deadline, Elements, Endpoint, Envelope, Error, ErrorKind, Flush, Fresh, Gather, Group,
+    Key, Layout, Level, Lock, LockGuard, MAX_GROUPS, MAX_OPEN_SENDS, MAX_OPERATIONS, Match,
+    NewGroup, Number, Op, OpId, OwnedBuffer, Part, Peer, Prepared, Reduce, Reduction, Refused,
+    Remote, Result, Rights, Scatter, Schedule, Scope, Segment, SegmentRange, Shaped, SharedBuf,
+    Sharing, Sink, Source, Tag, Target, Ticket, Undelivered, Unit, Window, WithSource, Word,
+    action,
 };
 pub use settings::{SETTINGS, Setting, parse_size};
 

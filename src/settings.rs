@@ -1,8 +1,11 @@
 //! The one table of settings, and how their values are read.
 
-use std::{ffi::OsString, fmt, num::NonZeroU8, ops::RangeInclusive, str::FromStr, time::Duration};
+use std::{
+    ffi::OsString, fmt, num::NonZeroU8, ops::RangeInclusive, path::PathBuf, str::FromStr,
+    time::Duration,
+};
 
-use matchwire_core::setup::{Config, WaitMode};
+use matchwire_core::setup::{Config, Kind, WaitMode};
 
 use crate::{Error, ErrorKind, Result};
 
@@ -15,6 +18,7 @@ pub(crate) struct Values {
     /// `None` leaves the choice to the library.
     pub(crate) provider: Option<String>,
     pub(crate) node: Option<String>,
+    pub(crate) tuning_file: PathBuf,
     pub(crate) held_ranks: Vec<RangeInclusive<u32>>,
     pub(crate) verbs: matchwire_verbs::Options,
     pub(crate) fabric: matchwire_fabric::Options,
@@ -32,6 +36,18 @@ pub struct Setting {
 
 const SIZE: &str = "a size, such as 4096, 64k or 1.5 MiB";
 const TIME: &str = "a time with its unit, such as 500ms or 2s";
+
+macro_rules! algorithm_of {
+    ($kind:ident, $name:literal) => {
+        Setting {
+            name: concat!("coll_", $name),
+            default: "auto",
+            accepts: Kind::$kind.choices(),
+            meaning: concat!("The algorithm of `", $name, "`, wherever that applies."),
+            apply: |values, text| values.config.collectives.set(Kind::$kind, text),
+        }
+    };
+}
 
 /// Every setting. Each is given by [`Builder::set`](crate::Builder::set), or else by the variable
 /// `MATCHWIRE_` followed by its name in capitals.
@@ -206,6 +222,37 @@ pub const SETTINGS: &[Setting] = &[
         meaning: "Whether connections share a receive queue, where the device has one.",
         apply: |values, text| switch(text).map(|on| values.verbs.uses_srq = on),
     },
+    Setting {
+        name: "reproducible",
+        default: "no",
+        accepts: "yes or no",
+        meaning: "Whether reductions give the same bits in every run, wherever the ranks are. They are then not tuned.",
+        apply: |values, text| switch(text).map(|on| values.config.collectives.is_reproducible = on),
+    },
+    Setting {
+        name: "tune",
+        default: "no",
+        accepts: "yes or no",
+        meaning: "Whether a group's first collectives of each size try every algorithm, and keep the fastest.",
+        apply: |values, text| switch(text).map(|on| values.config.collectives.tunes = on),
+    },
+    Setting {
+        name: "tuning_file",
+        default: "matchwire.tuning",
+        accepts: "a path",
+        meaning: "Where tuning keeps its results for later runs.",
+        apply: |values, text| (!text.is_empty()).then(|| values.tuning_file = text.into()),
+    },
+    algorithm_of!(Barrier, "barrier"),
+    algorithm_of!(Broadcast, "broadcast"),
+    algorithm_of!(Reduce, "reduce"),
+    algorithm_of!(Allreduce, "allreduce"),
+    algorithm_of!(ReduceScatter, "reduce_scatter"),
+    algorithm_of!(Scan, "scan"),
+    algorithm_of!(Gather, "gather"),
+    algorithm_of!(Scatter, "scatter"),
+    algorithm_of!(Allgather, "allgather"),
+    algorithm_of!(Alltoall, "alltoall"),
 ];
 
 /// Reads a number of bytes as the settings do: `4096`, `64k`, `64 KB`, `1.5 MiB`. Every unit is a

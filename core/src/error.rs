@@ -32,7 +32,8 @@ pub enum ErrorKind {
     Forbidden,
     /// The key has been revoked.
     Revoked,
-    /// A peer was lost while it held the segment's lock, so some elements may be half updated.
+    /// A peer was lost while it held a segment's or a window's lock, so some elements may be half
+    /// updated; or a member failed or gave up a collective, so its group can run no more.
     Poisoned,
     /// What a triggered operation waited for failed, so it never started.
     NotTriggered,

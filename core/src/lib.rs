@@ -2,9 +2,11 @@
 //!
 //! A message goes from `endpoint` (the API) through `protocol` to a lane or a provider, and at the
 //! other end through `protocol` and `matching` into a buffer. `engine` holds the state they share.
-//! One-sided operations go through `rma` instead, which uses `reduce`.
+//! One-sided operations go through `rma` instead, which uses `reduce`. A `collective` of a `group` is
+//! made of messages.
 
 mod address;
+mod collective;
 mod endpoint;
 mod engine;
 mod error;
@@ -25,15 +27,16 @@ pub mod provider;
 pub mod setup;
 
 pub use address::Address;
+pub use collective::{Part, Reduction, Schedule};
 pub use endpoint::{
     Claim, Completion, Endpoint, Op, Prepared, Refused, Scope, Ticket, Undelivered, action,
 };
 pub use engine::{Count, Counter, Deadline, MAX_OPERATIONS, OpId, Unit};
 pub use error::{Error, ErrorKind, Result};
-pub use group::Group;
+pub use group::{Group, Lock, LockGuard, MAX_GROUPS, Window};
 pub use memory::{
-    Atomics, Buf, Buffer, Cells, Fresh, Gather, Layout, OwnedBuffer, Scatter, Segment,
-    SegmentRange, Shaped, SharedBuf, Sharing, Sink, Source,
+    Atomics, Buf, Buffer, Cells, Elements, Fresh, Gather, Layout, NewGroup, OwnedBuffer, Scatter,
+    Segment, SegmentRange, Shaped, SharedBuf, Sharing, Sink, Source, WithSource,
 };
 pub use message::{Channel, Envelope, Level, Match, Peer, Tag};
 pub use protocol::MAX_OPEN_SENDS;

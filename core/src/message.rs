@@ -13,6 +13,9 @@ impl Peer {
     /// edges of a grid.
     pub const NULL: Self = Self(u64::MAX);
 
+    /// The index of a rank that its group does not have.
+    pub(crate) const NO_RANK: u32 = u32::MAX;
+
     /// The stamp tells this endpoint's handles from those of another.
     #[inline]
     pub(crate) fn new(index: u32, stamp: u32) -> Self {

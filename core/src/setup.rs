@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+pub use crate::collective::choice::{Algorithm, Kind, Preferences};
 use crate::{
     Address, Result,
     provider::{Admission, Provider},
@@ -35,12 +36,21 @@ pub struct Config {
     pub max_pending: usize,
     /// The same for the endpoints that can share memory.
     pub node: u64,
+    pub collectives: Preferences,
 }
 
-/// Time and the scheduler, which a simulation replaces.
+/// Time, the scheduler and the tuning file, which a simulation replaces.
 pub trait Host: Send {
     /// The present.
     fn now(&self) -> Instant;
+
+    /// The algorithm that tuning has found to be the fastest for a class of collectives.
+    fn recall(&self, _class: &str) -> Option<&str> {
+        None
+    }
+
+    /// Keeps what tuning has found.
+    fn remember(&mut self, _class: &str, _algorithm: &str) {}
 
     /// Lets something else use the core.
     fn yield_now(&mut self);

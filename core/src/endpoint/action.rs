@@ -3,6 +3,10 @@
 use super::Claim;
 use crate::{
     Counter, Envelope, Error, Key, Level, Match, Result,
+    collective::{
+        call::{Call, Geometry},
+        run,
+    },
     engine::{Engine, Place},
     memory::{Lend, Span},
     protocol::{
@@ -86,6 +90,12 @@ pub(super) mod sealed {
         fn check<B: Lend>(&self, e: &mut Engine, buffer: &B) -> Result<Self::Checked>;
 
         fn start(self, e: &mut Engine, index: u32, checked: Self::Checked);
+
+        /// The same, for a caller that will now wait for it.
+        #[inline(always)]
+        fn start_awaited(self, e: &mut Engine, index: u32, checked: Self::Checked) {
+            self.start(e, index, checked);
+        }
 
         /// What it is to do later. Only a [`Triggered`](super::Triggered) action is asked.
         fn defer(self) -> Deferred {
@@ -286,5 +296,31 @@ impl sealed::Start for Revoke {
 
     fn start(self, e: &mut Engine, index: u32, keys: Keys) {
         grants::start_revoking(e, index, keys);
+    }
+}
+
+/// Is done by every member of a group.
+#[derive(Clone, Debug)]
+pub struct Collective(pub(super) Call);
+
+impl Action for Collective {}
+impl Single for Collective {}
+
+impl sealed::Start for Collective {
+    type Checked = Geometry;
+
+    #[inline(always)]
+    fn check<B: Lend>(&self, e: &mut Engine, buffer: &B) -> Result<Geometry> {
+        self.0.check(e, buffer.byte_len(), buffer.source())
+    }
+
+    #[inline(always)]
+    fn start(self, e: &mut Engine, index: u32, geometry: Geometry) {
+        run::start(e, index, self.0, geometry, false);
+    }
+
+    #[inline(always)]
+    fn start_awaited(self, e: &mut Engine, index: u32, geometry: Geometry) {
+        run::start(e, index, self.0, geometry, true);
     }
 }

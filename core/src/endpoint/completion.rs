@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytemuck::Pod;
 
 use crate::{
-    Buf, Envelope, OpId, Result, SegmentRange, SharedBuf,
+    Buf, Envelope, Group, OpId, Result, SegmentRange, SharedBuf,
     engine::{Ops, Owner},
     memory::Owned,
 };
@@ -78,6 +78,11 @@ impl Completion {
     /// Takes the buffer, if it is a [`SegmentRange`].
     pub fn take_range(&mut self) -> Option<SegmentRange> {
         self.buffer.take_range()
+    }
+
+    /// Takes the group that the operation made, if this rank is in one.
+    pub fn take_group(&mut self) -> Option<Group> {
+        self.buffer.take_group()
     }
 
     /// Takes the buffer, if it is a [`SharedBuf`].

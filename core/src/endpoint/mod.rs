@@ -3,6 +3,7 @@
 pub mod action;
 mod blocking;
 mod close;
+mod collectives;
 mod completion;
 mod counters;
 mod one_sided;
@@ -13,7 +14,7 @@ mod probe;
 mod scope;
 mod segments;
 
-use std::{fmt, mem::ManuallyDrop};
+use std::{fmt, io::Write, mem::ManuallyDrop, time::Duration};
 
 pub use close::Undelivered;
 pub use completion::Completion;
@@ -24,7 +25,7 @@ pub use scope::{Scope, Ticket};
 
 use crate::{
     Address, Buf, Error, Group, Peer, Result,
-    engine::{Engine, progress},
+    engine::{Engine, progress, wait},
     protocol::connection,
     setup::Setup,
 };
@@ -57,7 +58,10 @@ impl Endpoint {
         let address = endpoint.address();
         let e = endpoint.engine();
         e.directory.as_mut().map(|directory| directory.publish(&address)).transpose()?;
-        let group = Group::new(e.peers.me, e.peers.ranks);
+        if e.peers.me.index() == 0 {
+            let _ = std::io::stderr().write_all(e.config.collectives.listing().as_bytes());
+        }
+        let group = Group::new(e.groups.job(), e.orphans.clone());
         Ok((endpoint, group))
     }
 
@@ -133,6 +137,11 @@ impl Endpoint {
     /// are that many.
     pub fn alloc(&mut self, len: usize) -> Result<Buf> {
         Ok(Buf::new(self.engine.heap.allocate(len)?, len))
+    }
+
+    /// Makes progress for a while.
+    pub(crate) fn idle(&mut self, time: Duration) {
+        wait::until(self.engine(), time.into(), |_| false);
     }
 
     /// Moves whatever can move without waiting, and returns whether anything did.

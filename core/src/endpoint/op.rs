@@ -219,6 +219,7 @@ impl<A: Action, B: Buffer> Op<A, B> {
                 e.ops.finish(index);
             }
             (None, Some(trigger)) => trigger::defer(e, index, action.defer(), trigger),
+            (None, None) if caller == Caller::Blocking => action.start_awaited(e, index, checked),
             (None, None) => action.start(e, index, checked),
         }
         if counter.is_some() || trigger.is_some() {

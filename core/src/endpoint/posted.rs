@@ -106,7 +106,8 @@ impl Endpoint {
     /// A receive is cancelled if it has not matched, and leaves its buffer untouched. A send is
     /// cancelled if it has not completed and no receive or claim has taken it, which the receiving
     /// endpoint decides when it next makes progress. A one-sided operation is cancelled if none of it
-    /// has been done or sent, and a put that notifies also while only its notice is left.
+    /// has been done or sent, and a put that notifies also while only its notice is left. Cancelling a
+    /// collective that has not ended fails it, and its group, on every member.
     pub fn cancel(&mut self, id: OpId) {
         let e = self.engine();
         let is_posted = |slot: &Slot| slot.owner == Owner::Queue || slot.owner == Owner::Abandoned;

@@ -74,7 +74,7 @@ impl Endpoint {
     ) -> Result<Prepared<A, B::Returned>, Refused<Op<A, B>>> {
         let e = self.engine();
         let checked = match B::IS_FRESH {
-            true => Err(Error::invalid("a prepared receive needs a buffer of its own")),
+            true => Err(Error::invalid("a prepared operation needs a buffer of its own")),
             false => op.check(e).map(drop),
         };
         if let Err(error) = checked {

@@ -26,6 +26,8 @@ pub(crate) use peers::Peers;
 
 use crate::{
     Result,
+    collective::run::Runs,
+    group::Groups,
     matching::Posted,
     memory::Heap,
     protocol::trigger::Deferred,
@@ -43,6 +45,8 @@ pub struct Engine {
     pub(crate) net: Net,
     pub(crate) heap: Heap,
     pub(crate) rma: Rma,
+    pub(crate) groups: Groups,
+    pub(crate) runs: Runs,
     /// What each triggered operation that has not started will do.
     pub(crate) deferred: hashbrown::HashMap<OpId, Deferred>,
     pub(crate) orphans: Arc<Orphans>,
@@ -68,11 +72,14 @@ impl Engine {
         // Random, so that a handle from another endpoint is refused instead of being misread.
         let stamp = u32::from_le_bytes(random()?) >> 1;
         let waker = providers.iter().find_map(|provider| provider.waker());
+        let peers = Peers::new(admission.id, size, stamp);
         Ok(Self {
             ops: Ops::new(stamp.into()),
             posted: Posted::default(),
             inbox: Inbox::new(admission.budget),
-            peers: Peers::new(admission.id, size, stamp),
+            groups: Groups::new(peers.me, size),
+            runs: Runs::default(),
+            peers,
             net: Net::new(providers, unavailable),
             heap: Heap::default(),
             rma: Rma::default(),

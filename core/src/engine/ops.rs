@@ -1,10 +1,14 @@
 //! The table of operations that have been accepted and not yet collected.
 
-use std::ops::{Index, IndexMut};
+use std::{
+    collections::VecDeque,
+    ops::{Index, IndexMut},
+};
 
 use super::counters::{Counter, Counters};
 use crate::{
     Envelope, Error, ErrorKind, Level, Peer, Result,
+    collective::Fusion,
     memory::{Bytes, Cursor, Held, Owned, Shape, Span},
     provider::Region,
 };
@@ -68,6 +72,8 @@ pub(crate) enum State {
     Stalled,
     /// A revocation that waits for accesses under way.
     Revoking,
+    /// A collective, whose sends and receives have slots of their own.
+    Collective,
     /// A triggered operation that has not started.
     Waiting,
 }
@@ -92,6 +98,8 @@ pub(crate) enum Owner {
     Queue,
     /// The completion queue, as one message of the persistent receive in `Transfer::parent`.
     Event,
+    /// The run of a collective that the upper half of its token names.
+    Step,
     /// Nobody but perhaps a counter, so it is dropped when it ends.
     Abandoned,
 }
@@ -116,6 +124,8 @@ pub(crate) struct Slot {
     pub(crate) token: u64,
     pub(crate) counter: Option<Counter>,
     pub(crate) transfer: Transfer,
+    /// Stale unless it is a step.
+    pub(crate) fusion: Option<Fusion>,
 }
 
 /// The progress of an operation that takes more than one step. It is stale until that one sets it.
@@ -124,7 +134,7 @@ pub(crate) struct Transfer {
     pub(crate) cursor: Cursor,
     /// The bytes to move. For a persistent receive, the least room at which it stays posted.
     pub(crate) total: usize,
-    /// The id of the operation at the other end. For an access, its place among those that are running.
+    /// The id of the operation at the other end. For an access or a collective, its place among those that are running.
     pub(crate) other: u64,
     pub(crate) region: Region,
     /// Reads under way, or messages that are still landing in a persistent receive.
@@ -188,6 +198,8 @@ pub(crate) struct Ops {
     /// The uncollected operations of the scope that is open.
     pub(crate) scoped: Vec<u32>,
     pub(crate) counters: Counters,
+    /// The runs of collectives that can go on, each with its step that has ended, if that is why.
+    pub(crate) stirred_runs: VecDeque<(usize, Option<u32>)>,
 }
 
 impl Ops {
@@ -201,6 +213,7 @@ impl Ops {
             queue_bound: 0,
             endings: 0,
             scoped: Vec::new(),
+            stirred_runs: VecDeque::new(),
             counters: Counters::new(serial as u32),
         }
     }
@@ -245,6 +258,7 @@ impl Ops {
             error: None,
             held: None,
             transfer: Transfer::default(),
+            fusion: None,
         });
     }
 
@@ -272,6 +286,9 @@ impl Ops {
         }
         match slot.owner {
             Owner::Private => return,
+            Owner::Step => {
+                return self.stirred_runs.push_back(((slot.token >> 32) as usize, Some(index)));
+            }
             Owner::Abandoned => return self.discard(index),
             Owner::Queue | Owner::Event => {}
         }

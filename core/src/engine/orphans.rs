@@ -6,10 +6,11 @@ use std::sync::{
 };
 
 use super::OpId;
-use crate::{Error, Result, memory::Store};
+use crate::{Error, Result, group::GroupId, memory::Store};
 
 pub(crate) enum Orphan {
     Claim(u32),
+    Group(GroupId),
     Operation(OpId),
     Segment(Weak<Store>),
 }

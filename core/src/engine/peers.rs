@@ -71,6 +71,7 @@ impl Peers {
         let (rank, ranks) = (peer.index(), self.ranks);
         match peer {
             Peer::NULL => Ok(()),
+            _ if rank == Peer::NO_RANK => Err(Error::invalid("the group has no such rank")),
             _ if peer.stamp() == self.me.stamp() => Err(Error::invalid(format_args!(
                 "there is no rank {rank}: the job's ranks are 0 to {}",
                 ranks - 1

@@ -3,6 +3,7 @@
 use super::Engine;
 use crate::{
     Peer,
+    collective::run,
     lane::{self, NEWS},
     protocol::{arrival, cancel, connection, rendezvous, transmit, trigger},
     provider::{Event, Purpose},
@@ -35,13 +36,17 @@ pub(crate) fn advance(e: &mut Engine) -> bool {
     if !e.net.backlog.is_empty() {
         moved |= transmit::flush_backlog(e);
     }
-    moved | trigger::fire(e)
+    moved | run::resume(e) | trigger::fire(e)
 }
 
 /// Whether there may be work that neither the hot lanes nor the providers that are polled would show.
 #[inline(always)]
 pub(crate) fn has_chores(e: &Engine) -> bool {
-    e.net.hub.doorbell().is_rung() | e.orphans.any() | e.rma.polls | e.ops.counters.is_stirred()
+    e.net.hub.doorbell().is_rung()
+        | e.orphans.any()
+        | e.rma.polls
+        | e.ops.counters.is_stirred()
+        | !e.ops.stirred_runs.is_empty()
 }
 
 #[inline(always)]

@@ -10,7 +10,7 @@ use std::{
 
 use bytemuck::Pod;
 
-use super::{Block, Bytes};
+use super::{Block, Bytes, Shape};
 use crate::{Error, Result};
 
 /// Registered memory with one owner, from [`Endpoint::alloc`](crate::Endpoint::alloc). A large
@@ -72,10 +72,17 @@ impl Buf {
         SharedBuf(Arc::new(self))
     }
 
+    #[inline]
     pub(crate) fn bytes(&self) -> Bytes {
         Bytes { ptr: self.ptr.as_ptr(), len: self.len }
     }
 
+    #[inline]
+    pub(crate) fn shape(&self) -> Shape {
+        Shape::Registered(self.block_ptr())
+    }
+
+    #[inline]
     pub(super) fn block_ptr(&self) -> *const Block {
         self.block.as_ref().map_or(std::ptr::null(), Arc::as_ptr)
     }

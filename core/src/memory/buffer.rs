@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 
-use super::{AnyVec, Buf, Held, Owned, Shape, SharedBuf, Span};
+use super::{AnyVec, Buf, Bytes, Held, Owned, Shape, SharedBuf, Span};
 use crate::Result;
 
 /// Memory that an operation can use: a [`Source`], a [`Sink`] or both.
@@ -56,6 +56,12 @@ pub trait Lend: Sized {
         self.contiguous_len().unwrap_or(0)
     }
 
+    /// What a collective reads, if that is not the buffer itself.
+    #[inline(always)]
+    fn source(&self) -> Option<Bytes> {
+        None
+    }
+
     /// Refuses a buffer whose span would be invalid. It is called before the span is used.
     #[inline(always)]
     fn check(&self, _written: bool) -> Result<()> {
@@ -84,7 +90,7 @@ fn plain<T>(ptr: *const T, count: usize) -> Span {
 
 #[inline(always)]
 fn registered(buf: &Buf) -> Span {
-    Span { ptr: buf.ptr.as_ptr(), len: buf.len, shape: Shape::Registered(buf.block_ptr()) }
+    Span { ptr: buf.ptr.as_ptr(), len: buf.len, shape: buf.shape() }
 }
 
 /// Implements `Lend` for a reference, given how to get its span from the raw pointer to it.

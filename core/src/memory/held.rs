@@ -5,6 +5,7 @@ use std::{any::TypeId, marker::PhantomData, mem::ManuallyDrop};
 use bytemuck::Pod;
 
 use super::{Buf, Bytes, Layout, SegmentRange, SharedBuf};
+use crate::Group;
 
 /// An operation's buffer, if it gave one away, and the layout over it.
 #[derive(Debug, Default)]
@@ -28,6 +29,7 @@ pub(crate) enum Owned {
     Buf(Buf),
     Shared(SharedBuf),
     Range(SegmentRange),
+    Group(Group),
 }
 
 impl Owned {
@@ -67,6 +69,13 @@ impl Owned {
     pub(crate) fn take_range(&mut self) -> Option<SegmentRange> {
         match std::mem::take(self) {
             Self::Range(range) => Some(range),
+            other => self.put_back(other),
+        }
+    }
+
+    pub(crate) fn take_group(&mut self) -> Option<Group> {
+        match std::mem::take(self) {
+            Self::Group(group) => Some(group),
             other => self.put_back(other),
         }
     }

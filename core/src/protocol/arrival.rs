@@ -7,6 +7,7 @@ use super::{
 use crate::{
     Envelope, Peer,
     engine::Engine,
+    group::poison,
     memory::Bytes,
     rma::{grants, native, request, service},
 };
@@ -100,6 +101,7 @@ fn dispatch(e: &mut Engine, peer: Peer, header: Header, payload: Bytes) -> Resul
         Kind::Attach => grants::attached(e, peer, header.0[1]),
         Kind::Revoke => native::give_up(e, peer, header.0[1]),
         Kind::Revoked => grants::acknowledged(e, peer, header.0[1]),
+        Kind::Poison => poison::heard(e, peer, header.0),
         Kind::Cancel => cancel::requested(e, peer, header.0[1]),
         Kind::Credit | Kind::AskCredit | Kind::Recall | Kind::Return => eager::credit(e, frame)?,
     }

@@ -6,7 +6,9 @@
 use super::{Header, connection, frame::Kind, local, packed, receive, send, transmit, trigger};
 use crate::{
     Error, ErrorKind, Level, Peer,
+    collective::run,
     engine::{Engine, Orphan, Owner, Place, State, wait},
+    group::Groups,
     memory::Span,
     rma::{
         access,
@@ -29,6 +31,7 @@ pub(crate) fn request(e: &mut Engine, index: u32) {
             transmit::flush(e, peer);
         }
         State::Waiting => trigger::withdraw(e, id, Error::CANCELLED),
+        State::Collective => run::cancel(e, index),
         State::Revoking => e.ops.fail(index, Error::CANCELLED),
         State::Requesting | State::Stalled if slot.transfer.cursor.done == 0 => {
             access::fail(e, index, Error::CANCELLED);
@@ -105,7 +108,9 @@ pub(crate) fn force(e: &mut Engine, indices: &[u32]) {
 pub(crate) fn sever(e: &mut Engine, index: u32) {
     request(e, index);
     local::avoid_deadlock(e, index, true);
-    if e.ops[index].state == State::Stalled {
+    if e.ops[index].state == State::Collective {
+        run::sever(e, index);
+    } else if e.ops[index].state == State::Stalled {
         let text = "the accumulate was given up halfway, since the segment stayed locked";
         access::fail(e, index, Error::new(ErrorKind::TimedOut, text));
     } else if !matches!(e.ops[index].state, State::Finished | State::Free) {
@@ -129,6 +134,7 @@ fn adopt(e: &mut Engine, orphan: Orphan) {
     match orphan {
         // The weak reference keeps any other segment from having the same id.
         Orphan::Segment(store) => grants::revoke(e, Some(Keys::Of(store.as_ptr().addr()))),
+        Orphan::Group(id) => Groups::dropped(e, id),
         Orphan::Claim(_) if e.closing => {}
         Orphan::Claim(number) => {
             let index = e.ops.open(Owner::Abandoned, Span::EMPTY, None);

@@ -3,6 +3,7 @@
 use super::{cancel, connection, local, receive};
 use crate::{
     Deadline, Error, ErrorKind, OpId,
+    collective::run,
     engine::{Engine, Owner, Slot, State, progress, wait},
     rma::grants,
 };
@@ -36,6 +37,7 @@ pub(crate) fn close(e: &mut Engine, deadline: Deadline) -> Option<Error> {
     // The launcher must know that this rank has finished before any peer can act on its departure.
     e.directory = None;
     connection::disconnect_all(e, "this endpoint closed before the operation had ended");
+    run::resume(e);
     grants::abandon(e);
     report(e, &sends, flushed)
 }
@@ -44,7 +46,7 @@ fn stop_receiving(e: &mut Engine) {
     for id in e.ops.unfinished(|_| true) {
         let Some(index) = e.ops.find_unfinished(id) else { continue };
         match e.ops[index].state {
-            State::Posted | State::Packing => cancel::request(e, index),
+            State::Posted | State::Packing | State::Collective => cancel::request(e, index),
             State::Local => local::withdraw(e, index, local::unreceived()),
             _ => {}
         }

@@ -6,6 +6,7 @@ use super::{Fault, Window, arrival, cancel, receive, transmit};
 use crate::{
     Address, Error, ErrorKind, Peer, Result,
     engine::{Engine, State},
+    group::poison,
     lane::Lane,
     provider::{Connection, EndpointId},
     rma::{access, flush, grants},
@@ -67,6 +68,7 @@ pub(crate) fn established(e: &mut Engine, provider: usize, made: Connection) {
         link.hot = true;
         e.net.hot.push(peer);
     }
+    poison::tell_newcomer(e, peer);
     transmit::flush(e, peer);
 }
 

@@ -48,13 +48,15 @@ pub(crate) enum Kind {
     Revoke,
     /// Key. The sender's device has finished with its window.
     Revoked,
+    /// The first collective to fail, and the cause above the rank to blame. The channel names the group.
+    Poison,
 }
 
-const KINDS: [Kind; 20] = {
+const KINDS: [Kind; 21] = {
     use Kind::*;
     [
         Message, Opening, More, Announce, Pull, Data, Done, Help, Helped, Cancel, Cancelled,
-        Credit, AskCredit, Recall, Return, Request, Reply, Attach, Revoke, Revoked,
+        Credit, AskCredit, Recall, Return, Request, Reply, Attach, Revoke, Revoked, Poison,
     ]
 };
 

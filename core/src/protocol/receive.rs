@@ -72,7 +72,7 @@ pub(crate) fn take(e: &mut Engine, entry: u32, place: Place) {
 }
 
 /// Removes a message from the inbox.
-pub(super) fn withdraw(e: &mut Engine, place: Place) -> Message {
+pub(crate) fn withdraw(e: &mut Engine, place: Place) -> Message {
     let message = e.inbox.remove(place);
     if message.body.open_send().is_some()
         && let Some(link) = e.peers.link(message.envelope.peer)
@@ -90,7 +90,7 @@ pub(super) fn destroy(e: &mut Engine, message: Message) {
 }
 
 /// Frees a message on behalf of an endpoint that is closing, and tells a sender that waits on it.
-pub(super) fn refuse(e: &mut Engine, message: Message) {
+pub(crate) fn refuse(e: &mut Engine, message: Message) {
     if let Some(send) = message.body.open_send() {
         let refusal = Header::new(Kind::Cancelled, send, 0).flag(REFUSED, true);
         transmit::control(e, message.envelope.peer, refusal);

@@ -17,6 +17,18 @@ const PROGRESS_TICKS: u32 = 64;
 /// Sends a whole eager message without taking a slot, if nothing stands in its way.
 #[inline(always)]
 pub(crate) fn at_once(e: &mut Engine, envelope: &Envelope, span: &Span) -> bool {
+    into_ring(e, envelope, span)
+        || span.len <= e.config.eager_limit && in_one_frame(e, *envelope, *span)
+}
+
+/// The same, for a caller that is itself a part of progress.
+#[inline(always)]
+pub(crate) fn without_progress(e: &mut Engine, envelope: &Envelope, span: &Span) -> bool {
+    into_ring(e, envelope, span) || span.len <= e.config.eager_limit && if_clear(e, envelope, span)
+}
+
+#[inline(always)]
+fn into_ring(e: &mut Engine, envelope: &Envelope, span: &Span) -> bool {
     let len = span.len;
     if !e.net.hub.doorbell().is_rung()
         && span.is_contiguous()
@@ -32,7 +44,7 @@ pub(crate) fn at_once(e: &mut Engine, envelope: &Envelope, span: &Span) -> bool 
         link.allowance.spend(len);
         return true;
     }
-    len <= e.config.eager_limit && in_one_frame(e, *envelope, *span)
+    false
 }
 
 #[inline(never)]

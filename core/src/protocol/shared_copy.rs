@@ -5,7 +5,8 @@
 
 use super::{Fault, Header, arrival::Frame, frame::Kind, rendezvous, transmit};
 use crate::{
-    engine::{Engine, Link, Net, Slot, State},
+    collective::Fusion,
+    engine::{Engine, Link, Net, Owner, Slot, State},
     lane::Lane,
     memory::{Bytes, copy},
     provider::Mapped,
@@ -35,8 +36,17 @@ pub(super) unsafe fn copy_in(e: &mut Engine, index: u32, source: Bytes) {
     let shared = source.len >= WORTH_SHARING && invite(&mut e.net, link, slot).is_some();
     let first = if shared { middle(source.len) } else { source.len };
     let second = Bytes { ptr: source.ptr.wrapping_add(first), len: source.len - first };
-    // SAFETY: both halves are within `source`, and a receive's span is a sink.
-    unsafe { slot.span.write(&mut slot.transfer.cursor, Bytes { len: first, ..source }) };
+    // SAFETY: both halves are within `source`, and a receive's span is a sink. A step's run keeps its
+    // combiner, and a sum as long as that span.
+    unsafe {
+        match slot.fusion.take_if(|_| slot.owner == Owner::Step) {
+            // A step's sink is ordinary memory, so this is all of it.
+            Some(Fusion { combiner, into }) if first == slot.span.len => {
+                slot.error = (*combiner).apply(into, source).err()
+            }
+            _ => slot.span.write(&mut slot.transfer.cursor, Bytes { len: first, ..source }),
+        }
+    }
     if shared && link.lane.as_ref().is_some_and(|lane| !lane.withdraw(slot.id.0)) {
         slot.state = State::Helped;
     } else {

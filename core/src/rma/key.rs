@@ -187,6 +187,8 @@ pub struct Key {
 }
 
 impl Key {
+    pub(crate) const BYTES: usize = 1 + 8 * WORDS + CHECKSUM;
+
     /// The length of its range in bytes.
     pub fn len(&self) -> usize {
         self.terms.len
@@ -220,7 +222,7 @@ impl Key {
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let malformed =
             |why: fmt::Arguments<'_>| Error::invalid(format_args!("the key is malformed: {why}"));
-        const LEN: usize = 1 + 8 * WORDS + CHECKSUM;
+        const LEN: usize = Key::BYTES;
         if let Some(version) = bytes.first().filter(|&&version| version != VERSION) {
             return Err(malformed(format_args!(
                 "it has format version {version}, and this build reads {VERSION}"
