@@ -4,6 +4,7 @@ mod budget;
 mod buffers;
 mod cancel;
 mod closing;
+pub mod collective;
 mod forms;
 mod levels;
 mod loss;

@@ -83,13 +83,23 @@ pub struct Job {
     pub libraries: Option<&'static std::path::Path>,
     /// How many simulations to run.
     pub seeds: u64,
+    /// The node of each simulated rank.
+    pub node_of: fn(usize) -> u64,
 }
 
 impl Job {
     pub fn of(ranks: usize) -> Self {
         // An emulated machine can be slower than these settings' defaults allow for.
         let settings = vec![(None, "grace", "100s"), (None, "linger", "100s")];
-        Self { ranks, settings, victim: None, prelude: |_| {}, libraries: None, seeds: 24 }
+        Self {
+            ranks,
+            settings,
+            victim: None,
+            prelude: |_| {},
+            libraries: None,
+            seeds: 24,
+            node_of: |_| 0,
+        }
     }
 
     pub fn set(mut self, name: &'static str, value: &'static str) -> Self {
@@ -112,6 +122,10 @@ impl Job {
 
     pub fn seeds(self, seeds: u64) -> Self {
         Self { seeds, ..self }
+    }
+
+    pub fn on_nodes(self, node_of: fn(usize) -> u64) -> Self {
+        Self { node_of, ..self }
     }
 
     fn builder(&self, rank: usize) -> matchwire::Builder {

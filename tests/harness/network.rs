@@ -1,7 +1,7 @@
 //! An in-memory provider. Its seed chooses its limits, its delays and the order of its completions.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{BTreeMap, HashMap, VecDeque},
     ptr::NonNull,
     sync::{Arc, Weak},
     time::Duration,
@@ -14,6 +14,9 @@ use matchwire_core::provider::{
 };
 
 use super::simulation::Seat;
+
+/// The kinds of frame that a message starts with: `Message`, `Opening` and `Announce`.
+const FIRST_FRAMES: [u8; 3] = [0, 1, 3];
 
 /// What happens to the step with a given number. A step is a connection, a frame or a read.
 #[derive(Clone, Copy, Debug)]
@@ -58,7 +61,11 @@ pub struct Network {
     longest_delay: u64,
     /// Absent once a rank has closed or died.
     pub admissions: Vec<Option<Admission>>,
-    ends: Vec<Vec<End>>,
+    /// The ranks that may have news earlier than the scheduler thinks.
+    pub stirred: Vec<usize>,
+    /// How many messages each rank has sent.
+    pub messages: Vec<u64>,
+    ends: Vec<BTreeMap<usize, End>>,
     reads: Vec<Vec<Read>>,
     arenas: HashMap<u64, Weak<Arena>>,
 }
@@ -81,10 +88,21 @@ impl Network {
             steps: 0,
             fault: None,
             admissions: admissions.into_iter().map(Some).collect(),
-            ends: (0..ranks).map(|_| (0..ranks).map(|_| End::default()).collect()).collect(),
+            stirred: Vec::new(),
+            messages: vec![0; ranks],
+            ends: (0..ranks).map(|_| BTreeMap::new()).collect(),
             reads: (0..ranks).map(|_| Vec::new()).collect(),
             arenas: HashMap::new(),
         }
+    }
+
+    fn end(&mut self, rank: usize, peer: usize) -> &mut End {
+        self.ends[rank].entry(peer).or_default()
+    }
+
+    /// How many peers a rank has been connected with.
+    pub fn connections(&self, rank: usize) -> usize {
+        self.ends[rank].values().filter(|end| end.has_connected).count()
     }
 
     fn later(&mut self) -> Duration {
@@ -92,7 +110,8 @@ impl Network {
     }
 
     fn send(&mut self, to: usize, from: usize, item: Item) {
-        let (due, end) = (self.later(), &mut self.ends[to][from]);
+        self.stirred.push(to);
+        let (due, end) = (self.later(), self.end(to, from));
         if !end.is_broken && !end.is_disconnected {
             end.inbox.push_back((due, item));
         }
@@ -105,13 +124,13 @@ impl Network {
 
     fn break_link(&mut self, a: usize, b: usize, reason: &str) {
         for (to, from) in [(a, b), (b, a)] {
-            if self.ends[to][from].has_connected {
+            if self.end(to, from).has_connected {
                 self.send(
                     to,
                     from,
                     Item::Event(Event::Lost(LinkId(from as u32), reason.to_owned())),
                 );
-                self.ends[to][from].is_broken = true;
+                self.end(to, from).is_broken = true;
                 self.reads[to].retain(|read| read.peer != from);
             }
         }
@@ -119,17 +138,18 @@ impl Network {
 
     pub fn remove(&mut self, rank: usize) {
         self.admissions[rank] = None;
-        (0..self.ends.len()).for_each(|peer| self.break_link(rank, peer, "it has gone"));
+        let peers: Vec<_> = self.ends[rank].keys().copied().collect();
+        peers.into_iter().for_each(|peer| self.break_link(rank, peer, "it has gone"));
     }
 
     /// When a rank next has news.
     pub fn next_news(&self, rank: usize) -> Option<Duration> {
-        let frames = self.ends[rank].iter().filter_map(|end| Some(end.inbox.front()?.0));
+        let frames = self.ends[rank].values().filter_map(|end| Some(end.inbox.front()?.0));
         frames.chain(self.reads[rank].iter().map(|read| read.due)).min()
     }
 
     fn connect(&mut self, me: usize, peer: usize, id: EndpointId) {
-        if self.ends[me][peer].has_connected {
+        if self.end(me, peer).has_connected {
             return;
         }
         let fails = self.step_breaks();
@@ -146,7 +166,7 @@ impl Network {
         let sides =
             [(me, peer, theirs.id, grants[1].bytes()), (peer, me, ours.id, grants[0].bytes())];
         for ((to, from, peer, credit), granted) in sides.into_iter().zip(grants) {
-            self.ends[to][from].has_connected = true;
+            self.end(to, from).has_connected = true;
             let connection = Connection {
                 peer,
                 link: LinkId(from as u32),
@@ -220,8 +240,8 @@ unsafe impl Provider for Port {
 
     fn disconnect(&mut self, link: LinkId) -> Loose {
         let (mut network, me, peer) = (self.seat.network(), self.seat.rank, link.0 as usize);
-        assert!(!std::mem::replace(&mut network.ends[me][peer].is_disconnected, true));
-        network.ends[me][peer].inbox.clear();
+        assert!(!std::mem::replace(&mut network.end(me, peer).is_disconnected, true));
+        network.end(me, peer).inbox.clear();
         network.break_link(me, peer, "it disconnected");
         Loose::default()
     }
@@ -234,22 +254,24 @@ unsafe impl Provider for Port {
         }
         let (ranks, now) = (network.ends.len(), network.now);
         let first = network.rng.usize(..ranks);
-        (0..ranks).map(|n| (first + n) % ranks).find_map(|peer| {
-            Some(match network.ends[me][peer].inbox.pop_front_if(|(due, _)| *due <= now)?.1 {
-                Item::Event(event) => event,
-                Item::Frame(bytes) => {
-                    self.seat.nudge(peer);
-                    self.incoming = bytes;
-                    Event::Frame(LinkId(peer as u32), Bytes::of(&self.incoming))
-                }
-            })
+        let ends = &mut network.ends[me];
+        let (&peer, _) = (ends.range(first..).chain(ends.range(..first)))
+            .find(|(_, end)| end.inbox.front().is_some_and(|(due, _)| *due <= now))?;
+        Some(match network.end(me, peer).inbox.pop_front()?.1 {
+            Item::Event(event) => event,
+            Item::Frame(bytes) => {
+                network.stirred.push(peer);
+                self.seat.nudge(peer);
+                self.incoming = bytes;
+                Event::Frame(LinkId(peer as u32), Bytes::of(&self.incoming))
+            }
         })
     }
 
     fn reserve(&mut self, link: LinkId, len: usize) -> Option<NonNull<u8>> {
-        let network = self.seat.network();
+        let mut network = self.seat.network();
         assert!(len <= network.limits.frame);
-        if network.ends[link.0 as usize][self.seat.rank].inbox.len() > network.depth {
+        if network.end(link.0 as usize, self.seat.rank).inbox.len() > network.depth {
             return None;
         }
         self.outgoing = vec![0xee; len];
@@ -260,6 +282,7 @@ unsafe impl Provider for Port {
         let (mut network, me, peer) = (self.seat.network(), self.seat.rank, link.0 as usize);
         let mut frame = std::mem::take(&mut self.outgoing);
         frame.truncate(len);
+        network.messages[me] += u64::from(FIRST_FRAMES.contains(&frame[2]));
         if network.step_breaks() {
             return network.break_link(me, peer, "a frame failed");
         }
@@ -292,7 +315,7 @@ unsafe impl Provider for Port {
         let (mut network, me, peer) = (self.seat.network(), self.seat.rank, link.0 as usize);
         assert!(into.len <= network.limits.transfer);
         let (due, has_room) = (network.later(), network.reads[me].len() < network.depth);
-        if has_room && !network.ends[me][peer].is_broken {
+        if has_room && !network.end(me, peer).is_broken {
             network.reads[me].push(Read { due, peer, from, into, token });
         }
         has_room

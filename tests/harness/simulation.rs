@@ -5,7 +5,7 @@
 
 use std::{
     cell::{Cell, RefCell, RefMut},
-    collections::{HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
     rc::Rc,
     time::{Duration, Instant},
@@ -136,10 +136,18 @@ pub fn run_seeds(job: &Job, body: fn(Rank)) {
     }
 }
 
-/// Returns how many steps the network took.
-pub fn run(job: &Job, seed: u64, fault: Option<Fault>, body: fn(Rank)) -> u64 {
+/// What the network carried.
+pub struct Traffic {
+    pub steps: u64,
+    /// The most of any one rank.
+    pub messages: u64,
+    pub connections: usize,
+}
+
+pub fn run(job: &Job, seed: u64, fault: Option<Fault>, body: fn(Rank)) -> Traffic {
     let wait = if seed % 4 == 3 { WaitMode::Auto } else { WaitMode::Sleep };
-    let config = |rank| Config { wait, ..job.builder(rank).config().unwrap() };
+    let config =
+        |rank| Config { wait, node: (job.node_of)(rank), ..job.builder(rank).config().unwrap() };
     let admission = |rank| Admission {
         id: EndpointId { job: seed, rank },
         secret: Secret::new(b""),
@@ -179,46 +187,66 @@ pub fn run(job: &Job, seed: u64, fault: Option<Fault>, body: fn(Rank)) -> u64 {
                 Err(panic) => is_victim && panic.is::<Died>(),
             }
         });
-        (rank, Wait::Turn, coroutine)
+        Some((Wait::Turn, coroutine))
     };
-    let mut ranks = admissions.into_iter().enumerate().map(start).collect();
+    let mut ranks: Vec<_> = admissions.into_iter().enumerate().map(start).collect();
     if let Err(what) = schedule(&world, &mut ranks) {
         // Unwinding them would run their endpoints' destructors, which wait.
         std::mem::forget(ranks);
-        panic!("{what}, with SUITE_SEED={seed} and fault {fault:?}");
+        panic!("{what} of {}, with SUITE_SEED={seed} and fault {fault:?}", job.ranks);
     }
-    world.network.borrow().steps
+    let network = world.network.borrow();
+    Traffic {
+        steps: network.steps,
+        messages: network.messages.iter().copied().max().unwrap(),
+        connections: (0..job.ranks).map(|rank| network.connections(rank)).max().unwrap(),
+    }
 }
 
-type Seated = (usize, Wait, Coroutine<(), Wait, bool>);
+/// Absent once it has ended.
+type Seated = Option<(Wait, Coroutine<(), Wait, bool>)>;
 
-fn schedule(world: &World, ranks: &mut Vec<Seated>) -> Result<(), String> {
-    while !ranks.is_empty() {
+fn schedule(world: &World, ranks: &mut [Seated]) -> Result<(), String> {
+    // A rank that has not ended is either ready, or waiting until the moment noted for it.
+    let (mut ready, mut waiting) = (Vec::from_iter(0..ranks.len()), BTreeSet::new());
+    let mut moments = vec![None; ranks.len()];
+    loop {
         let mut network = world.network.borrow_mut();
-        let due = |&(rank, wait, _): &Seated| match wait {
-            Wait::News(_) if world.nudged[rank].get() => network.now,
-            Wait::News(timeout) => {
-                timeout.into_iter().chain(network.next_news(rank)).min().unwrap_or(DOOM)
-            }
-            Wait::Until(moment) => moment,
-            Wait::Turn => network.now,
-        };
-        let now = ranks.iter().map(due).min().unwrap().max(network.now);
-        if now >= DOOM {
-            return Err(format!(
-                "ranks {:?} hang",
-                ranks.iter().map(|seated| seated.0).collect::<Vec<_>>()
-            ));
+        for rank in std::mem::take(&mut network.stirred) {
+            let (Some(old), Some((wait, _))) = (moments[rank], &ranks[rank]) else { continue };
+            let due = match *wait {
+                Wait::News(timeout) if !world.nudged[rank].get() => {
+                    timeout.into_iter().chain(network.next_news(rank)).min().unwrap_or(DOOM)
+                }
+                Wait::Until(moment) => moment,
+                Wait::News(_) | Wait::Turn => network.now,
+            };
+            waiting.remove(&(old, rank));
+            waiting.insert((due, rank));
+            moments[rank] = Some(due);
         }
-        let ready: Vec<_> = (0..ranks.len()).filter(|&at| due(&ranks[at]) <= now).collect();
-        let at = ready[network.rng.usize(..ready.len())];
-        network.now = now + Duration::from_nanos(200);
+        if ready.is_empty() {
+            let Some(&(first, _)) = waiting.first() else { return Ok(()) };
+            network.now = network.now.max(first);
+        }
+        if network.now >= DOOM {
+            let left: Vec<_> = (0..ranks.len()).filter(|&rank| ranks[rank].is_some()).collect();
+            return Err(format!("ranks {left:?} hang"));
+        }
+        while let Some(&(_, rank)) = waiting.first().filter(|first| first.0 <= network.now) {
+            waiting.pop_first();
+            moments[rank] = None;
+            ready.push(rank);
+        }
+        let rank = ready.swap_remove(network.rng.usize(..ready.len()));
+        network.now += Duration::from_nanos(200);
+        network.stirred.push(rank);
         drop(network);
-        match ranks[at].2.resume(()) {
-            CoroutineResult::Yield(wait) => ranks[at].1 = wait,
-            CoroutineResult::Return(true) => drop(ranks.remove(at)),
-            CoroutineResult::Return(false) => return Err(format!("rank {} failed", ranks[at].0)),
+        let (wait, coroutine) = ranks[rank].as_mut().unwrap();
+        match coroutine.resume(()) {
+            CoroutineResult::Yield(next) => (*wait, moments[rank]) = (next, Some(DOOM)),
+            CoroutineResult::Return(true) => ranks[rank] = None,
+            CoroutineResult::Return(false) => return Err(format!("rank {rank} failed")),
         }
     }
-    Ok(())
 }

@@ -81,7 +81,7 @@ fn ends_whole_or_lost(mut r: Rank) {
 #[test]
 fn a_failure_of_any_one_step_ends_every_operation_and_leaks_nothing() {
     for seed in 0..12 {
-        let steps = run(&job(), seed, None, ends_whole_or_lost);
+        let steps = run(&job(), seed, None, ends_whole_or_lost).steps;
         assert!(steps > 20);
         for step in 1..=steps {
             let before = allocations::live();
@@ -106,7 +106,7 @@ fn a_damaged_frame_costs_at_most_its_connection() {
         assert_eq!(ended + rest.len(), posted);
     }
     for seed in 0..30 {
-        for step in 1..=run(&job(), seed, None, body) {
+        for step in 1..=run(&job(), seed, None, body).steps {
             run(&job(), seed, Some(Fault::Damage(step)), body);
         }
     }
@@ -115,6 +115,6 @@ fn a_damaged_frame_costs_at_most_its_connection() {
 #[test]
 fn a_seed_replays_exactly() {
     let body = crate::conformance::traffic::random_traffic_keeps_its_order_and_its_bytes;
-    let steps = [1, 1, 2].map(|seed| simulation::run(&Job::of(3), seed, None, body));
+    let steps = [1, 1, 2].map(|seed| simulation::run(&Job::of(3), seed, None, body).steps);
     assert!(steps[0] == steps[1] && steps[0] != steps[2], "{steps:?}");
 }

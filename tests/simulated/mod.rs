@@ -1,0 +1,5 @@
+//! What only the in-memory provider can show.
+
+mod algorithms;
+mod faults;
+mod scale;
