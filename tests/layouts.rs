@@ -44,16 +44,21 @@ fn fabric() {
         fid { ops }
         fid_fabric { ops }
         fid_domain { ops mr }
-        fid_ep { cm msg rma atomic }
+        fi_ops_ep { cancel }
+        fid_ep { ops cm msg rma atomic }
         fid_mr { mem_desc key }
         fid_av { ops }
         fid_cq { ops }
         fi_ops { close bind control }
-        fi_ops_fabric { domain trywait }
+        fi_ops_fabric { domain eq_open trywait }
         fi_ops_domain { av_open cq_open endpoint query_atomic }
         fi_ops_mr { reg }
         fi_ops_av { insert remove }
         fi_ops_cq { read readerr }
+        fi_eq_attr { size wait_obj }
+        fi_eq_err_entry { err_data_size }
+        fid_eq { ops }
+        fi_ops_eq { readerr }
         fi_ops_cm { getname }
         fi_ops_msg { recv send inject }
         fi_ops_rma { readmsg writemsg }

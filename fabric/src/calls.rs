@@ -18,7 +18,7 @@ use matchwire_core::{
 use rustix::event::{Timespec, epoll};
 
 use crate::{
-    link::MAX_LINKS,
+    link::{MAX_LINKS, TAKES_MARKS},
     packet::{Challenge, End, Greeting, Packet, Socket},
     port::NAME,
     traffic::Traffic,
@@ -54,6 +54,8 @@ pub(crate) struct Calls {
     closing: Vec<LinkId>,
     /// The peers that may not yet have heard that this endpoint is closing.
     awaited: HashSet<LinkId>,
+    /// The numbers of links whose peers never said that their writes had ended.
+    haunted: HashSet<LinkId>,
     strangers: usize,
     pub(crate) epoll: OwnedFd,
     _mark: ParentOnly,
@@ -79,11 +81,12 @@ impl Calls {
             (epoll::create(epoll::CreateFlags::CLOEXEC)?, ParentOnly::new(listener.as_fd()));
         listener.set_nonblocking(true)?;
         rustix::net::listen(&listener, i32::MAX)?;
-        let (lines, closing, awaited, strangers, is_listening) = Default::default();
+        let (lines, closing, awaited, haunted, strangers, is_listening) = Default::default();
         let mut calls = Self {
             lines,
             closing,
             awaited,
+            haunted,
             strangers,
             epoll,
             _mark,
@@ -123,7 +126,8 @@ impl Calls {
             bytemuck::cast(random::<32>().map_err(|error| error.to_string())?);
         self.watch(&socket, id.0.into()).map_err(|cause| failure("watch a socket", cause))?;
         // Its upper half is a seal, which is never zero.
-        let ticket = (u128::from_le_bytes(ticket) as u64) << 16 | 1 << 32 | u64::from(id.0);
+        let marks = if self.haunted.contains(&id) { 0 } else { TAKES_MARKS };
+        let ticket = (u128::from_le_bytes(ticket) as u64) << 17 | 1 << 32 | marks | u64::from(id.0);
         self.strangers += usize::from(matches!(stage, Stage::Answering(_)));
         Ok(self.lines.add(Line { socket: Some(socket), challenge, ticket, stage }))
     }
@@ -387,6 +391,9 @@ impl Calls {
             }
             if link.has_hung_up && !is_writing {
                 self.hang_up(id);
+            }
+            if self.lines[id].socket.is_none() && link.last_words.is_none() {
+                self.haunted.insert(id);
             }
             match self.lines[id].socket.is_none() && traffic.remove(id) {
                 true => self.remove(id),

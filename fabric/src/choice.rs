@@ -71,13 +71,17 @@ pub(crate) struct Choice {
     pub(crate) provider: String,
     domain: String,
     /// Its own address, if it has one in IP.
-    ip: Option<IpAddr>,
+    pub(crate) ip: Option<IpAddr>,
     pub(crate) capabilities: u32,
 }
 
 impl Choice {
-    fn core(&self) -> &str {
+    pub(crate) fn core(&self) -> &str {
         self.provider.split(';').next().unwrap_or_default()
+    }
+
+    pub(crate) fn is_stream(&self) -> bool {
+        matches!(self.core(), "tcp" | "net" | "sockets")
     }
 
     fn place(&self) -> usize {
@@ -173,7 +177,9 @@ fn offers(capabilities: u32, provider: Option<&str>) -> Result<Vec<Choice>> {
     let (hints, mut first) = (hints(capabilities, provider)?, null_mut());
     // SAFETY: the hints are whole, and the list is freed only after it has been read.
     unsafe {
-        library().fi_getinfo(sys::VERSION, null(), null(), 0, hints.ptr(), &mut first);
+        // Older EFA devices do reads and writes themselves only for those who ask for 1.18.
+        let version = library().fi_version().min(sys::VERSION + 1);
+        library().fi_getinfo(version, null(), null(), 0, hints.ptr(), &mut first);
         let _list = NonNull::new(first).map(Info);
         std::iter::successors(first.as_ref(), |info| info.next.as_ref())
             .map(|info| describe(info, capabilities))

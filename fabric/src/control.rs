@@ -135,6 +135,7 @@ impl Control {
             self.last_tick = Instant::now();
             self.calls.tick(traffic);
             traffic.arenas.sweep();
+            traffic.port.discard_events();
         }
         let drives = state.is_standing_in || !traffic.ending.is_empty() || self.calls.has_closing();
         let reads = (0..BATCH).take_while(|_| drives && traffic.progress()).count();

@@ -42,7 +42,7 @@ pub(crate) enum Item {
 pub(crate) struct Flow {
     pub(crate) sent: u16,
     /// How many of those the peer has in order, and how many it has finished with.
-    acknowledged: u16,
+    pub(crate) acknowledged: u16,
     freed: u16,
     /// What was last asked about, and whether that question has yet to go out.
     asked: Option<u16>,

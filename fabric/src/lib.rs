@@ -213,7 +213,7 @@ unsafe impl Provider for Fabric {
         if windows.get(&window).is_some_and(Vec::is_empty) {
             windows.remove(&window);
         }
-        registration.is_none_or(Registration::close)
+        registration.is_none_or(|mut registration| registration.close())
     }
 
     fn update_own(&mut self, work: Work, word: Region) -> Result<u64> {
@@ -225,7 +225,7 @@ unsafe impl Provider for Fabric {
             .traffic
             .link(link)
             .into_iter()
-            .for_each(|link| _ = link.settles.get_or_insert(link.flow.sent));
+            .for_each(|link| link.settles = Some(link.flow.sent));
     }
 
     fn frames_follow_writes(&mut self, link: LinkId) -> bool {

@@ -15,7 +15,7 @@ use matchwire_core::{
 
 use crate::{
     flow::{Flow, has_reached},
-    link::{Ending, Link, MAX_LINKS, Phase},
+    link::{Ending, Link, MAX_LINKS, Phase, TAKES_MARKS},
     memory::Registration,
     packet::Greeting,
     port::Port,
@@ -27,6 +27,7 @@ use crate::{
 const QUIET: Duration = Duration::from_millis(20);
 /// How long the provider has to fail the reads that it has under way, or else their sinks are withheld.
 const FLUSHING: Duration = Duration::from_secs(1);
+const DRAINING_READS: usize = 4096;
 /// What an event that concerns no link has in place of one.
 const NO_LINK: LinkId = LinkId(u32::MAX);
 
@@ -84,7 +85,8 @@ impl Traffic {
             transfers: Default::default(),
             has_failed: false,
             was_refused: false,
-            takes_marks: self.port.can.has_completion_data,
+            takes_marks: self.port.can.has_completion_data && theirs.ticket & TAKES_MARKS != 0,
+            last_acknowledged: 0,
             settles: None,
             has_moved: true,
             has_hung_up: false,
@@ -170,8 +172,10 @@ impl Traffic {
     /// Ends a link for the core, and drops what that has not yet heard of it.
     pub(crate) fn close(&mut self, id: LinkId) -> Loose {
         self.seals.set(id, 0);
+        let outlives_peers = self.port.can.outlives_peers;
         let Some(link) = self.link(id) else { return Loose::default() };
-        let (unsent, writes) = (link.unsent.take(), !link.has_hung_up);
+        let writes = !link.has_hung_up || outlives_peers && link.last_words.is_none();
+        let unsent = link.unsent.take();
         link.phase = Phase::Closed;
         unsent.inspect(|unsent| self.pool.give_back(unsent.0));
         let (dropped, kept) = self.ready.drain(..).partition(|ready| ready.link == id);
@@ -190,11 +194,21 @@ impl Traffic {
         let has_reads = self.links.iter().flatten().any(|link| {
             link.posted > 0 && link.transfers.iter().any(|transfer| !transfer.work.is_write())
         });
-        let can_close = !(has_reads && self.port.is_fragile());
-        if can_close {
-            self.port.endpoint.close();
+        !(has_reads && self.port.is_fragile()) && (self.port.endpoint.close() || self.unbind())
+    }
+
+    /// Closes an endpoint that wants the memory which is bound to it closed first. That stays mapped.
+    fn unbind(&mut self) -> bool {
+        self.unposted.clear();
+        self.pool.cancel_receives(&self.port);
+        (0..DRAINING_READS).for_each(|_| _ = self.progress());
+        if self.links.iter().flatten().any(|link| link.posted > 0) {
+            return false;
         }
-        can_close
+        let regions = self.windows.values_mut().flatten().chain(self.arenas.iter_mut());
+        let own = self.pool.slabs.iter_mut().chain([&mut self.seals.registration]);
+        regions.chain(own).for_each(|region| _ = region.close());
+        self.port.endpoint.close()
     }
 
     /// Whether a link has transfers under way that change its peer's memory.
@@ -207,7 +221,7 @@ impl Traffic {
     /// Forgets a closed link, or returns false if the provider still has operations of it.
     pub(crate) fn remove(&mut self, id: LinkId) -> bool {
         let slot = &mut self.links[id.0 as usize];
-        // SAFETY: none is under way.
+        // SAFETY: none is posted, and an injected message is a copy.
         slot.take_if(|link| link.posted == 0)
             .inspect(|link| unsafe { self.port.remove(link.address) });
         slot.is_none()
@@ -217,10 +231,11 @@ impl Traffic {
     /// something since the last call without any of it coming.
     pub(crate) fn is_stuck(&mut self, id: LinkId) -> bool {
         let Some(link) = self.link(id).filter(|link| link.is_live()) else { return false };
-        let awaits = !link.flow.confirm(link.flow.sent)
-            || !link.is_open()
-            || !link.transfers.is_empty() | std::mem::take(&mut link.was_refused);
-        let is_stuck = !std::mem::take(&mut link.has_moved) && awaits;
+        let before = std::mem::replace(&mut link.last_acknowledged, link.flow.acknowledged);
+        let is_unheard = !link.flow.confirm(link.flow.sent) && before == link.flow.acknowledged;
+        let awaits =
+            !link.is_open() || !link.transfers.is_empty() | std::mem::take(&mut link.was_refused);
+        let is_stuck = !std::mem::take(&mut link.has_moved) && awaits || is_unheard;
         self.push(id);
         is_stuck
     }

@@ -9,6 +9,9 @@ use crate::{flow::Flow, pool::RequestId, sys};
 /// The most links at once. A mark has 16 bits for its link.
 pub(crate) const MAX_LINKS: usize = 1 << 16;
 
+/// Set in a ticket unless a late mark for an earlier link of its number could be taken for its own.
+pub(crate) const TAKES_MARKS: u64 = 1 << 16;
+
 pub(crate) enum Phase {
     /// Nothing has come through the fabric yet, so the core has not been told of it.
     Opening(Box<Connection>),
@@ -61,6 +64,8 @@ pub(crate) struct Link {
     pub(crate) settles: Option<u16>,
     /// Whether anything has come from the peer, or completed, since the last tick.
     pub(crate) has_moved: bool,
+    /// How many frames the peer had acknowledged at the last tick.
+    pub(crate) last_acknowledged: u16,
     /// Whether the peer's socket has ended, after which it starts no transfer.
     pub(crate) has_hung_up: bool,
     /// How many frames the peer sent in all, if it said so.

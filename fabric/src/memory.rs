@@ -85,7 +85,7 @@ impl Registration {
     }
 
     /// Returns false if the provider keeps it open.
-    pub(crate) fn close(mut self) -> bool {
+    pub(crate) fn close(&mut self) -> bool {
         self.raw.close()
     }
 

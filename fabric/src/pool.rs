@@ -38,7 +38,7 @@ pub(crate) enum Role {
     Receive,
     Send(LinkId),
     Transfer(LinkId),
-    /// An atomic on this endpoint's own memory.
+    /// An atomic on this endpoint's own memory, or a receive that has been cancelled.
     Own,
     Succeeded,
     Failed,
@@ -67,7 +67,7 @@ impl Request {
 pub(crate) struct Pool {
     requests: Vec<Request>,
     free: Vec<RequestId>,
-    slabs: Vec<Registration>,
+    pub(crate) slabs: Vec<Registration>,
 }
 
 impl Pool {
@@ -109,6 +109,14 @@ impl Pool {
     pub(crate) fn give_back(&mut self, id: RequestId) {
         (self[id].role, self[id].arena) = (Role::Idle, None);
         self.free.push(id);
+    }
+
+    /// Cancels the receives, so that they are not posted again.
+    pub(crate) fn cancel_receives(&mut self, port: &Port) {
+        for request in self.requests.iter_mut().filter(|request| request.role == Role::Receive) {
+            request.role = Role::Own;
+            port.cancel(request.context());
+        }
     }
 
     /// # Safety

@@ -28,6 +28,7 @@ const USUAL_MESSAGE: usize = 16 << 10;
 /// Each message through a bare TCP stream costs system calls, and none a handshake.
 const STREAM_MESSAGE: usize = 64 << 10;
 const COMPLETIONS: usize = 4096;
+const EVENTS: usize = 1024;
 
 /// Why an operation was not posted.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -67,12 +68,16 @@ pub(crate) struct Abilities {
     pub(crate) key_bytes: usize,
     pub(crate) has_completion_data: bool,
     pub(crate) orders_reads: bool,
+    /// Whether a dead peer's kernel may go on sending its writes for long.
+    pub(crate) outlives_peers: bool,
 }
 
 pub(crate) struct Port {
     pub(crate) endpoint: Owned<sys::fid_ep>,
     cq: Owned<sys::fid_cq>,
     av: Owned<sys::fid_av>,
+    /// EFA ends the process over a peer's bad access, unless there is this to report it to.
+    eq: Option<Owned<sys::fid_eq>>,
     pub(crate) domain: Owned<sys::fid_domain>,
     fabric: Owned<sys::fid_fabric>,
     /// Absent if the provider has no wait object.
@@ -119,7 +124,9 @@ unsafe fn abilities(choice: &Choice, domain: *mut sys::fid_domain) -> Abilities 
             receives: (*info.rx_attr).size,
             mr_mode: attributes.mr_mode as u32,
             key_bytes: attributes.mr_key_size,
-            has_completion_data: attributes.cq_data_size >= 4,
+            // That of `cxi` is for messages, and for writes only if a variable asks for it.
+            has_completion_data: attributes.cq_data_size >= 4 && choice.core() != "cxi",
+            outlives_peers: choice.is_stream() && choice.ip.is_some_and(|ip| !ip.is_loopback()),
             orders_reads: tx.msg_order & (u64::from(FI_ORDER_RAR) | FI_ORDER_RMA_RAR) != 0,
         }
     }
@@ -159,6 +166,12 @@ impl Port {
                 )
             };
             let cq = open_cq(FI_WAIT_FD).or_else(|_| open_cq(FI_WAIT_NONE))?;
+            let mut events =
+                fi_eq_attr { size: EVENTS, wait_obj: FI_WAIT_NONE, ..Default::default() };
+            let eq = Owned::open(
+                "open an event queue",
+                |to| call!(fabric.ptr(), ops: eq_open(&mut events, to, null_mut())),
+            );
             let endpoint = Owned::open(
                 "open a fabric's endpoint",
                 |to| call!(domain.ptr(), ops: endpoint(info, to, null_mut())),
@@ -169,6 +182,7 @@ impl Port {
                 call!(endpoint.fid(), ops: bind(cq.fid(), (FI_TRANSMIT | FI_RECV).into())),
                 "bind a completion queue",
             )?;
+            let eq = eq.ok().filter(|eq| call!(endpoint.fid(), ops: bind(eq.fid(), 0)) == 0);
             check(
                 call!(endpoint.fid(), ops: control(FI_ENABLE as i32, null_mut())),
                 "enable a fabric's endpoint",
@@ -181,7 +195,7 @@ impl Port {
                 == 0
                 && file >= 0;
             let (wait_file, can) = (waits.then_some(file), abilities(&choice, domain.ptr()));
-            Ok(Self { endpoint, cq, av, domain, fabric, wait_file, name, can, choice })
+            Ok(Self { endpoint, cq, av, eq, domain, fabric, wait_file, name, can, choice })
         }
     }
 
@@ -207,10 +221,20 @@ impl Port {
 
     /// # Safety
     ///
-    /// No operation with the address may be under way.
+    /// No operation with the address may have a buffer or a context.
     pub(crate) unsafe fn remove(&self, mut address: sys::fi_addr_t) {
         // SAFETY: the caller vouches for that.
         unsafe { call!(self.av.ptr(), ops: remove(&mut address, 1, 0)) };
+    }
+
+    /// Drops the errors that concern no operation. A link that one has harmed is found to be stuck.
+    pub(crate) fn discard_events(&self) {
+        let Some(eq) = &self.eq else { return };
+        let _emptied = (0..EVENTS).any(|_| {
+            let mut entries = [sys::fi_eq_err_entry::default(); 2];
+            // SAFETY: as in `take_error`.
+            unsafe { call!(eq.ptr(), ops: readerr(entries.as_mut_ptr(), 0)) <= 0 }
+        });
     }
 
     /// Whether the wait file will become readable when there is more to do.
@@ -258,6 +282,12 @@ impl Port {
         posted(unsafe {
             call!(self.endpoint.ptr(), msg: recv(ptr.cast(), len, descriptor, u64::MAX, context))
         })
+    }
+
+    /// Asks for the receive with this context, if it is posted, to end with an error.
+    pub(crate) fn cancel(&self, context: *mut c_void) {
+        // SAFETY: the context is only compared.
+        unsafe { call!(self.endpoint.ptr(), ops: cancel(context)) };
     }
 
     /// Sends a message that has no completion.

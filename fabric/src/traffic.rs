@@ -14,7 +14,7 @@ use matchwire_core::{
 use crate::{
     flow::{Header, Item},
     life::Seals,
-    link::{Link, Phase},
+    link::{Link, Phase, TAKES_MARKS},
     memory::Registration,
     pool::{Pool, RequestId, Role},
     port::{Port, Refusal},
@@ -60,7 +60,7 @@ pub(crate) struct Traffic {
     /// Links with something that the provider has yet to take.
     stalled: Vec<LinkId>,
     pub(crate) ending: Vec<LinkId>,
-    unposted: Vec<RequestId>,
+    pub(crate) unposted: Vec<RequestId>,
     /// Whether the core has been refused for a reason that no completion will announce the end of.
     pub(crate) is_congested: bool,
     /// Where the next frame is put together.
@@ -422,7 +422,9 @@ impl Traffic {
     #[cold]
     fn marked(&mut self, entry: &sys::fi_cq_data_entry) {
         let id = LinkId(u32::from(entry.data as u16));
-        if self.heard(id).is_some() {
+        if self.link(id).is_some_and(|link| link.ticket & TAKES_MARKS != 0)
+            && self.heard(id).is_some()
+        {
             self.keep(id, (entry.data >> 16) as u16, Item::Mark);
             self.push(id);
         }

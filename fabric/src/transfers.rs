@@ -94,8 +94,10 @@ impl Traffic {
         } {
             self.pool.give_back(request);
             (self.is_congested, self.link(id)?.was_refused) = (true, true);
-            if let Refusal::Failed(number) = refusal {
-                self.fail(id, number);
+            match refusal {
+                Refusal::Again => {}
+                Refusal::Failed(_) if mark.is_some() => self.link(id)?.takes_marks = false,
+                Refusal::Failed(number) => self.fail(id, number),
             }
             return None;
         }

@@ -13,6 +13,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include <rdma/fi_atomic.h>
 #include <rdma/fi_cm.h>
@@ -185,6 +186,8 @@ static ssize_t rma(struct ep *ep, const struct fi_msg_rma *msg, uint64_t flags, 
     RULE(msg->iov_count <= IOV_LIMIT, "iov_limit: too many local buffers");
     RULE(msg->rma_iov_count == 1, "rma_iov_limit: an access names one remote buffer");
     RULE(!(flags & FI_REMOTE_CQ_DATA) || msg->data <= UINT32_MAX, "cq_data_size: data is too wide");
+    /* A provider may have completion data for messages alone. */
+    if (flags & FI_REMOTE_CQ_DATA && getpid() % 4 == 0) return -FI_EBADFLAGS;
     struct fi_rma_iov remote = *msg->rma_iov;
     struct op op = begin(ep, msg->context, remote.len), *slot = admit(ep, false);
     size_t len = 0;
@@ -245,6 +248,7 @@ static int ep_bind(struct fid *fid, struct fid *other, uint64_t flags) {
     struct ep *ep = (void *)fid;
     if (other->fclass == FI_CLASS_AV)
         return fi_ep_bind(ep->real, &((struct av *)other)->real->fid, flags);
+    if (other->fclass == FI_CLASS_EQ) return fi_ep_bind(ep->real, other, flags);
     struct cq *cq = (void *)other;
     RULE(other->fclass == FI_CLASS_CQ && !cq->bound && flags == (FI_TRANSMIT | FI_RECV),
          "only one queue per endpoint, bound for FI_TRANSMIT | FI_RECV, is modelled");
@@ -265,13 +269,20 @@ static int ep_name(struct fid *fid, void *addr, size_t *len) {
     return fi_getname(&((struct ep *)fid)->real->fid, addr, len);
 }
 
+static ssize_t ep_cancel(struct fid *fid, void *context) {
+    struct ep *ep = (void *)fid;
+    for (size_t i = 0; i < COUNT(ep->cq->ops); i++)
+        if (ep->cq->ops[i].context == context) return fi_cancel(&ep->real->fid, &ep->cq->ops[i]);
+    return -FI_ENOENT;
+}
+
 static int ep_close(struct fid *fid) {
     struct ep *ep = (void *)fid;
+    for (struct mr *mr = ep->domain->regions; mr; mr = mr->next)
+        if (mr->ep == ep) return -FI_EBUSY;
     int ret = fi_close(&ep->real->fid);
     if (ret) return ret;
     for (size_t i = 0; ep->cq && i < COUNT(ep->cq->ops); i++) release(ep->cq, &ep->cq->ops[i]);
-    for (struct mr *mr = ep->domain->regions; mr; mr = mr->next)
-        if (mr->ep == ep) mr->ep = NULL;
     free(ep);
     return 0;
 }
@@ -280,6 +291,7 @@ static int ep_open(struct fid_domain *face, struct fi_info *info, struct fid_ep 
                    void *context) {
     static struct fi_ops base =
         OPS(fi_ops, .close = ep_close, .bind = ep_bind, .control = ep_control);
+    static struct fi_ops_ep ops = OPS(fi_ops_ep, .cancel = ep_cancel);
     static struct fi_ops_cm cm = OPS(fi_ops_cm, .getname = ep_name);
     static struct fi_ops_msg msg =
         OPS(fi_ops_msg, .recv = ep_recv, .send = ep_send, .inject = ep_inject);
@@ -287,7 +299,7 @@ static int ep_open(struct fid_domain *face, struct fi_info *info, struct fid_ep 
     static struct fi_ops_atomic atomic =
         OPS(fi_ops_atomic, .readwrite = ep_fetch, .compwrite = ep_compare);
     struct ep *ep = wrap(sizeof *ep, FI_CLASS_EP, &base, context);
-    ep->face = (struct fid_ep){ ep->face.fid, .cm = &cm, .msg = &msg, .rma = &rma,
+    ep->face = (struct fid_ep){ ep->face.fid, .ops = &ops, .cm = &cm, .msg = &msg, .rma = &rma,
                                 .atomic = &atomic };
     ep->domain = (void *)face;
     info = lenient(info);
@@ -458,12 +470,17 @@ static int fabric_trywait(struct fid_fabric *face, struct fid **fids, int count)
     return -FI_ENOSYS;
 }
 
+static int fabric_eq(struct fid_fabric *face, struct fi_eq_attr *attr, struct fid_eq **out,
+                     void *context) {
+    return fi_eq_open(((struct fabric *)face)->real, attr, out, context);
+}
+
 static int fabric_close(struct fid *fid) { return unwrap(fid, &((struct fabric *)fid)->real->fid); }
 
 int fi_fabric(struct fi_fabric_attr *attr, struct fid_fabric **out, void *context) {
     static struct fi_ops base = OPS(fi_ops, .close = fabric_close);
     static struct fi_ops_fabric ops =
-        OPS(fi_ops_fabric, .domain = domain_open, .trywait = fabric_trywait);
+        OPS(fi_ops_fabric, .domain = domain_open, .eq_open = fabric_eq, .trywait = fabric_trywait);
     struct fabric *fabric = wrap(sizeof *fabric, FI_CLASS_FABRIC, &base, context);
     fabric->face.ops = &ops;
     fabric->face.api_version = attr->api_version;

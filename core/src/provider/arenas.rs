@@ -26,6 +26,11 @@ impl<R> Arenas<R> {
         self.0[&arena.id()].1.as_ref()
     }
 
+    /// Every registration.
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut R> {
+        self.0.values_mut().filter_map(|(_, registration)| registration.as_mut())
+    }
+
     /// Drops the registrations of arenas that have been freed, which unpins their pages.
     pub fn sweep(&mut self) {
         self.0.retain(|_, (arena, _)| arena.strong_count() > 0);

@@ -144,7 +144,7 @@ impl Work {
 pub struct Loose {
     /// Reads may still land in registered memory.
     pub reads: bool,
-    /// The peer may still write to the windows that it has attached.
+    /// The peer may still write to, or read from, the windows that it has attached.
     pub writes: bool,
 }
 
@@ -326,7 +326,7 @@ pub unsafe trait Provider: Send {
     }
 
     /// Has the link's next transfer take effect after its earlier frames have arrived, and its earlier
-    /// transfers have ended.
+    /// transfers have ended. It is not asked again for a transfer that is retried.
     fn order_next(&mut self, _link: LinkId) {}
 
     /// Whether a frame that is sent now would arrive only once the link's writes are visible.

@@ -156,12 +156,12 @@ pub(crate) fn acknowledged(e: &mut Engine, holder: Peer, name: u64) {
     valid.get_mut(&name).or(revoked.get_mut(&name)).map(|grant| grant.holders.remove(&holder));
 }
 
-/// Notes that a peer's connection has ended. If its device `may_write` all the same, the segments
-/// that it could change are withheld.
-pub(crate) fn forget_holder(e: &mut Engine, holder: Peer, may_write: bool) {
+/// Notes that a peer's connection has ended. If its accesses may go on all the same, the segments
+/// that it has attached are withheld.
+pub(crate) fn forget_holder(e: &mut Engine, holder: Peer, is_loose: bool) {
     let Grants { valid, revoked, .. } = &mut e.rma.grants;
     for grant in valid.values_mut().chain(revoked.values_mut()) {
-        if grant.holders.remove(&holder) && may_write && grant.terms.rights != Rights::READ {
+        if grant.holders.remove(&holder) && is_loose {
             grant.store.withhold();
         }
     }

@@ -88,6 +88,7 @@ pub(super) fn attach(
         Entry::Vacant(entry) => {
             let header = Header::new(Kind::Attach, name, 0);
             transmit::put_fields(&mut e.net, e.peers.open_link(owner), header, &[])
+                .inspect(|()| e.net.providers[route.provider].order_next(route.id))
                 .map(|()| entry.insert(Lookup::Told))
         }
     };
@@ -104,7 +105,6 @@ pub(super) fn attach(
         Ok(Lookup::Told) => {
             e.rma.native.reads += 1;
             let token = Token { purpose: Purpose::Record, id: name, offset: e.rma.native.reads };
-            e.net.providers[route.provider].order_next(route.id);
             match device::fetch(&mut e.net, &route, (Work::Read, record), 8 * RECORD_WORDS, token) {
                 Ok(()) => {
                     _ = e.rma.native.keys.insert((owner, name), Lookup::Reading(token.offset))
@@ -178,6 +178,7 @@ pub(super) fn start_rest(
     let (slot, token) =
         (&mut e.ops[index], |purpose, slot: &Slot| Token { purpose, id: slot.id.0, offset: 0 });
     let (running, total) = (&mut e.rma.running[slot.running()], slot.transfer.total);
+    let is_ordered = std::mem::take(&mut running.access.ordered);
     let (access, fetches) = (&running.access, running.access.verb.fetches());
     let is_open = e.rma.attachments.is_open(&access.target.remote);
     if !is_open && (slot.transfer.cursor.done < total || total == 0) && slot.error.is_none() {
@@ -192,7 +193,7 @@ pub(super) fn start_rest(
         let (remote, mine) =
             (window.data.offset(block.ptr.addr() as u64), token(Purpose::Access, slot));
         if let Verb::Atomic(update) = &access.verb {
-            if access.ordered {
+            if is_ordered {
                 e.net.providers[provider].order_next(route.id);
             }
             device::fetch(
