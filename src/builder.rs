@@ -1,17 +1,20 @@
 //! Opens an endpoint: its settings, its providers and its job.
 
-use std::{fmt, io::Write, sync::Once};
+use std::{fmt, io::Write, path::PathBuf, sync::Once};
 
 use matchwire_core::{
     provider::{Admission, Budget, EndpointId, Provider, Secret, random},
-    setup::{Config, Directory, Setup, WaitMode},
+    setup::{Config, Setup, WaitMode},
 };
 use matchwire_fabric::Fabric;
 use matchwire_shm::Shm;
 use matchwire_verbs::Verbs;
 
 use crate::{
-    Endpoint, Error, ErrorKind, Group, Result, host::System, launcher::Pmi, settings::Values,
+    Endpoint, Error, ErrorKind, Group, Result,
+    host::System,
+    launcher::{Placement, Seed, Session, hold},
+    settings::{PMIX_LIBRARY, Values},
 };
 
 struct Candidate {
@@ -45,12 +48,11 @@ const PROVIDERS: &[Candidate] = &[
 
 /// An endpoint's place in its job.
 struct Membership {
-    /// Random, and the same for all the ranks.
-    seed: [u8; 40],
+    seed: Seed,
     rank: u32,
     size: u32,
-    spans_nodes: bool,
-    directory: Option<Box<dyn Directory>>,
+    /// Absent without a launcher.
+    placement: Option<Placement>,
 }
 
 /// Opens an endpoint with [settings](crate::SETTINGS) that override those of the environment.
@@ -64,6 +66,7 @@ struct Membership {
 pub struct Builder {
     settings: Vec<(String, String)>,
     secret: Option<Secret>,
+    index: u32,
 }
 
 impl Builder {
@@ -84,17 +87,49 @@ impl Builder {
         Self { secret: Some(Secret::new(secret.as_ref())), ..self }
     }
 
-    /// Joins the job that a launcher started this process in, or else forms a job of one rank. A
-    /// process joins its job once.
+    /// Which of its rank's endpoints [`init`](Self::init) opens; by default, 0. The endpoints with
+    /// the same index, one on each rank, form a world of their own.
+    ///
+    /// Threads can open different indexes at the same time. Every rank must open the same ones, and
+    /// those that one rank opens in a fixed order must be opened in that order by all.
+    ///
+    /// ```
+    /// std::thread::scope(|threads| {
+    ///     for index in 0..4 {
+    ///         threads.spawn(move || {
+    ///             let (mut ep, world) = matchwire::Builder::new().index(index).init().unwrap();
+    ///             ep.send(world.peer(0), 7, &[index]).unwrap();
+    ///         });
+    ///     }
+    /// });
+    /// ```
+    pub fn index(self, index: u32) -> Self {
+        Self { index, ..self }
+    }
+
+    /// Opens an endpoint in the job that a launcher started this process in, or else in a job of one
+    /// rank. It returns once every rank has called it.
+    ///
+    /// Once that endpoint is closed, the ranks can all call it again, and get a new world. For
+    /// several endpoints at once, see [`index`](Self::index).
     pub fn init(self) -> Result<(Endpoint, Group)> {
+        // Joining comes first, so that a rank which exits over a bad setting ends its job.
+        let session = Session::join(&self.pmix_library())?;
         let values = self.values()?;
-        let Some(mut pmi) = Pmi::join()? else { return self.alone(values) };
-        let (seed, rank, size) = (pmi.agree_on(random()?)?, pmi.rank, pmi.size);
-        let spans_nodes = size > 1 && pmi.spans_nodes();
-        self.assemble(
-            values,
-            Membership { seed, rank, size, spans_nodes, directory: Some(Box::new(pmi)) },
-        )
+        let rank = session.map_or(0, |session| session.rank);
+        if values.held_ranks.iter().any(|ranks| ranks.contains(&rank)) {
+            hold(rank);
+        }
+        let Some(session) = session else { return self.alone(values) };
+        let placement = match session.placement.clone() {
+            Err(_) if values.node.is_some() => Placement::Unknown,
+            placement => placement?,
+        };
+        let mut place = session.enter(self.index)?;
+        let membership =
+            Membership { seed: place.seed, rank, size: session.size, placement: Some(placement) };
+        let setup = self.assemble(values, membership).inspect_err(|error| place.decline(error))?;
+        Endpoint::open(Setup { directory: Some(Box::new(place)), ..setup })
     }
 
     /// Opens an endpoint that belongs to no job. It meets others that have the same
@@ -140,15 +175,21 @@ impl Builder {
         }
     }
 
-    fn alone(self, values: Values) -> Result<(Endpoint, Group)> {
-        self.assemble(
-            values,
-            Membership { seed: random()?, rank: 0, size: 1, spans_nodes: false, directory: None },
-        )
+    pub(crate) fn pmix_library(&self) -> PathBuf {
+        self.values().map_or(PMIX_LIBRARY.into(), |values| values.pmix_library)
     }
 
-    fn assemble(self, mut values: Values, membership: Membership) -> Result<(Endpoint, Group)> {
-        let Membership { seed, rank, size, spans_nodes, directory } = membership;
+    fn alone(self, values: Values) -> Result<(Endpoint, Group)> {
+        let membership = Membership { seed: random()?, rank: 0, size: 1, placement: None };
+        Endpoint::open(self.assemble(values, membership)?)
+    }
+
+    fn assemble(self, mut values: Values, membership: Membership) -> Result<Setup> {
+        let Membership { seed, rank, size, placement } = membership;
+        let spans_nodes = placement.is_some_and(|placement| placement != Placement::Together);
+        if let Some(Placement::Node(number)) = placement {
+            values.node.get_or_insert_with(|| format!("the launcher's node {number}"));
+        }
         let (job, secret) = seed.split_first_chunk().expect("the seed is longer than a job's id");
         let admission = Admission {
             id: EndpointId { job: u64::from_le_bytes(*job), rank },
@@ -156,7 +197,7 @@ impl Builder {
             budget: Budget::new(values.config.unexpected_budget),
         };
         let (mut providers, mut unavailable) = (Vec::<Box<dyn Provider>>::new(), Vec::new());
-        values.fabric.is_local = directory.is_some() && !spans_nodes;
+        values.fabric.is_local = placement == Some(Placement::Together);
         for Candidate { name, is_networked, open } in PROVIDERS {
             // A key has one window, which the best provider opens.
             values.fabric.opens_windows =
@@ -175,6 +216,6 @@ impl Builder {
         let host = Box::new(System::new(&values)?);
         let node = matchwire_shm::node_id(values.node.as_deref().unwrap_or_default());
         let config = Config { node, ..values.config };
-        Endpoint::open(Setup { config, admission, size, directory, providers, unavailable, host })
+        Ok(Setup { config, admission, size, directory: None, providers, unavailable, host })
     }
 }

@@ -27,7 +27,7 @@ mod settings;
 mod tuning;
 
 pub use builder::Builder;
-pub use launcher::*;
+pub use launcher::{abort, is_launched};
 pub use matchwire_core::{
     Address, Atomics, Buf, Buffer, Cells, Channel, Claim, Completion, Complex32, Complex64, Count,
     Counter, Deadline, Elements, Endpoint, Envelope, Error, ErrorKind, Flush, Fresh, Gather, Group,

@@ -10,6 +10,7 @@ use matchwire_core::setup::{Config, Kind, WaitMode};
 use crate::{Error, ErrorKind, Result};
 
 const PREFIX: &str = "MATCHWIRE_";
+pub(crate) const PMIX_LIBRARY: &str = "libpmix.so.2";
 
 /// The values of all the settings.
 #[derive(Clone, Debug, Default)]
@@ -20,6 +21,7 @@ pub(crate) struct Values {
     pub(crate) node: Option<String>,
     pub(crate) tuning_file: PathBuf,
     pub(crate) held_ranks: Vec<RangeInclusive<u32>>,
+    pub(crate) pmix_library: PathBuf,
     pub(crate) verbs: matchwire_verbs::Options,
     pub(crate) fabric: matchwire_fabric::Options,
 }
@@ -131,7 +133,7 @@ pub const SETTINGS: &[Setting] = &[
         name: "node",
         default: "auto",
         accepts: "auto, or any name",
-        meaning: "The node that this rank plays. Ranks on one machine with different names do not share memory.",
+        meaning: "The node that this rank plays, by default the launcher's. Ranks on one machine with different names do not share memory.",
         apply: |values, text| or_auto(text).map(|name| values.node = name),
     },
     Setting {
@@ -140,6 +142,13 @@ pub const SETTINGS: &[Setting] = &[
         accepts: "none, all, or ranks, such as 0, 3, 8-11",
         meaning: "The ranks that stop in `init` until a debugger has attached, or they are sent SIGCONT.",
         apply: |values, text| ranks(text).map(|ranks| values.held_ranks = ranks),
+    },
+    Setting {
+        name: "pmix_library",
+        default: PMIX_LIBRARY,
+        accepts: "a library's name or path",
+        meaning: "The library through which to reach a PMIx launcher.",
+        apply: |values, text| (!text.is_empty()).then(|| values.pmix_library = text.into()),
     },
     Setting {
         name: "device",
@@ -288,7 +297,7 @@ fn ranks(text: &str) -> Option<Vec<RangeInclusive<u32>>> {
     match &*text.to_lowercase() {
         "none" => Some(Vec::new()),
         "all" => Some(vec![0..=u32::MAX]),
-        list => list.split(',').map(range).collect(),
+        list => list.trim_end_matches(',').split(',').map(range).collect(),
     }
 }
 
@@ -423,6 +432,17 @@ mod tests {
             assert_eq!(time(text), Some(Duration::from_millis(1500)), "{text}");
         }
         assert_eq!((time("0"), time("5")), (Some(Duration::ZERO), None));
+    }
+
+    #[test]
+    fn ranks_are_listed_as_people_type_them() {
+        for text in ["0,2-3", "0, 2 - 3", "0,2-3,"] {
+            assert_eq!(ranks(text), Some(vec![0..=0, 2..=3]), "{text}");
+        }
+        assert_eq!((ranks("ALL"), ranks("None")), (Some(vec![0..=u32::MAX]), Some(vec![])));
+        for text in ["", "3-2", "-1", "1-", "0,,1", "first"] {
+            assert_eq!(ranks(text), None, "{text}");
+        }
     }
 
     #[test]

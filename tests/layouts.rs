@@ -2,6 +2,10 @@
 
 use std::mem::offset_of;
 
+#[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
+#[path = "../src/launcher/pmix/bindings.rs"]
+mod pmix;
+
 fn assert_in_c(expression: &str, value: usize) {
     println!("_Static_assert({expression} == {value}, \"{expression}\");");
 }
@@ -17,11 +21,33 @@ macro_rules! structures {
 }
 
 fn main() {
-    for header in ["stddef", "rdma/rdma_cma", "rdma/fi_atomic", "rdma/fi_cm", "rdma/fi_rma"] {
+    for header in ["stddef", "rdma/rdma_cma", "rdma/fi_atomic", "rdma/fi_cm", "rdma/fi_rma", "pmix"]
+    {
         println!("#include <{header}.h>");
     }
     verbs();
     fabric();
+    pmix();
+}
+
+fn pmix() {
+    use pmix::*;
+    structures! {
+        pmix_proc { nspace rank }
+        pmix_byte_object { bytes size }
+        pmix_value { type_ data.flag data.uint32 data.bo }
+        pmix_info { key flags value }
+    }
+    for (name, value) in [
+        ("PMIX_SUCCESS", PMIX_SUCCESS),
+        ("PMIX_GLOBAL", PMIX_GLOBAL),
+        ("PMIX_BOOL", PMIX_BOOL),
+        ("PMIX_UINT32", PMIX_UINT32),
+        ("PMIX_BYTE_OBJECT", PMIX_BYTE_OBJECT),
+        ("PMIX_RANK_WILDCARD", u32::MAX - 1),
+    ] {
+        assert_in_c(name, value as usize);
+    }
 }
 
 fn fabric() {

@@ -8,34 +8,36 @@ use std::{
         unix::net::UnixStream,
     },
     str::FromStr,
-    sync::atomic::{AtomicBool, Ordering},
+    sync::{Mutex, PoisonError},
     time::Duration,
 };
 
-use matchwire_core::setup::{Directory, MAX_RANKS};
 use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
     io::{FdFlags, fcntl_setfd, retry_on_intr},
     net::{SendFlags, send, sockopt::socket_type},
 };
 
-use crate::{Address, Error, ErrorKind, Result};
+use super::{Launcher, Placement, failure, mapping};
+use crate::{Error, Result};
 
 const MAX_LINE: u64 = 1 << 16;
+/// Slurm reads a request in one piece of at most 1,024 bytes, although it allows a value as many.
+/// This leaves room for the longest key and name of a store.
+const MAX_VALUE: usize = 640;
 /// The most values that one entry is split into.
 const MAX_PIECES: usize = 256;
 /// Ends a value that continues under the next key. It is not a hexadecimal digit.
 const CONTINUED: char = '+';
 /// A launcher that takes longer than this to acknowledge the end of a rank is not waited for.
 const FAREWELL: Duration = Duration::from_secs(5);
+/// How long a launcher has to act on an abort, before the rank's exit gives it other news.
+const LAST_WORDS: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
+/// What `matchwire run` calls its store.
+const BUILT_IN: &str = "matchwire";
 
-static JOINED: AtomicBool = AtomicBool::new(false);
-
-pub(crate) fn is_offered() -> bool {
+pub(super) fn is_offered() -> bool {
     std::env::var_os("PMI_FD").is_some()
-}
-
-fn failure(text: impl fmt::Display) -> Error {
-    Error::new(ErrorKind::Launcher, text)
 }
 
 fn variable<T: FromStr>(name: &str) -> Result<T> {
@@ -43,10 +45,12 @@ fn variable<T: FromStr>(name: &str) -> Result<T> {
     text.trim().parse().map_err(|_| failure(format_args!("the launcher set {name} to {text:?}")))
 }
 
-pub(crate) struct Pmi {
-    socket: BufReader<UnixStream>,
-    pub(crate) rank: u32,
-    pub(crate) size: u32,
+pub(super) struct Pmi {
+    socket: UnixStream,
+    /// Held from a request until its answer, since the protocol allows one at a time.
+    exchange: Mutex<()>,
+    rank: u32,
+    size: u32,
     store: String,
     value_limit: usize,
 }
@@ -59,6 +63,10 @@ impl Reply {
         self.0.split_whitespace().find_map(|field| field.strip_prefix(key)?.strip_prefix('='))
     }
 
+    fn is_refusal(&self) -> bool {
+        self.field("rc").is_some_and(|rc| rc != "0")
+    }
+
     fn require(&self, key: &str) -> Result<&str> {
         self.field(key).ok_or_else(|| failure(format_args!("the launcher's answer has no {key}")))
     }
@@ -66,7 +74,8 @@ impl Reply {
 
 /// This process's own copy of the launcher's socket.
 #[allow(unsafe_code)]
-fn inherit(number: RawFd) -> Result<UnixStream> {
+pub(super) fn inherit() -> Result<UnixStream> {
+    let number = RawFd::from(variable::<u16>("PMI_FD")?);
     let stale = |cause| {
         failure(format_args!(
             "PMI_FD is {number}, which is not a launcher's socket ({cause}); \
@@ -84,72 +93,85 @@ fn inherit(number: RawFd) -> Result<UnixStream> {
 }
 
 impl Pmi {
-    /// Greets the launcher, if there is one.
-    pub(crate) fn join() -> Result<Option<Self>> {
-        if !is_offered() {
-            return Ok(None);
-        }
-        let (number, rank, size) =
-            (variable::<u16>("PMI_FD")?, variable("PMI_RANK")?, variable("PMI_SIZE")?);
-        if rank >= size || size > MAX_RANKS {
-            return Err(failure(format_args!(
-                "the launcher made this rank {rank} of {size}, and a job has 1 to {MAX_RANKS} ranks"
-            )));
-        }
-        if JOINED.swap(true, Ordering::Relaxed) {
-            return Err(failure(
-                "this process has joined its job already; `Builder::open` makes more endpoints",
-            ));
-        }
-        let socket = BufReader::new(inherit(number.into())?);
-        let mut pmi = Self { socket, rank, size, store: String::new(), value_limit: 0 };
+    pub(super) fn join(socket: UnixStream) -> Result<Self> {
+        let (rank, size) = (variable("PMI_RANK")?, variable("PMI_SIZE")?);
+        let (exchange, store) = Default::default();
+        let mut pmi = Self { socket, exchange, rank, size, store, value_limit: 0 };
         pmi.ask("init pmi_version=1 pmi_subversion=1", "response_to_init")?;
         let limit = pmi.ask("get_maxes", "maxes")?.require("vallen_max")?.parse();
-        pmi.value_limit = limit.unwrap_or(0).max(64);
+        pmi.value_limit = limit.unwrap_or(0).clamp(64, MAX_VALUE);
         pmi.store = pmi.ask("get_my_kvsname", "my_kvsname")?.require("kvsname")?.to_owned();
-        Ok(Some(pmi))
+        Ok(pmi)
     }
 
-    fn ask(&mut self, request: &str, expected: &str) -> Result<Reply> {
-        let command = request.split(' ').next().unwrap_or_default();
-        let broken = |cause: &dyn fmt::Display| {
-            failure(format_args!("the launcher did not answer PMI's {command}: {cause}"))
-        };
+    fn tell(&self, request: &str) -> rustix::io::Result<()> {
         let line = format!("cmd={request}\n");
         let mut rest = line.as_bytes();
         while !rest.is_empty() {
-            let sent = retry_on_intr(|| send(self.socket.get_ref(), rest, SendFlags::NOSIGNAL));
-            rest = &rest[sent.map_err(|cause| broken(&cause))?..];
+            rest = &rest[retry_on_intr(|| send(&self.socket, rest, SendFlags::NOSIGNAL))?..];
         }
-        let mut reply = Reply(String::new());
-        let read = (&mut self.socket).take(MAX_LINE).read_line(&mut reply.0);
-        if read.map_err(|cause| broken(&cause))? == 0 {
-            return Err(broken(&"it has ended"));
+        Ok(())
+    }
+
+    fn converse(&self, request: &str) -> Result<Reply> {
+        let broken = |cause: &dyn fmt::Display| {
+            failure(format_args!("the launcher did not answer PMI's {}: {cause}", command(request)))
+        };
+        let _turn = self.exchange.lock().unwrap_or_else(PoisonError::into_inner);
+        self.tell(request).map_err(|cause| broken(&cause))?;
+        // Nothing follows an answer, so the buffer swallows nothing.
+        let (mut reader, mut line) = (BufReader::new((&self.socket).take(MAX_LINE)), String::new());
+        match reader.read_line(&mut line) {
+            Ok(0) => Err(broken(&"it has ended")),
+            Ok(_) => Ok(Reply(line)),
+            Err(cause) => Err(broken(&cause)),
         }
-        if reply.field("cmd") != Some(expected) || reply.field("rc").is_some_and(|rc| rc != "0") {
+    }
+
+    fn ask(&self, request: &str, expected: &str) -> Result<Reply> {
+        let (reply, command) = (self.converse(request)?, command(request));
+        if reply.field("cmd") != Some(expected) || reply.is_refusal() {
             let why = reply.field("msg").unwrap_or("no reason given").replace('_', " ");
             return Err(failure(format_args!("the launcher refused PMI's {command}: {why}")));
         }
         Ok(reply)
     }
+}
 
-    fn put(&mut self, key: &str, bytes: &[u8]) -> Result<()> {
+fn command(request: &str) -> &str {
+    request.split(' ').next().unwrap_or_default()
+}
+
+impl Launcher for Pmi {
+    fn rank_and_size(&self) -> (u32, u32) {
+        (self.rank, self.size)
+    }
+
+    fn placement(&self) -> Result<Placement> {
+        let reply =
+            self.converse(&format!("get kvsname={} key=PMI_process_mapping", self.store))?;
+        let map = reply.field("value").filter(|_| !reply.is_refusal());
+        mapping::placement(map.unwrap_or_default(), self.rank, self.size)
+    }
+
+    fn put(&self, key: &str, bytes: &[u8]) -> Result<()> {
+        let Self { store, rank, .. } = self;
         // The limit counts a terminating zero, and there must be room for the mark.
         let mut pieces = bytes.chunks((self.value_limit - 2) / 2).enumerate().peekable();
         while let Some((n, piece)) = pieces.next() {
             let mut value = hex::encode(piece);
             value.extend(pieces.peek().map(|_| CONTINUED));
             let request =
-                format!("put kvsname={} key=matchwire-{key}-{n} value={value}", self.store);
+                format!("put kvsname={store} key=matchwire-{key}-{rank}-{n} value={value}");
             self.ask(&request, "put_result")?;
         }
         Ok(())
     }
 
-    fn get(&mut self, key: &str) -> Result<Vec<u8>> {
+    fn get(&self, rank: u32, key: &str) -> Result<Vec<u8>> {
         let mut digits = String::new();
         for n in 0..MAX_PIECES {
-            let request = format!("get kvsname={} key=matchwire-{key}-{n}", self.store);
+            let request = format!("get kvsname={} key=matchwire-{key}-{rank}-{n}", self.store);
             digits += self.ask(&request, "get_result")?.require("value")?;
             if !digits.ends_with(CONTINUED) {
                 break;
@@ -159,44 +181,38 @@ impl Pmi {
         hex::decode(digits).map_err(|_| failure(format_args!("the launcher damaged the {key}")))
     }
 
-    fn barrier(&mut self) -> Result<()> {
+    fn barrier(&self) -> Result<()> {
         self.ask("barrier_in", "barrier_out").map(drop)
     }
 
-    /// Whether the launcher's map has a node besides the first, or it has no map. Each block of the
-    /// map is `(first node, nodes, ranks on each)`.
-    pub(crate) fn spans_nodes(&mut self) -> bool {
-        let reply =
-            self.ask(&format!("get kvsname={} key=PMI_process_mapping", self.store), "get_result");
-        let map = reply.as_ref().ok().and_then(|reply| reply.field("value")).unwrap_or_default();
-        let blocks: Vec<_> = map.split('(').skip(2).collect();
-        blocks.is_empty() || blocks.iter().any(|block| !block.starts_with("0,1,"))
+    fn is_serial(&self) -> bool {
+        true
     }
 
-    /// What rank 0 proposed.
-    pub(crate) fn agree_on<const N: usize>(&mut self, proposal: [u8; N]) -> Result<[u8; N]> {
-        if self.rank == 0 {
-            self.put("seed", &proposal)?;
+    fn is_built_in(&self) -> bool {
+        self.store == BUILT_IN
+    }
+
+    fn note_closed(&self) {
+        if self.is_built_in() {
+            let _ = self.socket.set_read_timeout(Some(FAREWELL));
+            // After a timeout its answer would be taken for that of the next request.
+            if self.ask("closed", "closed_ack").is_err() {
+                let _ = self.socket.shutdown(std::net::Shutdown::Read);
+            }
+            let _ = self.socket.set_read_timeout(None);
         }
-        self.barrier()?;
-        self.get("seed")?.try_into().map_err(|_| failure("the launcher damaged the seed"))
-    }
-}
-
-impl Directory for Pmi {
-    fn publish(&mut self, address: &Address) -> Result<()> {
-        self.put(&format!("address-{}", self.rank), &address.to_bytes())?;
-        self.barrier()
     }
 
-    fn lookup(&mut self, rank: u32) -> Result<Address> {
-        Address::from_bytes(&self.get(&format!("address-{rank}"))?)
+    fn abort(&self, code: u8) {
+        // It has no answer, so it need not wait for a thread that is in a barrier.
+        if self.tell(&format!("abort exitcode={code}")).is_ok() {
+            let _ = poll(&mut [PollFd::new(&self.socket, PollFlags::RDHUP)], Some(&LAST_WORDS));
+        }
     }
-}
 
-impl Drop for Pmi {
-    fn drop(&mut self) {
-        let _ = self.socket.get_ref().set_read_timeout(Some(FAREWELL));
+    fn finalize(&self) {
+        let _ = self.socket.set_read_timeout(Some(FAREWELL));
         let _ = self.ask("finalize", "finalize_ack");
     }
 }

@@ -1,4 +1,7 @@
 //! The launcher's side of PMI-1: a store of keys, and a barrier. It does no I/O.
+//!
+//! It has one command of its own. A rank that recognises the store's name sends `closed` before its
+//! peers can see its last endpoint close, since it does not finalize until it exits.
 
 use std::collections::HashMap;
 
@@ -11,6 +14,10 @@ pub(super) const LINE_LIMIT: usize = 8192;
 /// What a request means for the job, apart from its answers.
 pub(super) enum Effect {
     None,
+    /// The rank is opening an endpoint.
+    Open,
+    /// It has none left, but may open another.
+    Close,
     Finalize,
     Abort(u8),
 }
@@ -65,18 +72,23 @@ impl Server {
             "barrier_in" => {
                 self.waiting.push(rank);
                 self.release_barrier();
-                return Effect::None;
+                return Effect::Open;
             }
             "abort" => {
                 return Effect::Abort(
                     field("exitcode").parse::<i32>().map_or(1, |code| code as u8),
                 );
             }
+            "closed" => "closed_ack rc=0".to_owned(),
             "finalize" => "finalize_ack rc=0".to_owned(),
             _ => "error rc=1 msg=the_command_is_not_supported".to_owned(),
         };
         self.answers.push((rank, format!("cmd={answer}\n")));
-        if command == "finalize" { Effect::Finalize } else { Effect::None }
+        match command {
+            "closed" => Effect::Close,
+            "finalize" => Effect::Finalize,
+            _ => Effect::None,
+        }
     }
 
     /// Fails the present barrier and all later ones, which could otherwise never end.

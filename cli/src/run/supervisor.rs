@@ -36,7 +36,7 @@ struct Rank {
     pid: Option<Pid>,
     socket: Option<UnixStream>,
     unread: Vec<u8>,
-    /// How many ranks had left the job before it did.
+    /// Its place in the order of leaving the job, or of closing the last endpoint.
     order: Option<usize>,
 }
 
@@ -166,6 +166,8 @@ impl Job {
             let line: Vec<_> = self.ranks[number].unread.drain(..=end).collect();
             match self.server.request(number, &String::from_utf8_lossy(&line)) {
                 Effect::None => {}
+                Effect::Open => self.ranks[number].order = None,
+                Effect::Close => drop(self.place(number)),
                 Effect::Finalize => drop(self.leave(number)),
                 Effect::Abort(code) => {
                     self.fail(number, Cause::Abort(code));
@@ -192,8 +194,12 @@ impl Job {
 
     /// Returns the rank's place in the order of leaving.
     fn leave(&mut self, rank: usize) -> usize {
+        self.server.depart(rank);
+        self.place(rank)
+    }
+
+    fn place(&mut self, rank: usize) -> usize {
         *self.ranks[rank].order.get_or_insert_with(|| {
-            self.server.depart(rank);
             self.departures += 1;
             self.departures - 1
         })

@@ -1,0 +1,98 @@
+//! What the launcher is told when a rank exits, panics or aborts.
+
+#![allow(unsafe_code)]
+
+use nix::libc;
+
+use super::{Session, say};
+use crate::Builder;
+
+/// The status of a Rust program whose main thread has panicked.
+const PANICKED: u8 = 101;
+
+/// Ends every rank of the job at once, with `code` as the launcher's exit status where the launcher
+/// allows. Without a launcher it ends this process.
+///
+/// No destructor or exit handler runs, and messages that are on their way may be lost.
+///
+/// ```no_run
+/// let Ok(mesh) = std::fs::read("mesh.bin") else { matchwire::abort(2) };
+/// ```
+pub fn abort(code: u8) -> ! {
+    // The other ranks may be waiting for one that has not yet joined.
+    let join = || Session::join(&Builder::new().pmix_library()).ok().flatten();
+    if let Some(session) = Session::current().or_else(join) {
+        if !session.launcher.is_built_in() {
+            say(format_args!("rank {} aborted the job with status {code}", session.rank));
+        }
+        session.launcher.abort(code);
+    }
+    exit_at_once(code)
+}
+
+/// Ends a rank that a panic is taking an endpoint from. Its peers have noticed nothing yet, so the
+/// launcher hears of the cause before any of its effects.
+pub(super) fn panicked(session: &Session) -> ! {
+    fail(session, PANICKED, format_args!("panicked"));
+    exit_at_once(PANICKED)
+}
+
+/// Left to itself, `srun` would have the other ranks go on, and wait for this one for ever.
+fn fail(session: &Session, code: u8, deed: std::fmt::Arguments<'_>) {
+    if !session.launcher.is_built_in() {
+        say(format_args!("rank {} {deed}, which ends the job", session.rank));
+        session.launcher.abort(code);
+    }
+}
+
+/// Exit handlers would take libraries apart under the threads that are still using them.
+fn exit_at_once(code: u8) -> ! {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::_exit(code.into()) }
+}
+
+fn at_exit(status: u8) {
+    let Some(session) = Session::current() else { return };
+    if status != 0 {
+        fail(session, status, format_args!("exited with status {status}"));
+    } else if session.rounds.stop() {
+        session.launcher.finalize();
+    }
+}
+
+/// Has the end of this process reported. Handlers run in reverse order, so this one runs before
+/// those of the launcher's library, which is loaded by now.
+pub(super) fn watch_exit() {
+    register_exit_handler();
+    // Such a panic drops no endpoint, and runs no exit handler.
+    if cfg!(panic = "abort") && !std::thread::panicking() {
+        let report = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            report(panic);
+            Session::current().inspect(|session| fail(session, PANICKED, format_args!("panicked")));
+        }));
+    }
+}
+
+#[cfg(target_env = "gnu")]
+fn register_exit_handler() {
+    use std::ffi::{c_int, c_void};
+    unsafe extern "C" {
+        fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+    }
+    extern "C" fn handler(status: c_int, _: *mut c_void) {
+        at_exit(status as u8);
+    }
+    // SAFETY: the declaration is that of on_exit(3), and the handler ignores its argument.
+    unsafe { on_exit(handler, std::ptr::null_mut()) };
+}
+
+/// Other C libraries do not tell a handler the status.
+#[cfg(not(target_env = "gnu"))]
+fn register_exit_handler() {
+    extern "C" fn handler() {
+        at_exit(0);
+    }
+    // SAFETY: the handler is an ordinary function.
+    unsafe { libc::atexit(handler) };
+}

@@ -1,0 +1,197 @@
+//! A client of PMIx, through a libpmix that is opened at run time.
+
+#![allow(unsafe_code)]
+
+#[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
+mod bindings;
+
+use std::{
+    ffi::{CStr, CString, c_char},
+    path::Path,
+    ptr::{self, NonNull},
+    sync::{PoisonError, RwLock},
+};
+
+use bindings::*;
+use nix::libc;
+
+use super::{Launcher, Placement, failure};
+use crate::Result;
+
+/// Stands for the whole job. The header's macro is beyond bindgen.
+const PMIX_RANK_WILDCARD: pmix_rank_t = u32::MAX - 1;
+
+pub(super) fn is_offered() -> bool {
+    ["PMIX_NAMESPACE", "PMIX_RANK"].iter().all(|name| std::env::var_os(name).is_some())
+}
+
+pub(super) struct Pmix {
+    /// Never closed, since it has a thread.
+    library: &'static Libpmix,
+    me: pmix_proc_t,
+    size: u32,
+    /// The library takes calls from several threads at once, but none once it is being finalized.
+    is_finalized: RwLock<bool>,
+}
+
+/// What `PMIx_Get` has allocated.
+struct Value(NonNull<pmix_value_t>);
+
+impl Value {
+    fn number(&self) -> Option<u32> {
+        // SAFETY: the value is live, and its type says which field of the union is set.
+        unsafe {
+            let value = self.0.as_ref();
+            (u32::from(value.type_) == PMIX_UINT32).then(|| value.data.uint32)
+        }
+    }
+
+    fn object(&self) -> Option<pmix_byte_object_t> {
+        // SAFETY: as above.
+        let object = unsafe {
+            let value = self.0.as_ref();
+            (u32::from(value.type_) == PMIX_BYTE_OBJECT).then(|| value.data.bo)
+        };
+        object.filter(|object| !object.bytes.is_null())
+    }
+}
+
+impl Drop for Value {
+    fn drop(&mut self) {
+        // SAFETY: both came from `malloc`, and are the caller's. This is what PMIX_VALUE_RELEASE
+        // does to these types, for which older libraries have no function.
+        unsafe {
+            self.object().inspect(|object| libc::free(object.bytes.cast()));
+            libc::free(self.0.as_ptr().cast());
+        }
+    }
+}
+
+/// One of the header's keys, with the terminator that bindgen keeps.
+fn standard(key: &'static [u8]) -> &'static CStr {
+    CStr::from_bytes_with_nul(key).expect("it is a C string")
+}
+
+fn own(key: &str) -> CString {
+    CString::new(format!("matchwire-{key}")).expect("a key has no zero")
+}
+
+/// Turns on the directive `key`.
+fn flag(key: &'static [u8]) -> pmix_info_t {
+    let mut info = pmix_info_t::default();
+    info.key.iter_mut().zip(key).for_each(|(to, &from)| *to = from as c_char);
+    (info.value.type_, info.value.data.flag) = (PMIX_BOOL as _, true);
+    info
+}
+
+impl Pmix {
+    pub(super) fn join(path: &Path) -> Result<Self> {
+        // SAFETY: the library's initialisers set up only its own state.
+        let library = unsafe { Libpmix::new(path) }.map_err(|cause| {
+            failure(format_args!(
+                "a PMIx launcher started this process, but libpmix cannot be loaded: {cause}; \
+                 install it, or set MATCHWIRE_PMIX_LIBRARY to the launcher's own libpmix.so.2"
+            ))
+        })?;
+        let (library, mut me) = (&*Box::leak(Box::new(library)), pmix_proc_t::default());
+        let mut pmix = Self { library, me, size: 0, is_finalized: RwLock::new(false) };
+        // SAFETY: it fills in `me`, and is given no directives.
+        let init = || unsafe { library.PMIx_Init(&mut me, ptr::null_mut(), 0) };
+        pmix.call("Init", init).map_err(|error| {
+            failure(format_args!("{error}; unset PMIX_RANK in a program that is not a rank"))
+        })?;
+        pmix.me = me;
+        let size = pmix.fetch(PMIX_RANK_WILDCARD, standard(PMIX_JOB_SIZE))?.number();
+        pmix.size = size.ok_or_else(|| failure("the launcher's PMIX_JOB_SIZE is not a number"))?;
+        Ok(pmix)
+    }
+
+    fn call(&self, name: &str, function: impl FnOnce() -> pmix_status_t) -> Result<()> {
+        let is_finalized = self.is_finalized.read().unwrap_or_else(PoisonError::into_inner);
+        if *is_finalized {
+            return Err(failure("the process is exiting"));
+        }
+        match function() {
+            status if status == PMIX_SUCCESS as pmix_status_t => Ok(()),
+            status => {
+                // SAFETY: it returns a static string for any status.
+                let why = unsafe { CStr::from_ptr(self.library.PMIx_Error_string(status)) };
+                Err(failure(format_args!(
+                    "the launcher failed PMIx_{name}: {}",
+                    why.to_string_lossy()
+                )))
+            }
+        }
+    }
+
+    fn fetch(&self, rank: u32, key: &CStr) -> Result<Value> {
+        let (owner, mut value) = (pmix_proc_t { rank, ..self.me }, ptr::null_mut());
+        // Everything asked for is with this node's server, which must not wait for what is not.
+        let immediate = flag(PMIX_IMMEDIATE);
+        let name = format!("Get of {}", key.to_string_lossy());
+        // SAFETY: the arguments outlive the call, which blocks.
+        self.call(&name, || unsafe {
+            self.library.PMIx_Get(&owner, key.as_ptr(), &immediate, 1, &mut value)
+        })?;
+        NonNull::new(value).map(Value).ok_or_else(|| failure(format_args!("PMIx_{name} is empty")))
+    }
+}
+
+impl Launcher for Pmix {
+    fn rank_and_size(&self) -> (u32, u32) {
+        (self.me.rank, self.size)
+    }
+
+    fn placement(&self) -> Result<Placement> {
+        let number = |rank, key| self.fetch(rank, standard(key)).ok()?.number();
+        if number(PMIX_RANK_WILDCARD, PMIX_LOCAL_SIZE) == Some(self.size) {
+            return Ok(Placement::Together);
+        }
+        Ok(number(self.me.rank, PMIX_NODEID).map_or(Placement::Unknown, Placement::Node))
+    }
+
+    fn put(&self, key: &str, bytes: &[u8]) -> Result<()> {
+        let (key, mut value) = (own(key), pmix_value_t::default());
+        value.type_ = PMIX_BYTE_OBJECT as _;
+        value.data.bo = pmix_byte_object_t { bytes: bytes.as_ptr() as _, size: bytes.len() };
+        // SAFETY: the library copies the key and the value, and changes neither.
+        self.call("Put", || unsafe {
+            self.library.PMIx_Put(PMIX_GLOBAL as _, key.as_ptr(), &mut value)
+        })?;
+        // SAFETY: the library is initialised.
+        self.call("Commit", || unsafe { self.library.PMIx_Commit() })
+    }
+
+    fn get(&self, rank: u32, key: &str) -> Result<Vec<u8>> {
+        let value = self.fetch(rank, &own(key))?;
+        let object = value
+            .object()
+            .ok_or_else(|| failure(format_args!("the launcher damaged the {key}")))?;
+        // SAFETY: the bytes live as long as the value.
+        Ok(unsafe { std::slice::from_raw_parts(object.bytes.cast(), object.size) }.to_vec())
+    }
+
+    fn barrier(&self) -> Result<()> {
+        // Each node's server then has every value, even once the node that it came from has ended.
+        let collect = flag(PMIX_COLLECT_DATA);
+        // SAFETY: no processes means the whole job, and the directive outlives the call.
+        self.call("Fence", || unsafe { self.library.PMIx_Fence(ptr::null(), 0, &collect, 1) })
+    }
+
+    fn is_serial(&self) -> bool {
+        false
+    }
+
+    fn abort(&self, code: u8) {
+        // SAFETY: no processes means the whole job.
+        let _ = self.call("Abort", || unsafe {
+            self.library.PMIx_Abort(code.into(), c"matchwire".as_ptr(), ptr::null_mut(), 0)
+        });
+    }
+
+    fn finalize(&self) {
+        *self.is_finalized.write().unwrap_or_else(PoisonError::into_inner) = true;
+        // SAFETY: no other call is under way, or will be made.
+        unsafe { self.library.PMIx_Finalize(ptr::null(), 0) };
+    }
+}

@@ -1,0 +1,218 @@
+//! Opens a job's endpoints one after another, in the same order on every rank.
+//!
+//! A launcher has one barrier, with no name, and threads reach it in any order. So each opening is a
+//! round of two barriers. Before the first, rank 0 calls an index, and gives the seed that providers
+//! need before they can listen. Before the second, each rank's thread with that index publishes its
+//! address.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use matchwire_core::{provider::random, setup::Directory};
+
+use super::{Session, ending, failure, say};
+use crate::{Address, Error, ErrorKind, Result};
+
+/// Random, the same for all the ranks, and new in each round: an id and then a secret.
+pub(crate) type Seed = [u8; 40];
+
+/// Starts what a rank publishes in place of an address. No address has this version.
+const DECLINED: u8 = 0;
+/// How long an index may be called before a rank says that none of its threads has it.
+const SUSPICIOUS: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+enum Turn {
+    #[default]
+    Free,
+    /// A thread is talking to the launcher, or opening its providers.
+    Taken,
+    /// The round is waiting for the thread that has this index.
+    Called(u32, Seed),
+    /// There will be no more rounds.
+    Over(Error),
+}
+
+#[derive(Default)]
+struct State {
+    turn: Turn,
+    /// How many rounds have ended.
+    count: u64,
+    /// The indexes in use, each with its book once its round has ended.
+    endpoints: HashMap<u32, Option<Arc<Book>>>,
+}
+
+#[derive(Default)]
+pub(super) struct Rounds {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+/// The addresses that were published in one round.
+struct Book {
+    key: String,
+    /// Empty, unless they have all had to be fetched ahead.
+    copies: Mutex<Vec<Result<Vec<u8>>>>,
+}
+
+/// An endpoint's place in its job. It holds the turn until it has published.
+pub(crate) struct Place {
+    session: &'static Session,
+    index: u32,
+    pub(crate) seed: Seed,
+    book: Arc<Book>,
+    has_published: bool,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Rounds {
+    /// Allows no more rounds, and returns whether the last one ended well.
+    pub(super) fn stop(&self) -> bool {
+        let over = Turn::Over(failure("the process is exiting"));
+        matches!(std::mem::replace(&mut lock(&self.state).turn, over), Turn::Free)
+    }
+
+    fn pass(&self, state: &mut State, turn: Result<Turn>) {
+        state.turn = turn.unwrap_or_else(Turn::Over);
+        self.changed.notify_all();
+    }
+}
+
+impl Session {
+    /// Waits until every rank is ready to open its endpoint `index`.
+    pub(crate) fn enter(&'static self, index: u32) -> Result<Place> {
+        let (mut state, mut has_warned) = (lock(&self.rounds.state), false);
+        if state.endpoints.contains_key(&index) {
+            let text = format_args!(
+                "this rank's endpoint {index} is open already; close it, or choose another with \
+                 `Builder::index`"
+            );
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
+        state.endpoints.insert(index, None);
+        loop {
+            let round = state.count;
+            match state.turn {
+                Turn::Free => {
+                    state.turn = Turn::Taken;
+                    let books: Vec<_> = state.endpoints.values().flatten().cloned().collect();
+                    drop(state);
+                    books.iter().for_each(|book| self.fetch_ahead(book));
+                    let called = self.call(round, index);
+                    state = lock(&self.rounds.state);
+                    self.rounds.pass(&mut state, called);
+                }
+                Turn::Called(called, seed) if called == index => {
+                    state.turn = Turn::Taken;
+                    let book = Book { key: format!("address-{round}"), copies: Mutex::default() };
+                    let book = Arc::new(book);
+                    return Ok(Place { session: self, index, seed, book, has_published: false });
+                }
+                Turn::Over(ref error) => {
+                    let error = error.clone();
+                    state.endpoints.remove(&index);
+                    return Err(error);
+                }
+                Turn::Taken | Turn::Called(..) => {
+                    let waited = self.rounds.changed.wait_timeout(state, SUSPICIOUS);
+                    let (woken, wait) = waited.unwrap_or_else(PoisonError::into_inner);
+                    state = woken;
+                    if let Turn::Called(called, _) = state.turn
+                        && wait.timed_out()
+                        && !std::mem::replace(&mut has_warned, true)
+                    {
+                        say(format_args!(
+                            "warning: rank {} cannot open its endpoint {index} before its endpoint \
+                             {called}, which rank 0 is opening",
+                            self.rank
+                        ));
+                    }
+                }
+            }
+        }
+    }
+
+    /// An endpoint that is open must not wait for a barrier in order to reach a peer, since the
+    /// peer may be waiting for its message before it enters that barrier.
+    fn fetch_ahead(&self, book: &Book) {
+        let mut copies = lock(&book.copies);
+        if self.launcher.is_serial() && copies.is_empty() {
+            copies.extend((0..self.size).map(|rank| self.launcher.get(rank, &book.key)));
+        }
+    }
+
+    /// Starts a round, which is for `index` if this is rank 0.
+    fn call(&self, round: u64, index: u32) -> Result<Turn> {
+        let key = format!("call-{round}");
+        if self.rank == 0 {
+            let seed: Seed = random()?;
+            self.launcher.put(&key, &[&index.to_le_bytes()[..], &seed].concat())?;
+            return self.launcher.barrier().map(|()| Turn::Called(index, seed));
+        }
+        self.launcher.barrier()?;
+        let call = self.launcher.get(0, &key)?;
+        let turn = call.split_first_chunk().and_then(|(index, seed)| {
+            Some(Turn::Called(u32::from_le_bytes(*index), seed.try_into().ok()?))
+        });
+        turn.ok_or_else(|| failure("the launcher damaged the job's seed"))
+    }
+}
+
+impl Place {
+    /// Ends the round without an endpoint. The ranks that look for it are told why.
+    pub(crate) fn decline(&mut self, why: impl std::fmt::Display) {
+        let _ = self.end_round(&[&[DECLINED], why.to_string().as_bytes()].concat());
+    }
+
+    fn end_round(&mut self, entry: &[u8]) -> Result<()> {
+        let Session { launcher, rounds, .. } = self.session;
+        self.has_published = true;
+        let outcome = launcher.put(&self.book.key, entry).and_then(|()| launcher.barrier());
+        let mut state = lock(&rounds.state);
+        state.count += 1;
+        state.endpoints.insert(self.index, Some(self.book.clone()));
+        rounds.pass(&mut state, outcome.clone().map(|()| Turn::Free));
+        outcome
+    }
+}
+
+impl Directory for Place {
+    fn publish(&mut self, address: &Address) -> Result<()> {
+        self.end_round(&address.to_bytes())
+    }
+
+    fn lookup(&mut self, rank: u32) -> Result<Address> {
+        // While this is held, no round can get as far as its barrier without making the copies.
+        let copies = lock(&self.book.copies);
+        let fetch = || self.session.launcher.get(rank, &self.book.key);
+        match &copies.get(rank as usize).cloned().unwrap_or_else(fetch)?[..] {
+            [DECLINED, why @ ..] => Err(failure(format_args!(
+                "it could not open its endpoint: {}",
+                String::from_utf8_lossy(why)
+            ))),
+            address => Address::from_bytes(address),
+        }
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            ending::panicked(self.session);
+        }
+        if !self.has_published {
+            self.decline("its own error says why");
+        }
+        let mut state = lock(&self.session.rounds.state);
+        state.endpoints.remove(&self.index);
+        if state.endpoints.is_empty() {
+            self.session.launcher.note_closed();
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! This process's membership of its job, which lasts from its first `init` until it exits.
+
+use std::{
+    path::Path,
+    sync::{Mutex, OnceLock, PoisonError},
+};
+
+use matchwire_core::setup::MAX_RANKS;
+
+use super::{Launcher, Placement, connect, ending, failure, rounds::Rounds};
+use crate::Result;
+
+static SESSION: OnceLock<Session> = OnceLock::new();
+
+pub(crate) struct Session {
+    pub(super) launcher: Box<dyn Launcher>,
+    pub(super) rounds: Rounds,
+    pub(crate) rank: u32,
+    pub(crate) size: u32,
+    /// An error here matters only to a rank whose settings name no node.
+    pub(crate) placement: Result<Placement>,
+    /// The process that joined. A forked child must not speak for it.
+    process: u32,
+}
+
+impl Session {
+    /// The session, which the first call starts, or nothing if there is no launcher.
+    pub(crate) fn join(pmix_library: &Path) -> Result<Option<&'static Self>> {
+        static JOINING: Mutex<()> = Mutex::new(());
+        let _alone = JOINING.lock().unwrap_or_else(PoisonError::into_inner);
+        if SESSION.get().is_some() {
+            let forked = || failure("a process that a rank has forked cannot join that rank's job");
+            return Self::current().map(Some).ok_or_else(forked);
+        }
+        let Some(launcher) = connect(pmix_library)? else { return Ok(None) };
+        let (rank, size) = launcher.rank_and_size();
+        if rank >= size || size > MAX_RANKS {
+            return Err(failure(format_args!(
+                "the launcher made this rank {rank} of {size}, and a job has 1 to {MAX_RANKS} ranks"
+            )));
+        }
+        let placement = if size == 1 { Ok(Placement::Together) } else { launcher.placement() };
+        let (rounds, process) = (Rounds::default(), std::process::id());
+        let session =
+            SESSION.get_or_init(|| Self { launcher, rounds, rank, size, placement, process });
+        ending::watch_exit();
+        Ok(Some(session))
+    }
+
+    /// The session that this very process has started.
+    pub(super) fn current() -> Option<&'static Self> {
+        SESSION.get().filter(|session| session.process == std::process::id())
+    }
+}

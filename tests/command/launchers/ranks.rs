@@ -1,0 +1,213 @@
+//! What the ranks of the launchers' tests do.
+
+use std::collections::BTreeSet;
+
+use matchwire::{Builder, Endpoint, ErrorKind, Group, Match, Op};
+use nix::libc;
+use procfs::process::{MMapPath, Process};
+
+use super::programs::MARK;
+use crate::harness::{
+    Backstage, LONG, PATIENCE, kind_of, pattern,
+    processes::{Flags, eventually},
+};
+
+fn flags() -> Flags {
+    Flags(std::env::var_os(MARK).unwrap().into())
+}
+
+fn join() -> (Endpoint, Group) {
+    let (ep, world) = matchwire::init().unwrap();
+    println!("It is in a world of {}.", world.size());
+    (ep, world)
+}
+
+/// Each pair swaps long messages that only this world could have sent. Returns each peer's provider.
+fn meet(ep: &mut Endpoint, world: &Group, mark: u64) -> Vec<&'static str> {
+    let from = |rank: usize| pattern(LONG, 100 * mark + rank as u64);
+    let peers: Vec<_> = (0..world.size()).map(|rank| world.peer(rank)).collect();
+    let sends = peers.iter().map(|&peer| ep.post(Op::send(peer, 1, from(world.rank()))).unwrap());
+    let sends: Vec<_> = sends.collect();
+    for (rank, &peer) in peers.iter().enumerate() {
+        assert!(ep.recv_vec::<u8>(Match::tag(1).from(peer)).unwrap().0 == from(rank));
+    }
+    sends.into_iter().for_each(|send| _ = ep.wait(send).unwrap());
+    // No peer closes until it has heard that its provider has been noted.
+    let providers = peers.iter().map(|&peer| ep.provider(peer).unwrap_or("-")).collect();
+    peers.iter().for_each(|&peer| ep.send(peer, 2, &[0u8]).unwrap());
+    peers.iter().for_each(|&peer| _ = ep.recv(Match::tag(2).from(peer), &mut [0u8]).unwrap());
+    providers
+}
+
+/// The process's descriptors, threads and shared mappings.
+fn holdings() -> (BTreeSet<String>, usize, Vec<MMapPath>) {
+    let me = Process::myself().unwrap();
+    let files = me.fd().unwrap().flatten().map(|file| format!("{:?}", file.target));
+    let shared = me.maps().unwrap().into_iter().filter(|map| map.perms.as_str().ends_with('s'));
+    // The launcher's store grows with each opening.
+    let ours = shared.map(|map| map.pathname).filter(|path| !format!("{path:?}").contains("pmix"));
+    (files.collect(), me.tasks().unwrap().count(), ours.collect())
+}
+
+pub fn meet_on_one_node() {
+    let (mut ep, world) = join();
+    let providers = meet(&mut ep, &world, 0);
+    assert_eq!(providers.iter().filter(|&&name| name == "shm").count(), world.size() - 1);
+    let address = String::from_utf8_lossy(&ep.address().to_bytes()).into_owned();
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    assert!(!address.contains("fabric") && !address.contains("verbs"), "{address:?}");
+    assert!(!maps.contains("libfabric") && !maps.contains("librdmacm"), "{maps}");
+}
+
+pub fn name_providers() {
+    let (mut ep, world) = join();
+    let providers = meet(&mut ep, &world, 0).join(" ");
+    println!("{}: {providers}", world.rank());
+}
+
+pub fn reopen() {
+    // Failing over a setting joins the job, and opens nothing.
+    assert_eq!(kind_of(Builder::new().set("wait", "?").init()), ErrorKind::InvalidSetting);
+    let (before, mut addresses, mut maps) = (holdings(), Vec::new(), Vec::new());
+    // `matchwire run` has no second node of its own.
+    let node =
+        std::env::var("PMI_RANK").map_or("auto", |rank| if rank == "2" { "far" } else { "near" });
+    for round in 0..4 {
+        let (mut ep, world) = Builder::new().set("node", node).init().unwrap();
+        let buf = ep.alloc(1 << 20).unwrap();
+        let providers = meet(&mut ep, &world, round);
+        assert!(providers.contains(&"fabric") && providers.contains(&"shm") == (world.rank() < 2));
+        assert!(holdings().1 > before.1 && !addresses.contains(&ep.address()));
+        assert_eq!(kind_of(matchwire::init()), ErrorKind::InvalidInput);
+        addresses.push(ep.address());
+        drop(buf);
+        ep.close(PATIENCE).unwrap();
+        // A thread that has been joined can still be listed for a moment.
+        eventually(|| (holdings().1 <= before.1).then_some(()));
+        assert_eq!(holdings(), before);
+        maps.push(Process::myself().unwrap().maps().unwrap().len());
+    }
+    // The first rounds load libraries, and make the allocator's heaps.
+    assert!(maps[3] <= maps[1] + 4, "{maps:?}");
+    drop(join());
+}
+
+pub fn open_in_threads() {
+    let (mut ep, world) = join();
+    let rank = world.rank() as u32;
+    std::thread::scope(|threads| {
+        // Each rank starts them in a different order.
+        for index in (0..3).map(|n| 1 + (n + rank) % 3) {
+            threads.spawn(move || {
+                for round in 0..2 {
+                    let (mut ep, world) = Builder::new().index(index).init().unwrap();
+                    assert_eq!((world.rank(), world.size()), (rank as usize, 3));
+                    meet(&mut ep, &world, (2 * index + round).into());
+                }
+            });
+        }
+        meet(&mut ep, &world, 0);
+    });
+}
+
+pub fn send_during_an_opening() {
+    let (mut ep, world) = join();
+    let open = || drop(Builder::new().index(1).init().unwrap());
+    if world.rank() == 1 {
+        ep.recv(Match::tag(1), &mut [0u8]).unwrap();
+        return open();
+    }
+    let opener = std::thread::Builder::new().name("opener".into()).spawn(open).unwrap();
+    let mut naps = 0;
+    eventually(|| {
+        let tasks = Process::myself().unwrap().tasks().unwrap().flatten();
+        let mut stats = tasks.filter_map(|task| task.stat().ok());
+        let is_asleep = stats.any(|stat| stat.comm == "opener" && stat.state == 'S');
+        naps = if is_asleep { naps + 1 } else { 0 };
+        (naps == 20).then_some(())
+    });
+    ep.send(world.peer(1), 1, &[0u8]).unwrap();
+    opener.join().unwrap();
+}
+
+/// Rank 1 does the deed, while the others compute for longer than the test waits.
+fn upset(deed: fn(Endpoint)) {
+    let (ep, world) = join();
+    if world.rank() == 1 {
+        deed(ep);
+    }
+    std::thread::sleep(2 * PATIENCE);
+}
+
+pub fn abort() {
+    upset(|_ep| matchwire::abort(7));
+}
+
+pub fn panic() {
+    upset(|_ep| panic!("the mesh is inside out"));
+}
+
+pub fn exit() {
+    upset(|ep| {
+        drop(ep);
+        std::process::exit(3)
+    });
+}
+
+pub fn abort_early() {
+    if std::fs::create_dir(flags().0.join("first")).is_ok() {
+        matchwire::abort(8);
+    }
+    let _outcome = matchwire::init();
+    std::thread::sleep(2 * PATIENCE);
+}
+
+/// Rank 1 closes first, and exits only once the others have failed for want of it.
+pub fn fail_slowly() {
+    let (mut ep, world) = join();
+    meet(&mut ep, &world, 0);
+    if world.rank() != 1 {
+        ep.recv(Match::tag(3).from(world.peer(1)), &mut [0u8]).unwrap_err();
+        std::process::exit(1);
+    }
+    drop(ep);
+    let parent = Process::myself().unwrap().stat().unwrap().ppid;
+    eventually(|| {
+        let stats = procfs::process::all_processes().unwrap().flatten().flat_map(|one| one.stat());
+        (stats.filter(|stat| stat.ppid == parent).count() == 1).then_some(())
+    });
+    std::process::exit(3);
+}
+
+pub fn fail_to_open() {
+    if std::env::var("PMI_RANK").unwrap() == "1" {
+        let opened = Builder::new().set("provider", "fabric:absent").init();
+        assert_eq!(kind_of(opened), ErrorKind::Unavailable);
+    } else {
+        let (mut ep, world) = matchwire::init().unwrap();
+        let error = ep.watch(world.peer(1)).unwrap_err().to_string();
+        assert!(
+            error.contains("could not open its endpoint") && error.contains("fabric"),
+            "{error}"
+        );
+    }
+    // The ranks are still in step.
+    meet_on_one_node();
+}
+
+pub fn fork() {
+    drop(join());
+    let mut status = 0;
+    // SAFETY: no other thread is running, as the endpoint is closed and the test's main one waits.
+    unsafe {
+        match libc::fork() {
+            0 => libc::exit((kind_of(matchwire::init()) != ErrorKind::Launcher).into()),
+            child => libc::waitpid(child, &mut status, 0),
+        }
+    };
+    assert_eq!(status, 0);
+    // It would fail if the child had finalized.
+    let (mut ep, world) = matchwire::init().unwrap();
+    meet(&mut ep, &world, 0);
+    ep.close(PATIENCE).unwrap();
+}
