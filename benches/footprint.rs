@@ -1,5 +1,5 @@
 //! What a job costs apart from its messages: time to start, an idle rank's share of a core, memory
-//! under a flood and for each peer, and barriers on a crowded core. Each is a real job of this same program.
+//! after an alltoall, under a flood and for each peer, and barriers on a crowded core. Each is a real job of this same program.
 
 use std::{
     process::Command,
@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use matchwire::{Endpoint, ErrorKind, Group, Match, Op};
+use matchwire::{Endpoint, ErrorKind, Group, Match, Op, Reduce};
 use procfs::process::Process;
 use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 
@@ -17,7 +17,8 @@ fn main() -> Result<()> {
     if matchwire::is_launched() {
         let (mut ep, world) = matchwire::init()?;
         return match std::env::args().nth(1).as_deref() {
-            Some("start") => barrier(&mut ep, &world),
+            Some("start") => Ok(ep.barrier(&world)?),
+            Some("alltoall") => alltoall(&mut ep, &world),
             Some("idle") => idle(&mut ep, &world),
             Some("flood") => flood(&mut ep, &world),
             Some("peers") => peers(&mut ep, &world),
@@ -25,11 +26,13 @@ fn main() -> Result<()> {
             other => bail!("there is no job named {other:?}"),
         };
     }
-    for ranks in [2, 64] {
+    for ranks in [2, 64, 256] {
         let mut times = (0..15).map(|_| job(ranks, "start")).collect::<Result<Vec<_>>>()?;
         times.sort_unstable();
         println!("{ranks} ranks start, pass a barrier and end in {:.1?} (median)", times[7]);
     }
+    job(64, "alltoall")?;
+    job(256, "alltoall")?;
     job(2, "idle")?;
     job(2, "flood")?;
     job(33, "peers")?;
@@ -46,12 +49,18 @@ fn job(ranks: u32, name: &str) -> Result<Duration> {
     Ok(start.elapsed())
 }
 
-/// A dissemination barrier.
-fn barrier(ep: &mut Endpoint, world: &Group) -> Result<()> {
-    let (rank, size) = (world.rank(), world.size());
-    for distance in (0..).map(|round| 1 << round).take_while(|&distance| distance < size) {
-        ep.send(world.peer((rank + distance) % size), 0, &NOTHING)?;
-        ep.recv(Match::tag(0).from(world.peer((rank + size - distance) % size)), &mut [0u8; 0])?;
+/// A page that several ranks map counts in equal shares.
+fn alltoall(ep: &mut Endpoint, world: &Group) -> Result<()> {
+    let (ranks, mut blocks) = (world.size(), vec![1u8; 4096 * world.size()]);
+    let source = blocks.clone();
+    ep.run(Op::alltoall(world, &mut blocks).from(&source)).0?;
+    ep.barrier(world)?;
+    let rollup = Process::myself()?.smaps_rollup()?.memory_map_rollup.0.remove(0);
+    let mut bytes = [*rollup.extension.map.get("Pss").context("the kernel gave no size")?];
+    ep.allreduce(world, &mut bytes, Reduce::Sum)?;
+    if world.rank() == 0 {
+        let each = bytes[0] as f64 / (ranks << 20) as f64;
+        println!("after an alltoall of 4 KiB blocks, each of {ranks} ranks holds {each:.2} MiB");
     }
     Ok(())
 }
@@ -62,7 +71,7 @@ fn processor_time() -> Result<Duration> {
 }
 
 fn idle(ep: &mut Endpoint, world: &Group) -> Result<()> {
-    barrier(ep, world)?;
+    ep.barrier(world)?;
     let (start, used) = (Instant::now(), processor_time()?);
     if world.rank() == 1 {
         std::thread::sleep(Duration::from_secs(2));
@@ -130,9 +139,9 @@ fn peers(ep: &mut Endpoint, world: &Group) -> Result<()> {
 
 fn crowd(ep: &mut Endpoint, world: &Group) -> Result<()> {
     const BARRIERS: u32 = 5000;
-    barrier(ep, world)?;
+    ep.barrier(world)?;
     let start = Instant::now();
-    (0..BARRIERS).try_for_each(|_| barrier(ep, world))?;
+    (0..BARRIERS).try_for_each(|_| ep.barrier(world))?;
     if world.rank() == 0 {
         println!("8 ranks on one core pass a barrier in {:.1?}", start.elapsed() / BARRIERS);
     }

@@ -20,6 +20,10 @@ fn every_test_verifies_and_prints_its_fields() {
         ("get", "1M", 1 << 20, "ns", "registered"),
         ("fetch-add", "4", 4, "ns", "heap"),
         ("acc-strided", "64k", 65536, "ns", "registered"),
+        ("barrier", "0", 0, "ns", "heap"),
+        ("allreduce", "0", 0, "ns", "registered"),
+        ("allreduce", "40k", 40960, "ns", "heap"),
+        ("alltoall", "9", 9, "ns", "registered"),
         ("posted", "100", 100, "ns", "heap"),
         ("posted-any", "100", 100, "ns", "heap"),
         ("unexpected", "100", 100, "ns", "heap"),
@@ -49,6 +53,17 @@ fn it_joins_the_job_of_a_launcher_and_sweeps() {
 }
 
 #[test]
+fn ranks_that_outnumber_their_cores_are_labelled() {
+    let program = env!("CARGO_BIN_EXE_matchwire");
+    let mut command = std::process::Command::new("taskset");
+    command.args(["-c", &rustix::thread::sched_getcpu().to_string(), program, "bench", "barrier"]);
+    let ended = Running::start(&mut command).finish();
+    assert!(ended.stdout.contains("ns (oversubscribed)"), "{ended:?}");
+    let is_crowded = std::thread::available_parallelism().unwrap().get() < 2;
+    assert_eq!(lines(output(&["bench", "barrier", "--json"]))[0]["oversubscribed"], is_crowded);
+}
+
+#[test]
 fn what_cannot_be_measured_is_an_error() {
     for (arguments, complaint) in [
         (&["bench", "--provider", "carrier-pigeon"][..], "\"carrier-pigeon\" is unavailable"),
@@ -56,6 +71,8 @@ fn what_cannot_be_measured_is_an_error() {
         (&["bench", "latency", "4000T"], "MiB of memory"),
         (&["bench", "posted", "1G"], "depth must be less"),
         (&["bench", "fetch-add", "3"], "4 or 8 bytes"),
+        (&["bench", "allreduce", "12"], "multiple of 8 bytes"),
+        (&["bench", "alltoall", "4000T"], "MiB of memory"),
         (&["bench", "--ranks", "1"], "--ranks"),
     ] {
         let ended = output(arguments);

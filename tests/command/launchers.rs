@@ -8,7 +8,7 @@ mod ranks;
 
 use std::process::{Command, Stdio};
 
-use programs::{Launcher, Launcher::*, Trial};
+use programs::{Launcher::*, Trial};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::*;

@@ -7,22 +7,7 @@ use super::{Case, Test, memory::Piece, pair::Pair, timing::Timing, verify};
 
 const KEY_TAG: u64 = 4;
 /// The doubles in each run of the strided accumulate, and between its runs.
-const BLOCK: usize = 8;
-
-/// Refuses a size that the test cannot have.
-pub(super) fn check(Case { test, arg, .. }: Case) -> Result<()> {
-    ensure!(test != Test::FetchAdd || arg == 4 || arg == 8, "fetch-add works on 4 or 8 bytes");
-    ensure!(
-        test != Test::PutLatency || arg >= 8 && arg.is_multiple_of(8),
-        "put-latency works on a multiple of 8 bytes"
-    );
-    let run = 8 * BLOCK;
-    ensure!(
-        test != Test::AccStrided || arg.is_multiple_of(run),
-        "acc-strided works on a multiple of {run} bytes"
-    );
-    Ok(())
-}
+pub(super) const BLOCK: usize = 8;
 
 /// Makes a segment, and sends its key to the other rank.
 fn offer(pair: &mut Pair<'_>, len: usize, atomics: Atomics) -> Result<Segment> {

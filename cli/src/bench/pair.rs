@@ -9,7 +9,7 @@ use super::{
     Case, Test,
     memory::{self, Memory, Piece},
     one_sided,
-    timing::{self, Timing},
+    timing::{self, Measured, Timing},
     verify,
 };
 
@@ -21,17 +21,6 @@ const WINDOW: usize = 64;
 /// Long messages get a smaller window, so that it takes no more memory than this.
 const WINDOW_BYTES: usize = 1 << 30;
 const NOTHING: [u8; 0] = [];
-
-pub(super) struct Measured {
-    pub(super) value: f64,
-    pub(super) unit: &'static str,
-    /// Messages in flight.
-    pub(super) window: usize,
-    pub(super) batches: usize,
-    pub(super) is_emulated: bool,
-    /// The providers' totals, for each message or operation of this rank.
-    pub(super) statistics: Vec<(&'static str, f64)>,
-}
 
 pub(super) struct Pair<'a> {
     pub(super) ep: &'a mut Endpoint,
@@ -74,7 +63,6 @@ impl<'a> Pair<'a> {
         let available = memory::available();
         let available = available.min(self.exchange(available)?);
         let needed = |copies: usize| (copies * (sources + window)) as u128 * len as u128;
-        one_sided::check(case)?;
         memory::check(
             if case.test.is_one_sided() { 3 * len as u128 } else { needed(1) },
             available,
@@ -88,7 +76,7 @@ impl<'a> Pair<'a> {
             (false, _) => (usize::from(needed(2) <= u128::from(available / 4 * 3)), 1),
         };
         let before = self.ep.statistics();
-        let Timing { seconds_per_step: seconds, batches, steps, is_emulated } = match case.memory {
+        let timing = match case.memory {
             Memory::Heap => {
                 let (mut first, mut second) = (Vec::new(), Vec::new());
                 let outgoing = memory::on_heap(&mut first, outgoing, len)?;
@@ -100,17 +88,14 @@ impl<'a> Pair<'a> {
                 self.run(case, window, outgoing, incoming)?
             }
         };
-        let (value, unit) = match case.test {
+        let seconds = timing.seconds_per_step;
+        let value = match case.test {
             Test::Rate => (window as f64 / seconds / 1e6, "Mmsg/s"),
             Test::Bandwidth => ((window * len) as f64 / seconds / 1e9, "GB/s"),
             test if test.is_one_sided() && test != Test::PutLatency => (seconds * 1e9, "ns"),
             _ => (seconds / 2.0 * 1e9, "ns"),
         };
-        let totals = self.ep.statistics().into_iter().zip(before);
-        let statistics = totals.map(|((name, after), (_, before))| {
-            (name, (after - before) as f64 / (steps * window as u64) as f64)
-        });
-        Ok(Measured { value, unit, window, batches, is_emulated, statistics: statistics.collect() })
+        Ok(Measured::new(value, window, &timing, &before, &self.ep.statistics()))
     }
 
     fn run<P: Piece>(

@@ -2,10 +2,12 @@
 
 use std::io::{self, Write};
 
+use anyhow::{Context, Result};
 use clap::ValueEnum;
+use matchwire::Group;
 use serde_json::{Map, json};
 
-use super::{Case, Options, pair::Measured};
+use super::{Case, Options, timing::Measured};
 
 /// The version of the JSON lines. Fields are added without changing it.
 const FORMAT: u32 = 1;
@@ -14,7 +16,10 @@ pub(super) struct Report {
     json: bool,
     verified: bool,
     ranks: usize,
+    is_first_rank: bool,
     has_heading: bool,
+    /// Whether the ranks that are being measured outnumber their cores.
+    pub(super) is_oversubscribed: bool,
 }
 
 fn name(value: impl ValueEnum) -> String {
@@ -28,16 +33,26 @@ fn size(bytes: usize) -> String {
 }
 
 impl Report {
-    pub(super) fn new(options: &Options, ranks: usize) -> Self {
-        Self { json: options.json, verified: options.verify, ranks, has_heading: false }
+    pub(super) fn new(options: &Options, world: &Group) -> Self {
+        Self {
+            json: options.json,
+            verified: options.verify,
+            ranks: world.size(),
+            is_first_rank: world.rank() == 0,
+            has_heading: false,
+            is_oversubscribed: false,
+        }
     }
 
-    pub(super) fn print(
-        &mut self,
-        case: Case,
-        provider: &str,
-        measured: &Measured,
-    ) -> io::Result<()> {
+    /// Only the first rank prints.
+    pub(super) fn print(&mut self, case: Case, provider: &str, measured: &Measured) -> Result<()> {
+        if self.is_first_rank {
+            self.write(case, provider, measured).context("cannot print the result")?;
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, case: Case, provider: &str, measured: &Measured) -> io::Result<()> {
         let Measured { value, unit, window, batches, is_emulated, .. } = *measured;
         let (test, memory, mut out) = (name(case.test), name(case.memory), io::stdout().lock());
         // Two decimals, or three significant digits if that is more.
@@ -52,7 +67,8 @@ impl Report {
                 "test": test, "arg": case.arg, "ranks": self.ranks,
                 "value": (value * scale).round() / scale, "unit": unit,
                 "provider": provider, "memory": memory, "verified": self.verified,
-                "emulated": is_emulated, "window": window, "batches": batches, "per_operation": Map::from_iter(each), "format": FORMAT,
+                "emulated": is_emulated, "oversubscribed": self.is_oversubscribed,
+                "window": window, "batches": batches, "per_operation": Map::from_iter(each), "format": FORMAT,
             });
             return writeln!(out, "{line}");
         }
@@ -66,7 +82,8 @@ impl Report {
             )?;
         }
         let arg = if case.test.takes_depth() { case.arg.to_string() } else { size(case.arg) };
-        let note = if is_emulated { " (emulated)" } else { "" };
+        let notes = [(is_emulated, " (emulated)"), (self.is_oversubscribed, " (oversubscribed)")];
+        let note: String = notes.iter().filter(|note| note.0).map(|note| note.1).collect();
         writeln!(out, "{test:<11}{arg:>14}  {memory:<11}{value:>14.decimals$} {unit}{note}")
     }
 }

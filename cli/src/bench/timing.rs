@@ -17,6 +17,32 @@ pub(super) struct Timing {
     pub(super) is_emulated: bool,
 }
 
+pub(super) struct Measured {
+    pub(super) value: f64,
+    pub(super) unit: &'static str,
+    /// Messages in flight.
+    pub(super) window: usize,
+    pub(super) batches: usize,
+    pub(super) is_emulated: bool,
+    /// The providers' totals, for each message or operation of this rank.
+    pub(super) statistics: Vec<(&'static str, f64)>,
+}
+
+impl Measured {
+    pub(super) fn new(
+        (value, unit): (f64, &'static str),
+        window: usize,
+        &Timing { batches, steps, is_emulated, .. }: &Timing,
+        before: &[(&'static str, u64)],
+        after: &[(&'static str, u64)],
+    ) -> Self {
+        let statistics = after.iter().zip(before).map(|(&(name, after), (_, before))| {
+            (name, (after - before) as f64 / (steps * window as u64) as f64)
+        });
+        Self { value, unit, window, batches, is_emulated, statistics: statistics.collect() }
+    }
+}
+
 /// `timed` runs a number of steps, and returns the same seconds on every rank.
 pub(super) fn measure(mut timed: impl FnMut(u64) -> Result<f64>) -> Result<Timing> {
     let mut steps = 1;

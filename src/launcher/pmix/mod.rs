@@ -42,7 +42,7 @@ impl Value {
         // SAFETY: the value is live, and its type says which field of the union is set.
         unsafe {
             let value = self.0.as_ref();
-            (u32::from(value.type_) == PMIX_UINT32).then(|| value.data.uint32)
+            if u32::from(value.type_) == PMIX_UINT32 { Some(value.data.uint32) } else { None }
         }
     }
 
@@ -50,7 +50,7 @@ impl Value {
         // SAFETY: as above.
         let object = unsafe {
             let value = self.0.as_ref();
-            (u32::from(value.type_) == PMIX_BYTE_OBJECT).then(|| value.data.bo)
+            if u32::from(value.type_) == PMIX_BYTE_OBJECT { Some(value.data.bo) } else { None }
         };
         object.filter(|object| !object.bytes.is_null())
     }

@@ -8,7 +8,7 @@ use procfs::process::{MMapPath, Process};
 
 use super::programs::MARK;
 use crate::harness::{
-    Backstage, LONG, PATIENCE, kind_of, pattern,
+    LONG, PATIENCE, kind_of, pattern,
     processes::{Flags, eventually},
 };
 
