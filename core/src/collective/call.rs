@@ -52,6 +52,23 @@ pub struct Geometry {
     pub(super) source: *const u8,
 }
 
+/// All that a call's plan depends on.
+#[derive(Clone, Copy, Eq)]
+pub(super) struct Likeness([u64; 5]);
+
+impl Likeness {
+    /// That of a call whose plan is not used again.
+    pub(super) const NONE: Self = Self([u64::MAX; _]);
+}
+
+impl PartialEq for Likeness {
+    /// Word by word, since one has just been computed, and is in registers.
+    #[inline(always)]
+    fn eq(&self, other: &Self) -> bool {
+        self.0.iter().zip(other.0).all(|(&ours, theirs)| ours == theirs)
+    }
+}
+
 #[cold]
 fn wrong_length(kind: Kind, what: &str, found: usize, expected: usize) -> Error {
     Error::invalid(format_args!(
@@ -60,7 +77,29 @@ fn wrong_length(kind: Kind, what: &str, found: usize, expected: usize) -> Error 
     ))
 }
 
+#[cold]
+fn no_such_root(root: usize, ranks: usize) -> Error {
+    Error::invalid(format_args!("the root is {root}, and the group's ranks are 0 to {}", ranks - 1))
+}
+
 impl Call {
+    /// What every rank's call must have in common, but for its length.
+    #[inline(always)]
+    pub(super) fn signature(&self, kind: Kind) -> u64 {
+        (kind as u64) << 56 | u64::from(self.combiner.signature()) << 24 | self.root as u64
+    }
+
+    #[inline(always)]
+    pub(super) fn likeness(&self, geometry: &Geometry) -> Likeness {
+        let (Purpose::BuiltIn(kind), None) = (self.purpose, &self.details) else {
+            return Likeness::NONE;
+        };
+        let [input, output] = [geometry.input, geometry.output]
+            .map(|stretch| (stretch.len as u64) << 1 | u64::from(stretch.area == Area::Sink));
+        let group = self.group.collectives().0.into();
+        Likeness([self.signature(kind), input, output, group, self.unit as u64])
+    }
+
     #[inline]
     pub(super) fn starts(&self, of_source: bool) -> Option<&[usize]> {
         let [buffer, source] = &self.details.as_ref()?.starts;
@@ -92,7 +131,7 @@ impl Call {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check(&self, e: &Engine, sink: usize, source: Option<Bytes>) -> Result<Geometry> {
         let members = &e.groups.get(self.group)?.members;
         let (buffer, given) = (
@@ -101,11 +140,7 @@ impl Call {
         );
         self.combiner.check()?;
         if self.root >= members.size {
-            return Err(Error::invalid(format_args!(
-                "the root is {}, and the group's ranks are 0 to {}",
-                self.root,
-                members.size - 1
-            )));
+            return Err(no_such_root(self.root, members.size));
         }
         let (total, input, output) = match (self.purpose, &self.details) {
             (Purpose::BuiltIn(kind), None)

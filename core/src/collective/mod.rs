@@ -1,7 +1,8 @@
 //! Operations of a whole group.
 //!
 //! A `call` is checked, and an algorithm is chosen for it (`choice`, `tuning`). That writes a `plan`
-//! (`algorithms`), as a user's `schedule` does, and the progress engine carries the plan out (`run`).
+//! (`algorithms`), as a user's `schedule` does, and the progress engine carries the plan out (`run`,
+//! `steps`).
 //! `stages` has what the members must agree on first.
 
 mod algorithms;
@@ -12,6 +13,7 @@ mod reduction;
 pub(crate) mod run;
 mod schedule;
 mod stages;
+mod steps;
 pub(crate) mod tuning;
 
 pub use reduction::Reduction;

@@ -110,7 +110,7 @@ impl fmt::Debug for Combiner {
 }
 
 impl Combiner {
-    #[inline]
+    #[inline(always)]
     pub(super) fn check(&self) -> Result<()> {
         match self {
             Self::BuiltIn(update)
@@ -126,13 +126,13 @@ impl Combiner {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn commutes(&self) -> bool {
         !matches!(self, Self::Function { commutes: false, .. })
     }
 
     /// What every rank's must have in common.
-    #[inline]
+    #[inline(always)]
     pub(super) fn signature(&self) -> u32 {
         match self {
             Self::None => 0,

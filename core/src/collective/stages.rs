@@ -9,8 +9,8 @@ use super::{
     Combiner, Reduction, algorithms,
     call::Purpose,
     choice::{Algorithm, Case, Kind, Preferences},
-    mix,
-    run::{self, Run},
+    mix, run,
+    steps::Run,
     tuning::Verdict,
 };
 use crate::{
@@ -199,10 +199,8 @@ fn begin(e: &mut Engine, run: &mut Run) -> Outcome {
     }
     run::release_group(e, run);
     run.stage = Stage::Working(is_timed.then(|| (case, algorithm, e.host.now())));
-    let what = (kind as u64) << 56
-        | (algorithm as u64) << 48
-        | u64::from(run.call.combiner.signature()) << 24
-        | run.call.root as u64;
+    run.is_settled = !is_timed && !has_counts;
+    let what = run.call.signature(kind) | (algorithm as u64) << 48;
     run.load(e.ops[run.slot].span.ptr, run.call.combiner.clone(), mix(what, case.bytes as u64));
     Outcome::Goes
 }

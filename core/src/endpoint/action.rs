@@ -310,6 +310,18 @@ impl sealed::Start for Collective {
     type Checked = Geometry;
 
     #[inline(always)]
+    fn at_once(
+        &self,
+        e: &mut Engine,
+        span: &Span,
+        geometry: Geometry,
+        may_spin: bool,
+    ) -> Option<Envelope> {
+        (may_spin && run::repeat(e, &self.0, &geometry, span.ptr))
+            .then_some(Envelope { len: span.len, ..Envelope::NULL })
+    }
+
+    #[inline(always)]
     fn check<B: Lend>(&self, e: &mut Engine, buffer: &B) -> Result<Geometry> {
         self.0.check(e, buffer.byte_len(), buffer.source())
     }

@@ -120,7 +120,7 @@ impl Groups {
         self.by_number.get(id.number())?.as_ref().filter(|state| state.members.id == id)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get(&self, id: GroupId) -> Result<&State> {
         let unknown =
             || Error::invalid("the group has been dropped, or belongs to another endpoint");
@@ -150,6 +150,7 @@ impl Groups {
             return;
         };
         e.groups.set_free(id.number(), true);
+        e.runs.forget(id);
         e.groups.failed.extend(poison.map(|poison| (members, poison)));
         e.groups.failed.drain(..e.groups.failed.len().saturating_sub(REMEMBERED));
         let leftovers = crate::Match::any().channel(id.collectives()).pattern();

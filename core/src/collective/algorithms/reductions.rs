@@ -7,12 +7,13 @@ use super::exchanges;
 use crate::collective::plan::{Blocks, Draft, Stretch};
 
 /// Runs `body` on a power of two of ranks, of which the first few stand for their right neighbours too.
-/// It is given this rank's number among those, their count, their ranks, and scratch memory.
+/// It is given this rank's number among those, their count, their ranks, where its values are, and
+/// scratch memory.
 fn on_power_of_two(
     d: &mut Draft<'_>,
     input: Stretch,
     sum: Stretch,
-    body: impl FnOnce(&mut Draft<'_>, usize, usize, &dyn Fn(usize) -> usize, Stretch),
+    body: impl FnOnce(&mut Draft<'_>, usize, usize, &dyn Fn(usize) -> usize, [Stretch; 2]),
 ) {
     let (count, me) = (1 << d.size.ilog2(), d.me);
     let pairs = d.size - count;
@@ -22,14 +23,14 @@ fn on_power_of_two(
         d.receive(me - 1, sum);
         return d.wait();
     }
-    let theirs = d.scratch(sum.len);
-    d.copy(input, sum);
+    let (mut ours, theirs) = (input, d.scratch(sum.len));
     if me < 2 * pairs {
+        d.copy(std::mem::replace(&mut ours, sum), sum);
         d.receive(me + 1, theirs);
         d.wait();
         d.merge(sum, theirs, false);
     }
-    body(d, me - (me / 2).min(pairs), count, &|number| number + number.min(pairs), theirs);
+    body(d, me - (me / 2).min(pairs), count, &|number| number + number.min(pairs), [ours, theirs]);
     if me < 2 * pairs {
         d.send(me + 1, sum);
         d.wait();
@@ -37,17 +38,28 @@ fn on_power_of_two(
 }
 
 pub(super) fn recursive_doubling(d: &mut Draft<'_>, input: Stretch, sum: Stretch) {
-    on_power_of_two(d, input, sum, |d, number, count, rank_of, theirs| {
+    on_power_of_two(d, input, sum, |d, number, count, rank_of, [mut ours, spare]| {
         for partner in (0..count.ilog2()).map(|bit| rank_of(number ^ 1 << bit)) {
-            d.exchange((partner, sum), (partner, theirs));
-            d.merge(sum, theirs, partner < d.me);
+            d.send(partner, ours);
+            // The left side takes the result, so the source cannot be that.
+            if partner > d.me && ours != spare {
+                d.copy(std::mem::replace(&mut ours, sum), sum);
+            }
+            let theirs = if ours == sum { spare } else { sum };
+            d.receive(partner, theirs);
+            d.wait();
+            let (left, right) = if partner < d.me { (theirs, ours) } else { (ours, theirs) };
+            d.merge(left, right, false);
+            ours = left;
         }
+        d.copy(ours, sum);
     });
 }
 
 /// A reduce-scatter by halving the data, and an allgather back along the same pairs.
 pub(super) fn halve_and_double(d: &mut Draft<'_>, unit: usize, input: Stretch, sum: Stretch) {
-    on_power_of_two(d, input, sum, |d, number, count, rank_of, spare| {
+    on_power_of_two(d, input, sum, |d, number, count, rank_of, [ours, spare]| {
+        d.copy(ours, sum);
         let (mut kept, mut halvings) = (sum, Vec::new());
         for partner in (0..count.ilog2()).map(|bit| rank_of(number ^ 1 << bit)) {
             let middle = kept.len / unit / 2 * unit;
