@@ -84,6 +84,14 @@ case!(
 );
 
 case!(
+    a_posted_collective_cannot_borrow_its_source,
+    "let (world, source) = (init()?.1, [0u8; 8]); let op = Op::allgather(&world, bytes);",
+    "ep.run(op.from(&source)).0?;",
+    "ep.post(op.from(&source))?;",
+    ""
+);
+
+case!(
     a_posted_buffer_is_gone_until_its_completion,
     "let id = ep.post(Op::send(peer, 1, bytes))?;",
     "ep.wait(id)?.take_vec::<u8>().unwrap().clear();",

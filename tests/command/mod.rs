@@ -3,6 +3,7 @@
 mod bench;
 mod launchers;
 mod run;
+mod tuning;
 
 use crate::harness::processes::{Ended, Running, matchwire};
 

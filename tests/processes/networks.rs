@@ -5,7 +5,13 @@ use nix::libc;
 use procfs::process::Process;
 
 use crate::{
-    conformance::traffic::random_traffic_keeps_its_order_and_its_bytes as random_traffic,
+    conformance::{
+        collective::{
+            groups::each_node_has_a_group_and_a_leader,
+            model::long_ones_equal_the_model as collectives_span_two_nodes,
+        },
+        traffic::random_traffic_keeps_its_order_and_its_bytes as random_traffic,
+    },
     harness::{processes::eventually, *},
 };
 
@@ -19,21 +25,24 @@ on_networks! {
 }
 
 on! { [verbs]
-    one_job_mixes_shm_and_a_network: two_nodes(),
-    the_device_does_the_atomics_of_owner_neighbour_and_stranger: two_nodes(),
+    one_job_mixes_shm_and_a_network: two_nodes(3),
+    collectives_span_two_nodes: two_nodes(4),
+    the_device_does_the_atomics_of_owner_neighbour_and_stranger: two_nodes(3),
 }
 
 mod without_a_device {
     use super::*;
 
     on! { [fabric]
-        one_job_mixes_shm_and_a_network: two_nodes().set("port", "255"),
+        one_job_mixes_shm_and_a_network: two_nodes(3).set("port", "255"),
+        collectives_span_two_nodes: two_nodes(4).set("port", "255"),
+        each_node_has_a_group_and_a_leader: two_nodes(5).set("port", "255"),
     }
 }
 
-/// Ranks 0 and 2 share a node.
-fn two_nodes() -> Job {
-    Job::of(3).set("node", "even").set_on(1, "node", "odd")
+/// The even ranks share one node, and the odd another.
+fn two_nodes(ranks: usize) -> Job {
+    (0..ranks).fold(Job::of(ranks), |job, rank| job.set_on(rank, "node", ["even", "odd"][rank % 2]))
 }
 
 fn one_job_mixes_shm_and_a_network(mut r: Rank) {

@@ -1,12 +1,13 @@
 //! The steady state allocates nothing.
 
-use matchwire::{Flush, Layout, Level, Op, Reduce, Sharing, Unit};
+use matchwire::{Flush, Layout, Level, Op, Reduce, Reduction, Sharing, Unit};
 
 use crate::harness::{allocations, *};
 
 in_processes! {
     no_form_of_operation_allocates_once_warm: Job::of(2),
     one_sided_operations_allocate_nothing_on_either_path: Job::of(2).set_on(1, "one_sided", "emulated"),
+    collectives_allocate_nothing: Job::of(3),
     sleeping_allocates_nothing: Job::of(2).set("wait", "sleep"),
 }
 
@@ -69,6 +70,20 @@ fn one_sided_operations_allocate_nothing_on_either_path(mut r: Rank) {
         r.ep.reset_counter(counter).unwrap();
     });
     r.barrier();
+}
+
+fn collectives_allocate_nothing(mut r: Rank) {
+    let greatest = Reduction::commutative(u64::max);
+    for len in [3, 3 * LONG / 10] {
+        let (source, mut sink, mut owned) = (vec![1u64; len], vec![0; len], vec![0u64; len]);
+        assert_steady(|| {
+            r.ep.barrier(&r.world).unwrap();
+            r.ep.allreduce(&r.world, &mut sink, &greatest).unwrap();
+            r.ep.run(Op::alltoall(&r.world, &mut sink).from(&source)).0.unwrap();
+            let id = r.ep.post(Op::broadcast(&r.world, 1, std::mem::take(&mut owned))).unwrap();
+            owned = r.ep.wait(id).unwrap().take_vec().unwrap();
+        });
+    }
 }
 
 fn sleeping_allocates_nothing(r: Rank) {

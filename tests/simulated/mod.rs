@@ -1,5 +1,6 @@
 //! What only the in-memory provider can show.
 
 mod algorithms;
+mod choice;
 mod faults;
 mod scale;

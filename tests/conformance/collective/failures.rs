@@ -65,6 +65,13 @@ fn a_timeout_poisons_only_its_own_group(mut r: Rank) {
 fn different_arguments_are_an_error_everywhere(mut r: Rank) {
     for case in 0..5 {
         let (group, is_odd) = (r.ep.duplicate(&r.world).unwrap(), r.rank == 1);
+        // Some of the calls are then repeats, whichever rank makes them.
+        for _ in 0..case % 2 + r.seed as usize % 2 {
+            r.ep.allreduce(&group, &mut [0u64; 2], Reduce::Max).unwrap();
+            r.ep.allreduce(&group, &mut [0u64; 2], Reduce::Sum).unwrap();
+            r.ep.barrier(&group).unwrap();
+            r.barrier();
+        }
         let outcome = match case {
             0 if is_odd => r.ep.allreduce(&group, &mut [0u64; 3], Reduce::Sum),
             1 if is_odd => r.ep.allreduce(&group, &mut [0u64; 2], Reduce::Max),

@@ -7,6 +7,7 @@ use crate::harness::*;
 on_every_provider! {
     many_run_at_once_beside_messages_and_end_in_any_order: Job::of(4),
     a_scope_overlaps_them_and_a_prepared_one_repeats: Job::of(3),
+    a_call_like_the_last_uses_its_own_buffers_and_function: Job::of(3),
     elements_of_any_size_and_registered_buffers_work: Job::of(3),
     a_schedule_of_the_programs_own_runs: Job::of(5),
     a_bad_schedule_is_refused: Job::of(1).seeds(1),
@@ -43,6 +44,25 @@ fn a_scope_overlaps_them_and_a_prepared_one_repeats(mut r: Rank) {
         r.ep.finish(&mut triple).unwrap();
     }
     assert_eq!(triple.buffer().unwrap(), &[81]);
+}
+
+fn a_call_like_the_last_uses_its_own_buffers_and_function(mut r: Rank) {
+    for len in [1, 3000] {
+        let mut results = vec![vec![0; len]; 12];
+        for (round, result) in (0u64..).zip(&mut results) {
+            // Each group is a new one, with the number of the last.
+            let group =
+                (round % 6 > 3).then(|| r.ep.subset(&r.world, &[2, 0, 1]).unwrap().unwrap());
+            let pick = Reduction::ordered(if round % 2 == 0 { |a, _| a } else { |_, b| b });
+            let source = vec![10 * round + r.rank as u64; len];
+            let op = Op::allreduce(group.as_ref().unwrap_or(&r.world), result, pick);
+            r.ep.run(op.from(&source)).0.unwrap();
+        }
+        let kept = [0, 2, 0, 2, 2, 1];
+        for (round, result) in results.iter().enumerate() {
+            assert!(*result == vec![10 * round as u64 + kept[round % 6]; len], "{round}");
+        }
+    }
 }
 
 fn elements_of_any_size_and_registered_buffers_work(mut r: Rank) {

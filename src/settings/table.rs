@@ -1,0 +1,235 @@
+//! The one table of settings.
+
+use std::num::NonZeroU8;
+
+use matchwire_core::setup::{Kind, WaitMode};
+
+use super::{
+    PMIX_LIBRARY, Setting,
+    syntax::{SIZE, TIME, or_auto, ranks, size, switch, time},
+};
+
+macro_rules! algorithm_of {
+    ($kind:ident, $name:literal) => {
+        Setting {
+            name: concat!("coll_", $name),
+            default: "auto",
+            accepts: Kind::$kind.choices(),
+            meaning: concat!("The algorithm of `", $name, "`, wherever that applies."),
+            apply: |values, text| values.config.collectives.set(Kind::$kind, text),
+        }
+    };
+}
+
+/// Every setting. Each is given by [`Builder::set`](crate::Builder::set), or else by the variable
+/// `MATCHWIRE_` followed by its name in capitals.
+pub const SETTINGS: &[Setting] = &[
+    Setting {
+        name: "provider",
+        default: "auto",
+        accepts: "auto, shm, verbs, fabric, or fabric:NAME, such as fabric:tcp",
+        meaning: "The only provider to use. One that is unavailable is an error.",
+        apply: |values, text| {
+            let text = text.to_lowercase().replace(char::is_whitespace, "");
+            let inner = text.strip_prefix("fabric:");
+            values.fabric.provider = inner.map(str::to_owned);
+            values.provider =
+                Some(inner.map_or(&*text, |_| "fabric").to_owned()).filter(|name| name != "auto");
+            (!inner.unwrap_or(&text).is_empty()).then_some(())
+        },
+    },
+    Setting {
+        name: "eager_limit",
+        default: "16 KiB",
+        accepts: SIZE,
+        meaning: "The longest message that is sent without waiting for its receive.",
+        apply: |values, text| size(text).map(|bytes| values.config.eager_limit = bytes),
+    },
+    Setting {
+        name: "unexpected_budget",
+        default: "64 MiB",
+        accepts: SIZE,
+        meaning: "The memory for messages that arrive before their receive, from all peers together.",
+        apply: |values, text| size(text).map(|bytes| values.config.unexpected_budget = bytes),
+    },
+    Setting {
+        name: "wait",
+        default: "auto",
+        accepts: "auto, spin or sleep",
+        meaning: "How a wait passes the time. auto spins, then yields, then sleeps.",
+        apply: |values, text| {
+            values.config.wait = match &*text.to_lowercase() {
+                "auto" => WaitMode::Auto,
+                "spin" => WaitMode::Spin,
+                "sleep" => WaitMode::Sleep,
+                _ => return None,
+            };
+            Some(())
+        },
+    },
+    Setting {
+        name: "one_sided",
+        default: "auto",
+        accepts: "auto or emulated",
+        meaning: "With emulated, accesses to a peer's segments go by messages even where they could be direct.",
+        apply: |values, text| {
+            let choice =
+                ["auto", "emulated"].iter().position(|choice| choice.eq_ignore_ascii_case(text));
+            choice.map(|choice| values.config.emulate_one_sided = choice == 1)
+        },
+    },
+    Setting {
+        name: "max_pending",
+        default: "4096",
+        accepts: "a number from 1 up, such as 256 or 4k",
+        meaning: "The most one-sided operations under way at once. Beyond it a scope waits, and a post is refused.",
+        apply: |values, text| size(text).filter(|&n| n > 0).map(|n| values.config.max_pending = n),
+    },
+    Setting {
+        name: "grace",
+        default: "5s",
+        accepts: TIME,
+        meaning: "How long a peer may ignore the cancellation of a borrowed buffer before it is disconnected.",
+        apply: |values, text| time(text).map(|time| values.config.grace = time),
+    },
+    Setting {
+        name: "linger",
+        default: "10s",
+        accepts: TIME,
+        meaning: "How long a dropped endpoint waits for its open sends.",
+        apply: |values, text| time(text).map(|time| values.config.linger = time),
+    },
+    Setting {
+        name: "node",
+        default: "auto",
+        accepts: "auto, or any name",
+        meaning: "The node that this rank plays, by default the launcher's. Ranks on one machine with different names do not share memory.",
+        apply: |values, text| or_auto(text).map(|name| values.node = name),
+    },
+    Setting {
+        name: "hold",
+        default: "none",
+        accepts: "none, all, or ranks, such as 0, 3, 8-11",
+        meaning: "The ranks that stop in `init` until a debugger has attached, or they are sent SIGCONT.",
+        apply: |values, text| ranks(text).map(|ranks| values.held_ranks = ranks),
+    },
+    Setting {
+        name: "pmix_library",
+        default: PMIX_LIBRARY,
+        accepts: "a library's name or path",
+        meaning: "The library through which to reach a PMIx launcher.",
+        apply: |values, text| (!text.is_empty()).then(|| values.pmix_library = text.into()),
+    },
+    Setting {
+        name: "device",
+        default: "auto",
+        accepts: "auto, or an RDMA device's name, such as mlx5_0",
+        meaning: "The RDMA device to use, or libfabric's domain.",
+        apply: |values, text| {
+            or_auto(text)
+                .map(|name| (values.fabric.device, values.verbs.device) = (name.clone(), name))
+        },
+    },
+    Setting {
+        name: "interface",
+        default: "auto",
+        accepts: "auto, or a network interface's name, such as eth0",
+        meaning: "The network interface whose address is listened on and connected from.",
+        apply: |values, text| {
+            or_auto(text).map(|name| {
+                (values.fabric.interface, values.verbs.interface) = (name.clone(), name)
+            })
+        },
+    },
+    Setting {
+        name: "keepalive",
+        default: "10s",
+        accepts: "a time from 1s to 1h",
+        meaning: "How long a peer's machine may be silent, over libfabric, before the peer is lost.",
+        apply: |values, text| {
+            time(text)
+                .filter(|time| (1..=3600).contains(&time.as_secs()))
+                .map(|time| values.fabric.keepalive = time)
+        },
+    },
+    Setting {
+        name: "port",
+        default: "auto",
+        accepts: "auto, or a port's number, from 1",
+        meaning: "The port of that device.",
+        apply: |values, text| {
+            or_auto::<NonZeroU8>(text).map(|port| values.verbs.port = port.map(NonZeroU8::get))
+        },
+    },
+    Setting {
+        name: "address",
+        default: "auto",
+        accepts: "auto, or an IPv4 or IPv6 address of this machine",
+        meaning: "The address to listen on and connect from, which decides the device, port and GID.",
+        apply: |values, text| {
+            or_auto(text.trim_matches(['[', ']']))
+                .map(|address| (values.fabric.address, values.verbs.address) = (address, address))
+        },
+    },
+    Setting {
+        name: "traffic_class",
+        default: "0",
+        accepts: "a number from 0 to 255",
+        meaning: "The type of service of RDMA packets: the DSCP times 4, plus the ECN bits.",
+        apply: |values, text| text.parse().ok().map(|class| values.verbs.traffic_class = class),
+    },
+    Setting {
+        name: "verbs_inline",
+        default: "256",
+        accepts: "a size from 0 to 4k",
+        meaning: "The longest send that is copied into its work request, if the device allows as much.",
+        apply: |values, text| size(text).filter(|&n| n <= 4096).map(|n| values.verbs.inline = n),
+    },
+    Setting {
+        name: "verbs_depth",
+        default: "64",
+        accepts: "a number from 4 to 4096",
+        meaning: "The length of each connection's send queue, and the most frames that it has in flight.",
+        apply: |values, text| {
+            size(text).filter(|n| (4..=4096).contains(n)).map(|n| values.verbs.depth = n)
+        },
+    },
+    Setting {
+        name: "verbs_srq",
+        default: "yes",
+        accepts: "yes or no",
+        meaning: "Whether connections share a receive queue, where the device has one.",
+        apply: |values, text| switch(text).map(|on| values.verbs.uses_srq = on),
+    },
+    Setting {
+        name: "reproducible",
+        default: "no",
+        accepts: "yes or no",
+        meaning: "Whether reductions give the same bits in every run, wherever the ranks are. They are then not tuned.",
+        apply: |values, text| switch(text).map(|on| values.config.collectives.is_reproducible = on),
+    },
+    Setting {
+        name: "tune",
+        default: "no",
+        accepts: "yes or no",
+        meaning: "Whether a group's first collectives of each size try every algorithm, and keep the fastest.",
+        apply: |values, text| switch(text).map(|on| values.config.collectives.tunes = on),
+    },
+    Setting {
+        name: "tuning_file",
+        default: "matchwire.tuning",
+        accepts: "a path",
+        meaning: "Where tuning keeps its results for later runs.",
+        apply: |values, text| (!text.is_empty()).then(|| values.tuning_file = text.into()),
+    },
+    algorithm_of!(Barrier, "barrier"),
+    algorithm_of!(Broadcast, "broadcast"),
+    algorithm_of!(Reduce, "reduce"),
+    algorithm_of!(Allreduce, "allreduce"),
+    algorithm_of!(ReduceScatter, "reduce_scatter"),
+    algorithm_of!(Scan, "scan"),
+    algorithm_of!(Gather, "gather"),
+    algorithm_of!(Scatter, "scatter"),
+    algorithm_of!(Allgather, "allgather"),
+    algorithm_of!(Alltoall, "alltoall"),
+];
