@@ -51,4 +51,5 @@ struct Readme;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/one-sided.md")]
-struct OneSided;
+#[doc = include_str!("../docs/collectives.md")]
+struct Manual;

@@ -2,13 +2,25 @@
 
 #![allow(unsafe_code)]
 
+use std::{
+    io::{stderr, stdout},
+    os::fd::{AsFd, BorrowedFd},
+    time::{Duration, Instant},
+};
+
 use nix::libc;
+use rustix::{
+    fs::{FileType, fstat},
+    io::ioctl_fionread,
+};
 
 use super::{Session, say};
 use crate::Builder;
 
 /// The status of a Rust program whose main thread has panicked.
 const PANICKED: u8 = 101;
+/// How long a launcher has to read a rank's last output.
+const DRAINING: Duration = Duration::from_secs(2);
 
 /// Ends every rank of the job at once, with `code` as the launcher's exit status where the launcher
 /// allows. Without a launcher it ends this process.
@@ -25,7 +37,7 @@ pub fn abort(code: u8) -> ! {
         if !session.launcher.is_built_in() {
             say(format_args!("rank {} aborted the job with status {code}", session.rank));
         }
-        session.launcher.abort(code);
+        end_job(session, code);
     }
     exit_at_once(code)
 }
@@ -41,8 +53,21 @@ pub(super) fn panicked(session: &Session) -> ! {
 fn fail(session: &Session, code: u8, deed: std::fmt::Arguments<'_>) {
     if !session.launcher.is_built_in() {
         say(format_args!("rank {} {deed}, which ends the job", session.rank));
-        session.launcher.abort(code);
+        end_job(session, code);
     }
+}
+
+/// `mpiexec` drops whatever it has yet to read from a rank, which is likely to say what went wrong.
+fn end_job(session: &Session, code: u8) {
+    let is_unread = |file: BorrowedFd<'_>| {
+        fstat(file).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode) == FileType::Fifo)
+            && ioctl_fionread(file).is_ok_and(|bytes| bytes > 0)
+    };
+    let (output, errors, start) = (stdout(), stderr(), Instant::now());
+    while (is_unread(output.as_fd()) || is_unread(errors.as_fd())) && start.elapsed() < DRAINING {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    session.launcher.abort(code);
 }
 
 /// Exit handlers would take libraries apart under the threads that are still using them.

@@ -80,10 +80,10 @@ fn two_nodes_mix_shm_and_a_network(trial: &Trial) {
     }
     let said = trial.passes(&mut trial.command(&[2, 2]), 4);
     let expected = [
-        "0: - shm fabric fabric",
-        "1: shm - fabric fabric",
-        "2: fabric fabric - shm",
-        "3: fabric fabric shm -",
+        "0: - shm fabric:tcp fabric:tcp",
+        "1: shm - fabric:tcp fabric:tcp",
+        "2: fabric:tcp fabric:tcp - shm",
+        "3: fabric:tcp fabric:tcp shm -",
     ];
     assert!(expected.iter().all(|row| said.contains(row)), "{said}");
 

@@ -96,8 +96,16 @@ fn a_death_in_the_middle_of_a_transfer_ends_it_both_ways(mut r: Rank) {
     const LEN: usize = 256 << 20;
     let send = r.ep.post(Op::send(r.other, 1, vec![0u8; LEN])).unwrap();
     r.ep.probe(r.from(1)).unwrap();
-    let recv = r.ep.post(Op::recv(r.from(1), vec![0u8; LEN])).unwrap();
     r.barrier();
+    let recv = r.ep.post(Op::recv(r.from(1), vec![0u8; LEN])).unwrap();
+    // Neither transfer can go on while the other rank makes no progress, so they take turns.
+    for turn in 0..4 {
+        if turn % 2 == r.rank {
+            r.ep.progress();
+            r.stage.raise(&turn.to_string());
+        }
+        r.stage.await_flag(&turn.to_string());
+    }
     if r.rank == 1 {
         r.stage.die();
     }

@@ -76,7 +76,9 @@ pub fn reopen() {
         let (mut ep, world) = Builder::new().set("node", node).init().unwrap();
         let buf = ep.alloc(1 << 20).unwrap();
         let providers = meet(&mut ep, &world, round);
-        assert!(providers.contains(&"fabric") && providers.contains(&"shm") == (world.rank() < 2));
+        assert!(
+            providers.contains(&"fabric:tcp") && providers.contains(&"shm") == (world.rank() < 2)
+        );
         assert!(holdings().1 > before.1 && !addresses.contains(&ep.address()));
         assert_eq!(kind_of(matchwire::init()), ErrorKind::InvalidInput);
         addresses.push(ep.address());
@@ -192,7 +194,8 @@ pub fn fail_to_open() {
         );
     }
     // The ranks are still in step.
-    meet_on_one_node();
+    let (mut ep, world) = join();
+    meet(&mut ep, &world, 0);
 }
 
 pub fn fork() {
