@@ -97,7 +97,8 @@ impl Trial {
                 command.args((nodes.len() > 1).then_some(["--host", &hosts]).iter().flatten())
             }
             Launcher::Srun(mpi) => {
-                command.args([format!("--mpi={mpi}"), format!("--nodes={}", nodes.len())])
+                command.args([format!("--mpi={mpi}"), format!("--nodes={}", nodes.len())]);
+                command.arg(format!("--ntasks-per-node={}", nodes[0]))
             }
         };
         self.under(command.args(["-n", &nodes.iter().sum::<usize>().to_string()]))
