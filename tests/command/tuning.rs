@@ -35,6 +35,17 @@ fn a_choice_is_stored_and_the_next_run_keeps_it() {
 }
 
 #[test]
+fn a_warm_up_finishes_the_tuning_of_a_slow_collective() {
+    let directory = tempfile::tempdir().unwrap();
+    let mut command = matchwire();
+    command.args(["bench", "allreduce", "1M", "--ranks", "3", "--warm-up", "256"]);
+    let ended =
+        Running::start(command.env("MATCHWIRE_TUNE", "yes").current_dir(&directory)).finish();
+    let text = fs::read_to_string(directory.path().join("matchwire.tuning")).unwrap();
+    assert!(text.contains("allreduce ranks=3 nodes=1 bytes=1048576: "), "{text} {ended:?}");
+}
+
+#[test]
 fn a_file_that_cannot_be_read_is_an_error_and_one_that_cannot_be_written_a_warning() {
     let directory = tempfile::tempdir().unwrap();
     fs::write(directory.path().join("later"), "matchwire tuning 2\n").unwrap();

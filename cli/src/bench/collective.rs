@@ -18,6 +18,7 @@ pub(super) struct Team<'a> {
     pub(super) ep: &'a mut Endpoint,
     pub(super) world: &'a Group,
     pub(super) verify: bool,
+    pub(super) warm_up: u32,
 }
 
 /// A whole number, so that a sum is exact in any order.
@@ -110,7 +111,7 @@ impl Team<'_> {
     /// `step` is also told how many steps there have been.
     fn time(&mut self, mut step: impl FnMut(&mut Endpoint, u64) -> Result<()>) -> Result<Timing> {
         let mut count = 0;
-        timing::measure(|steps| {
+        timing::measure(self.warm_up, |steps| {
             self.ep.barrier(self.world)?;
             let start = Instant::now();
             for _ in 0..steps {

@@ -42,6 +42,9 @@ pub struct Options {
     /// Change every payload, and check every byte that arrives
     #[arg(long)]
     verify: bool,
+    /// How many steps to run before any is timed; 256 let a collective finish tuning itself
+    #[arg(long, value_name = "STEPS", default_value_t = 1)]
+    warm_up: u32,
     /// Print one line of JSON for each result
     #[arg(long)]
     json: bool,
@@ -197,9 +200,9 @@ fn take_part(options: &Options, ep: &mut Endpoint, world: &Group) -> Result<()> 
         options.cases().into_iter().partition(|case| case.test.is_collective());
     let mut report = Report::new(options, world);
     if !others.is_empty() {
-        measure_pair(&others, options.verify, ep, world, &mut report)?;
+        measure_pair(&others, options, ep, world, &mut report)?;
     }
-    let mut team = Team { ep, world, verify: options.verify };
+    let mut team = Team { ep, world, verify: options.verify, warm_up: options.warm_up };
     for case in collectives {
         report.is_oversubscribed = team.is_oversubscribed()?;
         let measured = team.measure(case)?;
@@ -213,7 +216,7 @@ fn take_part(options: &Options, ep: &mut Endpoint, world: &Group) -> Result<()> 
 /// The other ranks send nothing meanwhile, so the first two have only each other.
 fn measure_pair(
     cases: &[Case],
-    verify: bool,
+    options: &Options,
     ep: &mut Endpoint,
     world: &Group,
     report: &mut Report,
@@ -223,7 +226,7 @@ fn measure_pair(
         ep.recv(Match::tag(FINISHED_TAG).from(world.peer(0)), &mut [0u8; 0])?;
         return Ok(());
     }
-    let mut pair = Pair::new(ep, world.peer(1 - rank), rank == 0, verify)?;
+    let mut pair = Pair::new(ep, world.peer(1 - rank), rank == 0, options)?;
     for &case in cases {
         let measured = pair.measure(case)?;
         report.print(case, pair.provider, &measured)?;

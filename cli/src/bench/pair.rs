@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use matchwire::{Endpoint, ErrorKind, MAX_OPERATIONS, Match, Op, Peer};
 
 use super::{
-    Case, Test,
+    Case, Options, Test,
     memory::{self, Memory, Piece},
     one_sided,
     timing::{self, Measured, Timing},
@@ -28,6 +28,7 @@ pub(super) struct Pair<'a> {
     /// Whether this is the rank that sends first, and keeps the time.
     pub(super) leads: bool,
     pub(super) verify: bool,
+    warm_up: u32,
     /// Payloads so far, when verifying. Both ranks count those of both directions.
     messages: u64,
     pub(super) provider: &'static str,
@@ -38,9 +39,9 @@ impl<'a> Pair<'a> {
         ep: &'a mut Endpoint,
         other: Peer,
         leads: bool,
-        verify: bool,
+        &Options { verify, warm_up, .. }: &Options,
     ) -> Result<Self> {
-        let mut pair = Self { ep, other, leads, verify, messages: 0, provider: "" };
+        let mut pair = Self { ep, other, leads, verify, warm_up, messages: 0, provider: "" };
         pair.exchange(0)?;
         pair.provider = pair.ep.provider(other).context("the other rank has gone")?;
         Ok(pair)
@@ -131,7 +132,7 @@ impl<'a> Pair<'a> {
     }
 
     pub(super) fn time(&mut self, mut step: impl FnMut(&mut Self) -> Result<()>) -> Result<Timing> {
-        timing::measure(|steps| {
+        timing::measure(self.warm_up, |steps| {
             self.exchange(0)?;
             let start = Instant::now();
             for _ in 0..steps {

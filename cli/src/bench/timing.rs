@@ -44,9 +44,9 @@ impl Measured {
 }
 
 /// `timed` runs a number of steps, and returns the same seconds on every rank.
-pub(super) fn measure(mut timed: impl FnMut(u64) -> Result<f64>) -> Result<Timing> {
+pub(super) fn measure(warm_up: u32, mut timed: impl FnMut(u64) -> Result<f64>) -> Result<Timing> {
+    timed(warm_up.into())?;
     let mut steps = 1;
-    timed(steps)?;
     let mut seconds = timed(steps)?;
     while seconds < BATCH_SECONDS {
         steps *= 2;
@@ -58,7 +58,8 @@ pub(super) fn measure(mut timed: impl FnMut(u64) -> Result<f64>) -> Result<Timin
     Ok(Timing {
         seconds_per_step: times[batches / 2] / steps as f64,
         batches,
-        steps: (2 + batches as u64) * steps,
+        // The doubling took one step less than two batches.
+        steps: u64::from(warm_up) + (2 + batches as u64) * steps - 1,
         is_emulated: false,
     })
 }
