@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use matchwire::{Builder, ErrorKind, Match, Op, Sharing};
+use matchwire::{Builder, ErrorKind, Match, Op, Rights, Sharing};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::harness::{devices::can_run, processes::*, *};
@@ -123,13 +123,20 @@ fn a_dead_port_unequal_mtus_and_a_lost_link_over_verbs() {
         }
         ip("link set eth0 mtu 1500");
     }
-    let (mut a, b) = (on("rxe1").unwrap(), on("rxe0").unwrap());
+    let (mut a, mut b) = (on("rxe1").unwrap(), on("rxe0").unwrap());
     let peer = a.connect(&b.address());
     a.send(peer, 1, &NOTHING).unwrap();
-    // Dropping every packet is a cut that no event reports.
     let tc = |arguments: &str| {
         assert!(Command::new("/sbin/tc").args(arguments.split(' ')).status().unwrap().success())
     };
+    // The read behind an attachment is an ordered one, and some of these have to be sent again.
+    tc("qdisc replace dev eth1 root netem loss 10%");
+    let segment = b.alloc_segment(8, Sharing::new()).unwrap();
+    for _ in 0..40 {
+        a.attach_timeout(&b.grant(&segment, .., Rights::READ).unwrap(), PATIENCE).unwrap();
+        assert!(b.poll().is_none());
+    }
+    // Dropping every packet is a cut that no event reports.
     tc("qdisc replace dev eth1 root netem loss 100%");
     let outcome = a.run_timeout(Op::recv(Match::any().from(peer), &mut [0u8]), PATIENCE).0;
     tc("qdisc del dev eth1 root");

@@ -121,9 +121,6 @@ impl Batch {
                 }
             }
         }
-        if token.is_some() && std::mem::take(&mut link.fences_next) {
-            flags |= sys::IBV_SEND_FENCE;
-        }
         if token.is_some() || after.buffer.is_some() {
             link.outstanding.push_back(after);
             flags |= sys::IBV_SEND_SIGNALED;

@@ -214,6 +214,9 @@ unsafe impl Provider for Verbs {
         token: Option<Token>,
     ) -> bool {
         let Some(buffer) = self.traffic.next_buffer(link) else { return false };
+        if token.is_some() && !self.traffic.link(link).is_some_and(Link::passes_fence) {
+            return false;
+        }
         let mut list = [sys::ibv_sge::default(); PIECES];
         let side = match local {
             Local::Registered(arena, pieces) => {

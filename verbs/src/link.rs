@@ -79,6 +79,15 @@ impl Link {
             && self.unannounced.is_none()
     }
 
+    /// Whether a transfer that reports its end may start. `IBV_SEND_FENCE` would spare this wait, but
+    /// when soft-RoCE sends a fenced read again, the read waits for itself for ever.
+    #[inline]
+    pub(crate) fn passes_fence(&mut self) -> bool {
+        self.fences_next =
+            self.fences_next && self.outstanding.iter().any(|request| request.token.is_some());
+        !self.fences_next
+    }
+
     pub(crate) fn is_idle(&self) -> bool {
         self.posted == self.completed
     }
