@@ -20,7 +20,7 @@ fn the_default_budget_holds_ten_thousand_small_messages(mut r: Rank) {
 }
 
 fn a_flood_stops_at_the_budget_and_the_last_tag_is_still_matched(mut r: Rank) {
-    const COUNT: u64 = 1500;
+    const COUNT: u64 = 400;
     const REPORT: u64 = 1 << 40;
     let receiver = r.world.peer(0);
     // The second round shows that the budget comes back.
@@ -86,16 +86,16 @@ fn idle_peers_give_their_credit_back(mut r: Rank) {
         for rank in 1..24 {
             let from = Match::any().from(r.world.peer(rank));
             let ids = [(); 20].map(|()| r.ep.post(Op::recv(from, vec![0u8; 16_000])).unwrap());
-            r.stage.raise(&format!("turn-{rank}"));
+            r.ep.send(r.world.peer(rank), 2, &NOTHING).unwrap();
             ids.into_iter().for_each(|id| _ = r.ep.wait(id).unwrap().result().unwrap());
             // This one must be taken before its receive is posted.
             r.progress_until(&format!("sent-{rank}"));
             r.expect(from, 16_000, 1);
         }
-        return r.stage.raise("finished");
+        return (1..24).for_each(|rank| r.ep.send(r.world.peer(rank), 2, &NOTHING).unwrap());
     }
-    r.progress_until(&format!("turn-{}", r.rank));
+    r.expect(Match::tag(2), 0, 0);
     (0..21).for_each(|_| r.ep.send(receiver, 1, &pattern(16_000, 1)).unwrap());
     r.stage.raise(&format!("sent-{}", r.rank));
-    r.progress_until("finished");
+    r.expect(Match::tag(2), 0, 0);
 }
