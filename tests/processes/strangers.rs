@@ -154,6 +154,8 @@ fn a_claim_dropped_on_another_thread_wakes_its_endpoint() {
 fn disconnecting_keeps_what_was_already_in_the_lane() {
     let (mut a, mut b) = (open("s"), open("s"));
     let (to_b, to_a) = (a.connect(&b.address()), b.connect(&a.address()));
+    // Until `b` has heard of the connection, it has no lane.
+    b.send(to_a, 0, &NOTHING).unwrap();
     (0..400u64).for_each(|n| a.send(to_b, 1, &[n]).unwrap());
     b.disconnect(to_a).unwrap();
     (0..400).for_each(|n| assert_eq!(b.recv_vec::<u64>(Match::any().from(to_a)).unwrap().0, [n]));
