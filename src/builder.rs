@@ -3,48 +3,18 @@
 use std::{fmt, io::Write, path::PathBuf, sync::Once};
 
 use matchwire_core::{
-    provider::{Admission, Budget, EndpointId, Provider, Secret, random},
-    setup::{Config, Setup, WaitMode},
+    provider::{Admission, Budget, EndpointId, Secret, random},
+    setup::{Config, Setup},
 };
-use matchwire_fabric::Fabric;
-use matchwire_shm::Shm;
-use matchwire_verbs::Verbs;
 
 use crate::{
-    Endpoint, Error, ErrorKind, Group, Result,
+    Address, Endpoint, Error, ErrorKind, Group, Result,
+    door::{self, Caller, Door},
     host::System,
     launcher::{Placement, Seed, Session, hold},
+    providers::{self, Reach},
     settings::{PMIX_LIBRARY, Values},
 };
-
-struct Candidate {
-    name: &'static str,
-    /// Whether it listens on the network, which only a job of several nodes or the user asks for.
-    is_networked: bool,
-    open: fn(Admission, &Values) -> Result<Box<dyn Provider>>,
-}
-
-/// The providers, best first.
-const PROVIDERS: &[Candidate] = &[
-    Candidate {
-        name: "shm",
-        is_networked: false,
-        open: |admission, values| {
-            let node = values.node.as_deref().unwrap_or_default();
-            Ok(Box::new(Shm::open(admission, node, values.config.wait == WaitMode::Sleep)?))
-        },
-    },
-    Candidate {
-        name: "verbs",
-        is_networked: true,
-        open: |admission, values| Ok(Box::new(Verbs::open(admission, values.verbs.clone())?)),
-    },
-    Candidate {
-        name: "fabric",
-        is_networked: true,
-        open: |admission, values| Ok(Box::new(Fabric::open(admission, &values.fabric)?)),
-    },
-];
 
 /// An endpoint's place in its job.
 struct Membership {
@@ -66,6 +36,8 @@ struct Membership {
 pub struct Builder {
     settings: Vec<(String, String)>,
     secret: Option<Secret>,
+    has_empty_secret: bool,
+    place: Option<String>,
     index: u32,
 }
 
@@ -84,7 +56,26 @@ impl Builder {
     /// What another endpoint must know in order to connect. By default it is random, and known only
     /// to the ranks of the job.
     pub fn secret(self, secret: impl AsRef<[u8]>) -> Self {
-        Self { secret: Some(Secret::new(secret.as_ref())), ..self }
+        let secret = secret.as_ref();
+        Self { secret: Some(Secret::new(secret)), has_empty_secret: secret.is_empty(), ..self }
+    }
+
+    /// Lets endpoints that have the [`secret`](Self::secret) [`dial`](Endpoint::dial) this one at `place`,
+    /// which is `host:port`. With port 0, [`Endpoint::listening`] tells which it got.
+    ///
+    /// On a loopback address it takes only callers from this machine. On any other, such as `0.0.0.0`,
+    /// the network providers listen too.
+    ///
+    /// ```
+    /// let builder = matchwire::Builder::new().secret("long and random");
+    /// let server = builder.clone().listen("127.0.0.1:0").open()?;
+    /// let mut client = builder.open()?;
+    /// let peer = client.dial(server.listening().unwrap())?;
+    /// assert_eq!(client.provider(peer), Some("shm"));
+    /// # Ok::<(), matchwire::Error>(())
+    /// ```
+    pub fn listen(self, place: impl fmt::Display) -> Self {
+        Self { place: Some(place.to_string()), ..self }
     }
 
     /// Which of its rank's endpoints [`init`](Self::init) opens; by default, 0. The endpoints with
@@ -133,7 +124,7 @@ impl Builder {
     }
 
     /// Opens an endpoint that belongs to no job. It meets others that have the same
-    /// [`secret`](Self::secret) through [`Endpoint::connect`].
+    /// [`secret`](Self::secret) through [`Endpoint::dial`] or [`Endpoint::connect`].
     pub fn open(self) -> Result<Endpoint> {
         let values = self.values()?;
         Ok(self.alone(values)?.0)
@@ -162,17 +153,7 @@ impl Builder {
             }
         });
         let values = values?;
-        match &values.provider {
-            Some(wanted) if PROVIDERS.iter().all(|provider| provider.name != wanted) => {
-                let names =
-                    PROVIDERS.iter().map(|provider| provider.name).collect::<Vec<_>>().join(", ");
-                let text = format_args!(
-                    "the provider {wanted:?} is unavailable: MATCHWIRE_PROVIDER accepts auto, {names} or fabric:NAME"
-                );
-                Err(Error::new(ErrorKind::Unavailable, text))
-            }
-            _ => Ok(values),
-        }
+        providers::check(&values).map(|()| values)
     }
 
     pub(crate) fn pmix_library(&self) -> PathBuf {
@@ -190,30 +171,29 @@ impl Builder {
         if let Some(Placement::Node(number)) = placement {
             values.node.get_or_insert_with(|| format!("the launcher's node {number}"));
         }
+        if self.place.is_some() && (self.secret.is_none() || self.has_empty_secret) {
+            let text = "an endpoint that listens needs a secret, which its callers must have too";
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
         let (job, secret) = seed.split_first_chunk().expect("the seed is longer than a job's id");
         let admission = Admission {
             id: EndpointId { job: u64::from_le_bytes(*job), rank },
             secret: self.secret.unwrap_or_else(|| Secret::new(secret)),
             budget: Budget::new(values.config.unexpected_budget),
         };
-        let (mut providers, mut unavailable) = (Vec::<Box<dyn Provider>>::new(), Vec::new());
+        let listener = self.place.as_deref().map(door::bind).transpose()?;
+        let reach = match listener.as_ref().map(|(_, place)| place.ip()) {
+            Some(ip) if !(spans_nodes && ip.is_loopback()) => Reach::Callers(ip),
+            _ if spans_nodes || values.node.is_some() => Reach::Job,
+            _ => Reach::Node,
+        };
         values.fabric.is_local = placement == Some(Placement::Together);
-        for Candidate { name, is_networked, open } in PROVIDERS {
-            // A key has one window, which the best provider opens.
-            values.fabric.opens_windows =
-                providers.iter().all(|provider| !provider.limits().has_windows);
-            match &values.provider {
-                Some(only) if only != name => {}
-                None if *is_networked && !spans_nodes && values.node.is_none() => {}
-                // The peers that would have needed it get the reason in their error.
-                None if *is_networked => match open(admission.clone(), &values) {
-                    Ok(provider) => providers.push(provider),
-                    Err(error) => unavailable.push(error),
-                },
-                _ => providers.push(open(admission.clone(), &values)?),
-            }
-        }
-        let host = Box::new(System::new(&values)?);
+        let (providers, unavailable) = providers::open_all(&admission, values.clone(), reach)?;
+        let address = Address::of(admission.id, &providers);
+        let door =
+            listener.map(|listener| Door::open(listener, &address, admission.secret.clone()));
+        let caller = Caller { admission: admission.clone(), values: values.clone() };
+        let host = Box::new(System::new(caller, door.transpose()?)?);
         let node = matchwire_shm::node_id(values.node.as_deref().unwrap_or_default());
         let config = Config { node, ..values.config };
         Ok(Setup { config, admission, size, directory: None, providers, unavailable, host })

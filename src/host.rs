@@ -1,25 +1,41 @@
-//! The real clock, scheduler and tuning file.
+//! The real clock, scheduler, tuning file and door.
 
-use std::time::{Duration, Instant};
+use std::{
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use matchwire_core::{
     provider::{Provider, Sleep},
-    setup::Host,
+    setup::{Dialer, Host},
 };
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::{Result, settings::Values, tuning::Tuning};
+use crate::{
+    Result,
+    door::{Caller, Door},
+    tuning::Tuning,
+};
 
 pub(crate) struct System {
     /// Always empty between sleeps, and kept for its memory.
     descriptors: Vec<PollFd<'static>>,
     tuning: Option<Tuning>,
+    caller: Arc<Caller>,
+    door: Option<Door>,
 }
 
 impl System {
-    pub(crate) fn new(values: &Values) -> Result<Self> {
+    pub(crate) fn new(caller: Caller, door: Option<Door>) -> Result<Self> {
+        let values = &caller.values;
         let tuning = values.config.collectives.tunes.then(|| Tuning::open(&values.tuning_file));
-        Ok(Self { descriptors: Vec::new(), tuning: tuning.transpose()? })
+        Ok(Self {
+            descriptors: Vec::new(),
+            tuning: tuning.transpose()?,
+            caller: caller.into(),
+            door,
+        })
     }
 }
 
@@ -40,6 +56,18 @@ impl Host for System {
 
     fn remember(&mut self, class: &str, algorithm: &str) {
         self.tuning.iter_mut().for_each(|tuning| tuning.remember(class, algorithm));
+    }
+
+    fn dialer(&self) -> Option<Arc<dyn Dialer>> {
+        Some(self.caller.clone())
+    }
+
+    fn listening(&self) -> Option<SocketAddr> {
+        self.door.as_ref().map(|door| door.place)
+    }
+
+    fn stop_listening(&mut self) {
+        self.door = None;
     }
 
     fn yield_now(&mut self) {

@@ -19,10 +19,12 @@
 #![deny(unsafe_code)]
 
 mod builder;
+mod door;
 mod host;
 mod launcher;
 #[cfg(doctest)]
 mod misuse;
+mod providers;
 mod settings;
 mod tuning;
 
@@ -30,12 +32,12 @@ pub use builder::Builder;
 pub use launcher::{abort, is_launched};
 pub use matchwire_core::{
     Address, Atomics, Buf, Buffer, Cells, Channel, Claim, Completion, Complex32, Complex64, Count,
-    Counter, Deadline, Elements, Endpoint, Envelope, Error, ErrorKind, Flush, Fresh, Gather, Group,
-    Key, Layout, Level, Lock, LockGuard, MAX_GROUPS, MAX_OPEN_SENDS, MAX_OPERATIONS, Match,
-    NewGroup, Number, Op, OpId, OwnedBuffer, Part, Peer, Prepared, Reduce, Reduction, Refused,
-    Remote, Result, Rights, Scatter, Schedule, Scope, Segment, SegmentRange, Shaped, SharedBuf,
-    Sharing, Sink, Source, Tag, Target, Ticket, Undelivered, Unit, Window, WithSource, Word,
-    action,
+    Counter, Deadline, Driver, Elements, Endpoint, Envelope, Error, ErrorKind, Flush, Fresh,
+    Gather, Group, Handle, Key, Layout, Level, Lock, LockGuard, MAX_GROUPS, MAX_OPEN_SENDS,
+    MAX_OPERATIONS, Match, Messages, NewGroup, Number, Op, OpId, OwnedBuffer, Part, Peer,
+    PeerEvent, PeerEvents, Prepared, Reduce, Reduction, Refused, Remote, Result, Rights, Run,
+    Scatter, Schedule, Scope, Segment, SegmentRange, Shaped, SharedBuf, Sharing, Sink, Source, Tag,
+    Target, Ticket, Undelivered, Unit, Window, WithSource, Word, action,
 };
 pub use settings::{SETTINGS, Setting, parse_size};
 

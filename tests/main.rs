@@ -9,4 +9,5 @@ mod harness;
 mod command;
 mod conformance;
 mod processes;
+mod service;
 mod simulated;

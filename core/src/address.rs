@@ -2,7 +2,10 @@
 
 use std::{fmt, str::FromStr};
 
-use crate::{Error, Result, provider::EndpointId};
+use crate::{
+    Error, Result,
+    provider::{EndpointId, Provider},
+};
 
 const VERSION: u8 = 1;
 const PREFIX: &str = "matchwire:";
@@ -17,6 +20,13 @@ pub struct Address {
 }
 
 impl Address {
+    /// The address of an endpoint that has these providers.
+    #[doc(hidden)]
+    pub fn of(id: EndpointId, providers: &[Box<dyn Provider>]) -> Self {
+        let parts = providers.iter().map(|provider| (provider.name().into(), provider.address()));
+        Self { id, parts: parts.collect() }
+    }
+
     pub(crate) fn part(&self, provider: &str) -> Option<&[u8]> {
         let found = self.parts.iter().find(|(name, _)| name == provider.as_bytes());
         found.map(|(_, bytes)| &bytes[..])

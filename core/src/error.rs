@@ -24,6 +24,10 @@ pub enum ErrorKind {
     },
     /// The peer died, closed, was disconnected or could not be reached.
     PeerLost,
+    /// What answered a [dial](crate::Endpoint::dial) has another secret or version, or is no endpoint.
+    Rejected,
+    /// The endpoint has been closed, through another clone of its [`Handle`](crate::Handle).
+    Closed,
     /// A one-sided access reaches outside its key's range or its segment.
     OutOfRange,
     /// An atomic or accumulate would touch elements that are not whole and aligned.

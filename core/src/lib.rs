@@ -3,7 +3,7 @@
 //! A message goes from `endpoint` (the API) through `protocol` to a lane or a provider, and at the
 //! other end through `protocol` and `matching` into a buffer. `engine` holds the state they share.
 //! One-sided operations go through `rma` instead, which uses `reduce`. A `collective` of a `group` is
-//! made of messages.
+//! made of messages. `handle` shares an endpoint among threads and tasks.
 
 mod address;
 mod collective;
@@ -11,6 +11,7 @@ mod endpoint;
 mod engine;
 mod error;
 mod group;
+mod handle;
 mod memory;
 mod message;
 mod protocol;
@@ -31,9 +32,10 @@ pub use collective::{Part, Reduction, Schedule};
 pub use endpoint::{
     Claim, Completion, Endpoint, Op, Prepared, Refused, Scope, Ticket, Undelivered, action,
 };
-pub use engine::{Count, Counter, Deadline, MAX_OPERATIONS, OpId, Unit};
+pub use engine::{Count, Counter, Deadline, MAX_OPERATIONS, OpId, PeerEvent, Unit};
 pub use error::{Error, ErrorKind, Result};
 pub use group::{Group, Lock, LockGuard, MAX_GROUPS, Window};
+pub use handle::{Driver, Handle, Messages, PeerEvents, Run};
 pub use memory::{
     Atomics, Buf, Buffer, Cells, Elements, Fresh, Gather, Layout, NewGroup, OwnedBuffer, Scatter,
     Segment, SegmentRange, Shaped, SharedBuf, Sharing, Sink, Source, WithSource,

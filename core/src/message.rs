@@ -4,7 +4,8 @@ use std::fmt;
 
 use crate::matching::{Key, Pattern};
 
-/// One incarnation of another endpoint, or this one. It means nothing to any other endpoint.
+/// Another endpoint, from when it is met until it is lost; or this one. One that comes back is a new
+/// peer. It means nothing to any other endpoint.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Peer(u64);
 
@@ -16,19 +17,27 @@ impl Peer {
     /// The index of a rank that its group does not have.
     pub(crate) const NO_RANK: u32 = u32::MAX;
 
-    /// The stamp tells this endpoint's handles from those of another.
+    /// The stamp tells this endpoint's handles from those of another, and a peer from the earlier ones
+    /// that had its index.
     #[inline]
     pub(crate) fn new(index: u32, stamp: u32) -> Self {
-        Self(u64::from(stamp) << 32 | u64::from(index))
+        Self(u64::from(stamp.wrapping_add(index)) << 32 | u64::from(index))
     }
 
+    /// Its place in the table of peers.
     #[inline]
     pub(crate) fn index(self) -> u32 {
         self.0 as u32
     }
 
-    pub(crate) fn stamp(self) -> u32 {
+    /// What its messages are matched by, which no other peer of the endpoint has.
+    #[inline]
+    pub(crate) fn number(self) -> u32 {
         (self.0 >> 32) as u32
+    }
+
+    pub(crate) fn stamp(self) -> u32 {
+        self.number().wrapping_sub(self.index())
     }
 }
 
@@ -140,7 +149,7 @@ impl Match {
 
     #[inline]
     pub(crate) fn pattern(&self) -> Pattern {
-        Pattern::new(self.channel.0, self.source.map(Peer::index), self.bits, self.ignore)
+        Pattern::new(self.channel.0, self.source.map(Peer::number), self.bits, self.ignore)
     }
 }
 
@@ -204,6 +213,6 @@ impl Envelope {
 
     #[inline]
     pub(crate) fn key(&self) -> Key {
-        Key::new(self.channel.0, self.peer.index(), self.tag.0)
+        Key::new(self.channel.0, self.peer.number(), self.tag.0)
     }
 }

@@ -1,6 +1,10 @@
 //! What the core is given when an endpoint opens: its settings, its job, and the outside world.
 
-use std::time::{Duration, Instant};
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 pub use crate::collective::choice::{Algorithm, Kind, Preferences};
 use crate::{
@@ -39,7 +43,16 @@ pub struct Config {
     pub collectives: Preferences,
 }
 
-/// Time, the scheduler and the tuning file, which a simulation replaces.
+/// Finds endpoints by host and port. Each call may block, and gets a thread of its own.
+pub trait Dialer: Send + Sync {
+    /// The address of the endpoint that listens at `place`, and this machine's on the way there.
+    fn look_up(&self, place: &str) -> Result<(Address, IpAddr)>;
+
+    /// Opens a network provider, if it can at the address `near`.
+    fn open(&self, name: &str, near: IpAddr, with_windows: bool) -> Result<Box<dyn Provider>>;
+}
+
+/// Time, the scheduler, the tuning file and listening, which a simulation replaces.
 pub trait Host: Send {
     /// The present.
     fn now(&self) -> Instant;
@@ -51,6 +64,19 @@ pub trait Host: Send {
 
     /// Keeps what tuning has found.
     fn remember(&mut self, _class: &str, _algorithm: &str) {}
+
+    /// The means to dial.
+    fn dialer(&self) -> Option<Arc<dyn Dialer>> {
+        None
+    }
+
+    /// Where others can dial the endpoint.
+    fn listening(&self) -> Option<SocketAddr> {
+        None
+    }
+
+    /// Frees that port.
+    fn stop_listening(&mut self) {}
 
     /// Lets something else use the core.
     fn yield_now(&mut self);

@@ -148,15 +148,17 @@ impl Calls {
     }
 
     fn remove(&mut self, id: LinkId) {
-        let peer = self.lines.peer(id);
+        self.release(id);
         self.hang_up(id);
         self.enter(id, Stage::Closing(true));
         self.lines.remove(id);
-        if peer.is_some() {
-            let is_crossed =
-                |line: &Line| matches!(line.stage, Stage::Crossed(by) if Some(by) == peer);
-            self.lines.select(is_crossed).into_iter().for_each(|crossed| self.remove(crossed));
-        }
+    }
+
+    /// Lets a line's peer call again, and hangs up on the calls that the line kept waiting.
+    fn release(&mut self, id: LinkId) {
+        let Some(peer) = self.lines.release(id) else { return };
+        let is_crossed = |line: &Line| matches!(line.stage, Stage::Crossed(by) if by == peer);
+        self.lines.select(is_crossed).into_iter().for_each(|crossed| self.remove(crossed));
     }
 
     pub(crate) fn connect(&mut self, traffic: &mut Traffic, peer: EndpointId, address: SocketAddr) {
@@ -315,10 +317,6 @@ impl Calls {
             (Packet::Greeting(theirs), Stage::Answering(_)) => {
                 self.verify(traffic, id, &theirs)?;
                 let (peer, grant) = (theirs.from(), self.admission.budget.grant());
-                if self.lines.with(peer).is_some_and(|line| matches!(line.stage, Stage::Closing(_)))
-                {
-                    return Err(End::Broken("the connection has been ended".to_owned()));
-                }
                 if !self.lines.welcomes(self.admission.id, peer, |rival| {
                     matches!(rival.stage, Stage::Calling(_))
                 }) {
@@ -345,6 +343,7 @@ impl Calls {
                     .into_iter()
                     .for_each(|link| (link.last_words, link.has_hung_up) = (Some(frames), true));
                 traffic.end(id, "it closed its endpoint, or disconnected this one".to_owned());
+                self.release(id);
             }
             _ => return Err(End::Broken("a packet came out of turn".to_owned())),
         }
@@ -364,6 +363,7 @@ impl Calls {
         if is_linked {
             traffic.link(id).into_iter().for_each(|link| link.has_hung_up |= has_hung_up);
             traffic.end(id, reason);
+            self.release(id);
             return self.hang_up(id);
         }
         if !has_hung_up {
@@ -375,6 +375,7 @@ impl Calls {
 
     /// Notes that the core has finished with a link.
     pub(crate) fn close(&mut self, id: LinkId) {
+        self.release(id);
         self.enter(id, Stage::Closing(false));
         self.closing.push(id);
     }

@@ -118,6 +118,7 @@ impl Choice {
             (layer.is_none(), self.place(), layer),
             (
                 self.ip.is_none(),
+                options.near.is_some() && self.ip != options.near,
                 is_link_local,
                 is_misplaced,
                 self.ip.is_some_and(|ip| ip.is_ipv6()),
@@ -227,7 +228,9 @@ pub(crate) fn choose(options: &Options) -> Result<(Choice, IpAddr)> {
         |ips: Vec<IpAddr>| ips.into_iter().min_by_key(|ip| (ip.is_loopback(), ip.is_ipv6()));
     let ip = match (choice.ip, allowed) {
         (None, Some(allowed)) => first_of(allowed),
+        (Some(ip), None) if ip.is_loopback() => Some(ip),
         (_, None) if options.is_local || choice.core() == "shm" => None,
+        (None, None) if options.near.is_some() => options.near,
         (None, None) => first_of(ip_addresses()?.into_iter().map(|found| found.1).collect()),
         (ip, _) => ip,
     };

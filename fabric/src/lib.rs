@@ -49,6 +49,8 @@ pub struct Options {
     pub device: Option<String>,
     pub interface: Option<String>,
     pub address: Option<IpAddr>,
+    /// The address to prefer.
+    pub near: Option<IpAddr>,
     pub keepalive: Duration,
     /// Whether every peer is known to be on this machine.
     pub is_local: bool,
@@ -135,7 +137,10 @@ unsafe impl Provider for Fabric {
     }
 
     fn reaches(&self, address: &[u8]) -> bool {
-        parse(address).is_some_and(|address| address.is_ipv4() == self.address.is_ipv4())
+        parse(address).is_some_and(|address| {
+            address.is_ipv4() == self.address.is_ipv4()
+                && (address.ip().is_loopback() || !self.address.ip().is_loopback())
+        })
     }
 
     fn connect(&mut self, peer: EndpointId, address: &[u8]) {

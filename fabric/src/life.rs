@@ -65,8 +65,12 @@ impl Traffic {
         theirs: &Greeting,
         has_called: bool,
     ) -> Result<()> {
-        let (id, address, mut flow) =
-            (connection.link, self.port.insert(&theirs.name)?, Flow::default());
+        // A peer that calls again has the name of a link that may not yet have been forgotten.
+        let known = self.names.get(&theirs.name).copied();
+        let (address, users) =
+            known.map_or_else(|| self.port.insert(&theirs.name).map(|new| (new, 0)), Ok)?;
+        self.names.insert(theirs.name, (address, users + 1));
+        let (id, mut flow) = (connection.link, Flow::default());
         if has_called {
             flow.ask();
         }
@@ -75,6 +79,7 @@ impl Traffic {
         self.links[id.0 as usize] = Some(Link {
             phase: Phase::Opening(connection.into()),
             flow,
+            name: theirs.name.into(),
             address,
             ticket,
             their_ticket: theirs.ticket,
@@ -221,9 +226,15 @@ impl Traffic {
     /// Forgets a closed link, or returns false if the provider still has operations of it.
     pub(crate) fn remove(&mut self, id: LinkId) -> bool {
         let slot = &mut self.links[id.0 as usize];
-        // SAFETY: none is posted, and an injected message is a copy.
-        slot.take_if(|link| link.posted == 0)
-            .inspect(|link| unsafe { self.port.remove(link.address) });
+        if let Some(link) = slot.take_if(|link| link.posted == 0)
+            && let Some((address, users)) = self.names.remove(&*link.name)
+        {
+            match users {
+                // SAFETY: none is posted, and an injected message is a copy.
+                1 => unsafe { self.port.remove(address) },
+                _ => _ = self.names.insert(*link.name, (address, users - 1)),
+            }
+        }
         slot.is_none()
     }
 

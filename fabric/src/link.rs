@@ -4,7 +4,7 @@ use std::{collections::VecDeque, time::Instant};
 
 use matchwire_core::provider::{Connection, Region, Token, Work};
 
-use crate::{flow::Flow, pool::RequestId, sys};
+use crate::{flow::Flow, pool::RequestId, port::NAME, sys};
 
 /// The most links at once. A mark has 16 bits for its link.
 pub(crate) const MAX_LINKS: usize = 1 << 16;
@@ -43,6 +43,7 @@ pub(crate) struct Transfer {
 pub(crate) struct Link {
     pub(crate) phase: Phase,
     pub(crate) flow: Flow,
+    pub(crate) name: Box<[u8; NAME]>,
     pub(crate) address: sys::fi_addr_t,
     /// What the peer's messages must start with, and what this side's do.
     pub(crate) ticket: u64,

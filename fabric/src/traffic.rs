@@ -67,6 +67,8 @@ pub(crate) struct Traffic {
     draft: RequestId,
     spare_copies: Vec<Vec<u8>>,
     pub(crate) own_address: Option<sys::fi_addr_t>,
+    /// Each peer's place in the address vector, and how many links have it.
+    pub(crate) names: HashMap<[u8; crate::port::NAME], (sys::fi_addr_t, usize)>,
     pub(crate) seals: Seals,
     pub(crate) arenas: Arenas<Registration>,
     /// A provider that caches registrations gives the same bytes the same key.
@@ -86,7 +88,7 @@ impl Traffic {
             .collect::<Result<_>>()?;
         let (draft, lent) = (pool.demand(&port)?, (LinkId(0), Store::Nowhere));
         let (links, ready, stalled, ending, is_congested) = Default::default();
-        let (spare_copies, own_address, arenas, windows) = Default::default();
+        let (spare_copies, own_address, names, arenas, windows) = Default::default();
         let mut traffic = Self {
             links,
             ready,
@@ -98,6 +100,7 @@ impl Traffic {
             draft,
             spare_copies,
             own_address,
+            names,
             seals,
             arenas,
             windows,

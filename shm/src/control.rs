@@ -170,12 +170,17 @@ impl Control {
     }
 
     fn remove(&mut self, number: LinkId) {
-        let peer = self.lines.peer(number);
+        self.release(number);
         let Some(line) = self.lines.remove(number) else { return };
         self.unwatch(&line);
         self.home.bury(number);
         self.unsent.remove(&number);
-        let is_crossed = |line: &Line| matches!(line.stage, Stage::Crossed(by) if Some(by) == peer);
+    }
+
+    /// Lets a line's peer call again, and hangs up on the calls that the line kept waiting.
+    fn release(&mut self, number: LinkId) {
+        let Some(peer) = self.lines.release(number) else { return };
+        let is_crossed = |line: &Line| matches!(line.stage, Stage::Crossed(by) if by == peer);
         self.lines.select(is_crossed).into_iter().for_each(|crossed| self.remove(crossed));
     }
 
@@ -328,6 +333,7 @@ impl Control {
             self.unwatch(&self.lines[number]);
             let reason = port.bury_peer();
             self.home.bury(number);
+            self.release(number);
             return self.tell(News::Lost(number, reason));
         }
         self.remove(number);

@@ -145,11 +145,11 @@ pub const SETTINGS: &[Setting] = &[
         name: "keepalive",
         default: "10s",
         accepts: "a time from 1s to 1h",
-        meaning: "How long a peer's machine may be silent, over libfabric, before the peer is lost.",
+        meaning: "The longest that a peer's machine may be silent before the peer is lost, or a dial fails.",
         apply: |values, text| {
             time(text)
                 .filter(|time| (1..=3600).contains(&time.as_secs()))
-                .map(|time| values.fabric.keepalive = time)
+                .map(|time| (values.fabric.keepalive, values.verbs.keepalive) = (time, time))
         },
     },
     Setting {

@@ -2,6 +2,7 @@
 
 pub mod allocations;
 pub mod devices;
+pub mod executor;
 pub mod faults;
 pub mod network;
 pub mod processes;
@@ -48,6 +49,12 @@ macro_rules! on_every_provider {
     };
 }
 
+macro_rules! on_real_providers {
+    ($($tests:tt)*) => {
+        on! { [shm = "shm", verbs = "verbs", fabric = crate::harness::devices::fabric()] $($tests)* }
+    };
+}
+
 macro_rules! on_networks {
     ($($tests:tt)*) => { on! { [verbs = "verbs", fabric = crate::harness::devices::fabric()] $($tests)* } };
 }
@@ -83,6 +90,8 @@ pub struct Job {
     pub libraries: Option<&'static std::path::Path>,
     /// How many simulations to run.
     pub seeds: u64,
+    /// The seed of real processes.
+    pub round: u64,
     /// The node of each simulated rank.
     pub node_of: fn(usize) -> u64,
 }
@@ -98,6 +107,7 @@ impl Job {
             prelude: |_| {},
             libraries: None,
             seeds: 24,
+            round: 0,
             node_of: |_| 0,
         }
     }
@@ -124,6 +134,10 @@ impl Job {
         Self { seeds, ..self }
     }
 
+    pub fn round(self, round: u64) -> Self {
+        Self { round, ..self }
+    }
+
     pub fn on_nodes(self, node_of: fn(usize) -> u64) -> Self {
         Self { node_of, ..self }
     }
@@ -143,6 +157,11 @@ pub trait Backstage {
     fn pause(&self);
     fn die(&self) -> !;
 
+    /// A real process goes on meanwhile, and so dies in the middle of anything.
+    fn die_after(&self, _delay: Duration) {
+        self.die()
+    }
+
     /// Waits while the endpoint makes no progress, as in a program that computes.
     fn await_flag(&self, flag: &str) {
         for _ in 0..PATIENCE.as_millis() {
@@ -153,6 +172,14 @@ pub trait Backstage {
         }
         panic!("{flag} was never raised");
     }
+}
+
+/// The seeds of a test that runs `count` by default. `SUITE_SEED=N` runs that one alone, and
+/// `SUITE_EFFORT=N` N times as many.
+pub fn seeds(count: u64) -> std::ops::Range<u64> {
+    let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
+    number("SUITE_SEED")
+        .map_or(0..count * number("SUITE_EFFORT").unwrap_or(1), |seed| seed..seed + 1)
 }
 
 pub fn contents(range: &SegmentRange) -> Vec<u8> {

@@ -41,6 +41,14 @@ impl Backstage for Flags {
         kill_process(getpid(), Signal::KILL).unwrap();
         unreachable!()
     }
+
+    fn die_after(&self, delay: Duration) {
+        let flags = Self(self.0.clone());
+        std::thread::spawn(move || {
+            std::thread::sleep(delay);
+            flags.die()
+        });
+    }
 }
 
 pub fn matchwire() -> Command {
@@ -113,7 +121,7 @@ pub fn run(path: &str, job: Job, body: fn(Rank)) {
         let rank: usize = std::env::var("PMI_RANK").unwrap().parse().unwrap();
         (job.prelude)(rank);
         let (builder, stage) = (job.builder(rank), Box::new(Flags(directory.clone().into())));
-        body(Rank::new(builder.clone().init().unwrap(), builder, stage, 0));
+        body(Rank::new(builder.clone().init().unwrap(), builder, stage, super::seeds(0).start));
         return Flags(directory.into()).raise(&format!("passed-{rank}"));
     }
     let directory = tempfile::tempdir().unwrap();
@@ -121,6 +129,7 @@ pub fn run(path: &str, job: Job, body: fn(Rank)) {
     command.args(["run", "--label", "-n", &job.ranks.to_string()]);
     command.args(job.victim.map(|_| "--keep-going")).arg(std::env::current_exe().unwrap());
     command.args(["--exact", path.split_once("::").unwrap().1, "--nocapture", "--test-threads=1"]);
+    command.env("SUITE_SEED", job.round.to_string());
     command.envs(job.libraries.map(|path| ("LD_LIBRARY_PATH", path)));
     let ended = Running::start(command.env(STAGE, directory.path()).stdin(Stdio::null())).finish();
     let flags = Flags(directory.path().into());
@@ -129,7 +138,8 @@ pub fn run(path: &str, job: Job, body: fn(Rank)) {
     let Ended { stdout, stderr, .. } = &ended;
     assert!(
         ended.status.code() == Some(status) && (0..job.ranks).all(as_meant),
-        "{}\n{stdout}{stderr}",
-        ended.status
+        "{} with SUITE_SEED={}\n{stdout}{stderr}",
+        ended.status,
+        job.round
     );
 }

@@ -36,10 +36,14 @@ impl Rank {
     /// Another endpoint with the job's settings, which is no part of the job. Two of these cannot
     /// meet over libfabric's `shm`, so they get its `tcp`.
     pub fn open(&self, secret: &str) -> Endpoint {
+        self.outsider(secret).open().unwrap()
+    }
+
+    pub fn outsider(&self, secret: &str) -> Builder {
         let tcp = (super::devices::fabric() == "fabric:shm").then_some("fabric:tcp");
         let builder =
             tcp.into_iter().fold(self.builder.clone(), |builder, tcp| builder.set("provider", tcp));
-        builder.secret(secret).open().unwrap()
+        builder.secret(secret)
     }
 
     /// When it returns, every message posted before it has arrived.

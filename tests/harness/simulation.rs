@@ -1,7 +1,6 @@
 //! A whole job in one thread: each rank is a coroutine, and time is a number.
 //!
-//! A failure names its seed, and `SUITE_SEED=N` runs that one alone. `SUITE_EFFORT=N` runs N times
-//! as many seeds.
+//! A failure names its seed.
 
 use std::{
     cell::{Cell, RefCell, RefMut},
@@ -129,9 +128,7 @@ impl Backstage for Seat {
 }
 
 pub fn run_seeds(job: &Job, body: fn(Rank)) {
-    let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
-    let all = 0..job.seeds * number("SUITE_EFFORT").unwrap_or(1);
-    for seed in number("SUITE_SEED").map_or(all, |seed| seed..seed + 1) {
+    for seed in super::seeds(job.seeds) {
         run(job, seed, None, body);
     }
 }

@@ -51,8 +51,8 @@ impl Choice {
         self.port.state == sys::IBV_PORT_ACTIVE
     }
 
-    /// The least is best: on this core's NUMA node, then the fastest, then IPv4.
-    fn rank(&self) -> impl Ord + use<> {
+    /// The least is best: at the preferred address, then on this core's NUMA node, then the fastest, then IPv4.
+    fn rank(&self, options: &Options) -> impl Ord + use<> {
         let device = Path::new("/sys/class/infiniband").join(&self.name);
         let read = |path: String| std::fs::read_to_string(device.join(path)).unwrap_or_default();
         let (node, core) = (read("device/numa_node".into()), rustix::thread::sched_getcpu());
@@ -60,7 +60,13 @@ impl Choice {
             Path::new(&format!("/sys/devices/system/cpu/cpu{core}/node{}", node.trim())).exists();
         let rate = read(format!("ports/{}/rate", self.id.place().1));
         let gigabits = rate.split([' ', '.']).next().and_then(|digits| digits.parse::<u32>().ok());
-        (!is_near, Reverse(gigabits), self.address.is_ipv6(), self.name.clone())
+        (
+            options.near != Some(self.address.ip()),
+            !is_near,
+            Reverse(gigabits),
+            self.address.is_ipv6(),
+            self.name.clone(),
+        )
     }
 }
 
@@ -77,7 +83,7 @@ pub(crate) fn choose(channel: &Channel, options: &Options) -> Result<Choice> {
     };
     let found = all.iter().map(describe).collect::<Vec<_>>().join(", ");
     let usable = all.into_iter().filter(|choice| choice.suits(options) && choice.is_active());
-    usable.min_by_key(Choice::rank).ok_or_else(|| match found.is_empty() {
+    usable.min_by_key(|choice| choice.rank(options)).ok_or_else(|| match found.is_empty() {
         true if options.interface.is_some() => {
             unavailable("MATCHWIRE_INTERFACE has no address on an RDMA port")
         }

@@ -23,7 +23,7 @@ use crate::{
     sys,
 };
 
-/// How often idle links are probed, and postponed calls tried again.
+/// How often idle links are probed, and postponed calls tried again, unless `keepalive` is short.
 const TICK: Duration = Duration::from_secs(1);
 /// The most times that a call is put off, as it is for one from its peer that has crossed it.
 const ATTEMPTS: u32 = 20;
@@ -109,11 +109,13 @@ impl Control {
     pub(crate) fn run(mut self, orders: &Orders<Command>) {
         let (device, signals, mut last_tick) =
             (self.device.clone(), self.signals.clone(), Instant::now());
+        // A link is probed within two ticks, which leaves half of the time for its retries.
+        let tick = TICK.min(device.options.keepalive / 4);
         loop {
             let files = [device.async_file(), device.channel.file(), orders.as_fd()];
             let mut files = files.map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN));
             let is_busy = !self.lines.is_empty() || !self.postponed.is_empty();
-            let timeout = Timespec::try_from(TICK.saturating_sub(last_tick.elapsed()))
+            let timeout = Timespec::try_from(tick.saturating_sub(last_tick.elapsed()))
                 .ok()
                 .filter(|_| is_busy);
             let _ = poll(&mut files, timeout.as_ref());
@@ -135,7 +137,7 @@ impl Control {
                 }
             }
             // Whatever else an event was, a probe shows which links it has broken.
-            if has_event || last_tick.elapsed() >= TICK {
+            if has_event || last_tick.elapsed() >= tick {
                 last_tick = Instant::now();
                 signals.has_ticked.store(true, Ordering::Relaxed);
                 signals.raise();
@@ -310,7 +312,10 @@ impl Control {
                 self.remove(number);
                 self.tell(News::Unreachable(peer, reason));
             }
-            _ => self.tell(News::Lost(number, reason)),
+            _ => {
+                self.lines.release(number);
+                self.tell(News::Lost(number, reason));
+            }
         }
     }
 }

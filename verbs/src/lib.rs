@@ -21,6 +21,7 @@ use std::{
     os::fd::{AsFd, BorrowedFd},
     ptr::NonNull,
     sync::{Arc, atomic::Ordering, mpsc},
+    time::Duration,
 };
 
 use batch::{PIECES, Request, Side};
@@ -47,6 +48,9 @@ pub struct Options {
     pub port: Option<u8>,
     pub interface: Option<String>,
     pub address: Option<IpAddr>,
+    /// The address to prefer.
+    pub near: Option<IpAddr>,
+    pub keepalive: Duration,
     pub traffic_class: u8,
     pub inline: usize,
     pub depth: usize,

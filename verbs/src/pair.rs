@@ -19,12 +19,18 @@ use crate::{
 
 /// With 7, some devices retry for ever.
 pub(crate) const RETRIES: u8 = 6;
-/// The wait for an acknowledgement: 4.096 µs times 2 to this power, which is 134 ms.
+/// The longest wait for an acknowledgement: 4.096 µs times 2 to this power, which is 134 ms.
 const ACK_TIMEOUT: u8 = 15;
 /// 0.64 ms. Credits keep it from being needed, but rdma_cm's own choice is 655 ms.
 const RNR_TIMER: u8 = 12;
 /// The receives that a connection starts with on a shared queue.
 const FIRST_WINDOW: usize = 8;
+
+/// The wait with which all the tries fit in half of `keepalive`, on a device that stretches it fourfold.
+fn ack_timeout(keepalive: std::time::Duration) -> u8 {
+    let units = keepalive.as_nanos() / (2 * 4 * (u128::from(RETRIES) + 1) * 4096);
+    ACK_TIMEOUT.min(units.max(2).ilog2() as u8)
+}
 
 /// A queue pair with no connection to manage.
 pub(crate) struct QueuePair {
@@ -86,7 +92,8 @@ impl QueuePair {
         attributes.qp_access_flags =
             sys::IBV_ACCESS_REMOTE_READ | sys::IBV_ACCESS_REMOTE_WRITE | atomics;
         (attributes.max_rd_atomic, attributes.max_dest_rd_atomic) = (reads, reads);
-        (attributes.timeout, attributes.min_rnr_timer) = (ACK_TIMEOUT, RNR_TIMER);
+        (attributes.timeout, attributes.min_rnr_timer) =
+            (ack_timeout(device.options.keepalive), RNR_TIMER);
         (attributes.retry_cnt, attributes.rnr_retry) = (RETRIES, RETRIES);
         // SAFETY: the queue pair is alive.
         check(

@@ -56,7 +56,7 @@ impl Drop for Endpoint {
             return;
         }
         let e = self.engine();
-        if !e.closing {
+        if !e.is_closed {
             let panicking = std::thread::panicking();
             let linger = if panicking { Duration::ZERO } else { e.config.linger };
             if let Some(error) = closing::close(e, linger.into()).filter(|_| !panicking) {

@@ -49,10 +49,7 @@ pub(super) fn wait_count(
 ) -> Result<()> {
     let mut outcome = None;
     wait::until(e, deadline, |e| {
-        outcome = match e.ops.counters.count(counter) {
-            Ok(count) => count.outcome(threshold).map(|outcome| outcome.map_err(Error::clone)),
-            Err(error) => Some(Err(error)),
-        };
+        outcome = e.ops.counters.outcome(counter, threshold);
         outcome.is_some()
     });
     outcome.unwrap_or(Err(Error::TIMED_OUT))

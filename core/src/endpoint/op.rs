@@ -109,17 +109,18 @@ impl<A, B> Op<A, B> {
 
 /// The way in which an operation is run.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Caller {
+pub(crate) enum Caller {
     Blocking,
     Scope,
     Prepared,
     Queue,
     Counter,
+    Task,
 }
 
 /// What became of an operation that was accepted.
-pub(super) enum Accepted {
-    /// It is over, and took no slot. Only a blocking call or a scope is told so.
+pub(crate) enum Accepted {
+    /// It is over, and took no slot. Only a blocking call, a scope or a task is told so.
     Done(Envelope),
     Started(OpId),
 }
@@ -147,11 +148,12 @@ impl<A: Action, B: Buffer> Op<A, B> {
         self.action.check(e, &self.buffer)
     }
 
-    /// Holds a caller back while too many one-sided operations are pending.
+    /// Holds a caller back while too many one-sided operations are pending. One that waits for each
+    /// of its own needs no holding back.
     #[inline(always)]
     fn await_room(&self, e: &mut Engine, caller: Caller) -> Result<(), Error> {
         if A::IS_ACCESS
-            && caller != Caller::Blocking
+            && !matches!(caller, Caller::Blocking | Caller::Task)
             && self.options.trigger.is_none()
             && access::is_full(e)
         {
@@ -169,7 +171,7 @@ impl<A: Action, B: Buffer> Op<A, B> {
     /// Starts the operation. Unless it is done, the caller must keep its buffer's borrow in force
     /// until it has ended.
     #[inline(always)]
-    pub(super) fn accept(
+    pub(crate) fn accept(
         self,
         e: &mut Engine,
         caller: Caller,
@@ -192,14 +194,14 @@ impl<A: Action, B: Buffer> Op<A, B> {
             None => action.at_once(e, &span, checked, caller == Caller::Blocking),
             Some(_) => None,
         };
-        if let (Some(envelope), None, None, Caller::Blocking | Caller::Scope) =
+        if let (Some(envelope), None, None, Caller::Blocking | Caller::Scope | Caller::Task) =
             (done, &*held, counter, caller)
         {
             drop(ManuallyDrop::into_inner(action));
             return Ok((Accepted::Done(envelope), loan));
         }
         let owner = match caller {
-            Caller::Blocking | Caller::Scope | Caller::Prepared => Owner::Private,
+            Caller::Blocking | Caller::Scope | Caller::Prepared | Caller::Task => Owner::Private,
             Caller::Queue => Owner::Queue,
             Caller::Counter => Owner::Abandoned,
         };

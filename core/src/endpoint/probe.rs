@@ -95,6 +95,11 @@ fn look_until(e: &mut Engine, selector: &Match, deadline: Deadline) -> Result<Fo
     })
 }
 
+/// Probes with a selector that has been checked, and makes no progress.
+pub(crate) fn probe_now(e: &mut Engine, selector: &Match) -> Result<Option<Envelope>> {
+    Ok(look(e, selector)?.map(|found| found.envelope(e)))
+}
+
 pub(super) fn try_probe(e: &mut Engine, selector: &Match) -> Result<Option<Envelope>> {
     Ok(look_now(e, selector)?.map(|found| found.envelope(e)))
 }

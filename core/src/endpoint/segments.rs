@@ -11,7 +11,7 @@ use super::{
     action::{Revoke, Revoked},
 };
 use crate::{
-    Buf, Deadline, Error, ErrorKind, Key, Remote, Result, Rights, Segment, Sharing,
+    Buf, Deadline, Envelope, Error, ErrorKind, Key, Remote, Result, Rights, Segment, Sharing,
     engine::wait,
     memory::Bytes,
     rma::{grants, remote},
@@ -24,6 +24,28 @@ impl Op<Revoke, ()> {
     pub fn revoke(key: &Key) -> Self {
         Self::new(Revoke(Revoked::Key(key.clone())), ())
     }
+
+    pub(crate) fn revoke_all(segment: &Segment) -> Self {
+        Self::new(Revoke(Revoked::Segment(segment.store.id())), ())
+    }
+}
+
+/// Turns a segment into a buffer, given how the revocation of all its keys has ended.
+pub(crate) fn take_buffer(
+    mut segment: Segment,
+    revoked: Result<Envelope>,
+) -> Result<Buf, Refused<Segment>> {
+    let is_withheld = segment.store.is_withheld.load(Ordering::Relaxed);
+    let error = match (revoked, Arc::get_mut(&mut segment.all.store)) {
+        (Ok(_), Some(store)) => return Ok(std::mem::take(&mut store.buf)),
+        (Ok(_), None) if is_withheld => Error::new(
+            ErrorKind::PeerLost,
+            "the segment is withheld: a peer was cut off in the middle of an access, and may yet go on",
+        ),
+        (Ok(_), None) => Error::invalid("a range of the segment is still in use"),
+        (Err(error), _) => error,
+    };
+    Err(Refused { op: segment, error })
 }
 
 impl Endpoint {
@@ -56,7 +78,7 @@ impl Endpoint {
         grants::segment(self.engine(), Bytes { ptr: start, len }, &mut Buf::default(), sharing)
     }
 
-    fn check_own(&self, segment: &Segment) -> Result<()> {
+    pub(crate) fn check_own(&self, segment: &Segment) -> Result<()> {
         self.engine.orphans.check_owner(&segment.orphans, "made the segment")
     }
 
@@ -87,22 +109,12 @@ impl Endpoint {
     /// Like [`reclaim`](Self::reclaim), with a deadline that leaves the keys revoked.
     pub fn reclaim_timeout(
         &mut self,
-        mut segment: Segment,
+        segment: Segment,
         deadline: impl Into<Deadline>,
     ) -> Result<Buf, Refused<Segment>> {
-        let revoke = Op::new(Revoke(Revoked::Segment(segment.store.id())), ());
+        let revoke = Op::revoke_all(&segment);
         let revoked = self.check_own(&segment).and_then(|()| self.run_timeout(revoke, deadline).0);
-        let is_withheld = segment.store.is_withheld.load(Ordering::Relaxed);
-        let error = match (revoked, Arc::get_mut(&mut segment.all.store)) {
-            (Ok(_), Some(store)) => return Ok(std::mem::take(&mut store.buf)),
-            (Ok(_), None) if is_withheld => Error::new(
-                ErrorKind::PeerLost,
-                "the segment is withheld: a peer was cut off in the middle of an access, and may yet go on",
-            ),
-            (Ok(_), None) => Error::invalid("a range of the segment is still in use"),
-            (Err(error), _) => error,
-        };
-        Err(Refused { op: segment, error })
+        take_buffer(segment, revoked)
     }
 
     /// Makes a key usable: connects to its owner, and maps its segment if that is possible. It needs no

@@ -99,6 +99,14 @@ impl Counters {
         self.entry(counter).map(|entry| &mut entry.count).ok_or_else(unknown)
     }
 
+    /// How a wait for a threshold ends, if it does now.
+    pub(crate) fn outcome(&mut self, counter: Counter, threshold: u64) -> Option<Result<()>> {
+        match self.count(counter) {
+            Ok(count) => count.outcome(threshold).map(|outcome| outcome.map_err(Error::clone)),
+            Err(error) => Some(Err(error)),
+        }
+    }
+
     /// Returns the operations that were waiting on it.
     pub(crate) fn free(&mut self, counter: Counter) -> Result<impl Iterator<Item = OpId> + use<>> {
         self.count(counter)?;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::payload::{Payload, Payloads};
 use crate::{
-    Envelope, Error,
+    Envelope, Error, Peer,
     matching::Unexpected,
     protocol::{Budget, Purse},
     provider::Region,
@@ -57,7 +57,7 @@ pub(crate) struct Inbox {
     claimed: slab::Slab<Message>,
     pub(crate) payloads: Payloads,
     pub(crate) purse: Purse,
-    /// Where the message of each open send is, by the sender's index and the send's id.
+    /// Where the message of each open send is, by the sender's number and the send's id.
     places: hashbrown::HashMap<(u32, u64), Place>,
 }
 
@@ -77,7 +77,7 @@ impl Inbox {
             Body::Local(index) => index.into(),
             _ => message.body.open_send()?,
         };
-        Some((message.envelope.peer.index(), send))
+        Some((message.envelope.peer.number(), send))
     }
 
     /// Adds an unexpected message. No other that is kept may belong to the same send.
@@ -90,8 +90,8 @@ impl Inbox {
     }
 
     /// Where the message of a peer's open send is. This endpoint's own are named by their index.
-    pub(crate) fn place_of(&self, peer: u32, send: u64) -> Option<Place> {
-        self.places.get(&(peer, send)).copied()
+    pub(crate) fn place_of(&self, peer: Peer, send: u64) -> Option<Place> {
+        self.places.get(&(peer.number(), send)).copied()
     }
 
     /// Takes a message out of reach of matching and cancelling, and returns its new number.

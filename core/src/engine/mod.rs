@@ -2,6 +2,7 @@
 
 mod counters;
 mod deadline;
+mod events;
 mod inbox;
 mod link;
 mod net;
@@ -16,6 +17,8 @@ use std::sync::Arc;
 
 pub use counters::{Count, Counter, Unit};
 pub use deadline::Deadline;
+pub(crate) use events::Events;
+pub use events::PeerEvent;
 pub(crate) use inbox::{Body, Inbox, Message, Offer, Place};
 pub(crate) use link::{Assembly, Link, Route};
 pub(crate) use net::Net;
@@ -42,6 +45,7 @@ pub struct Engine {
     pub(crate) posted: Posted,
     pub(crate) inbox: Inbox,
     pub(crate) peers: Peers,
+    pub(crate) events: Events,
     pub(crate) net: Net,
     pub(crate) heap: Heap,
     pub(crate) rma: Rma,
@@ -57,6 +61,8 @@ pub struct Engine {
     pub(crate) ticks: u32,
     /// No receive will be posted any more.
     pub(crate) closing: bool,
+    /// Every connection has been ended, and no other is taken.
+    pub(crate) is_closed: bool,
     pub(crate) config: Config,
     pub(crate) directory: Option<Box<dyn Directory>>,
     pub(crate) host: Box<dyn Host>,
@@ -70,7 +76,7 @@ impl Engine {
     pub(crate) fn new(setup: Setup) -> Result<Self> {
         let Setup { config, admission, size, directory, providers, unavailable, host } = setup;
         // Random, so that a handle from another endpoint is refused instead of being misread.
-        let stamp = u32::from_le_bytes(random()?) >> 1;
+        let stamp = u32::from_le_bytes(random()?) >> 1 | 1;
         let waker = providers.iter().find_map(|provider| provider.waker());
         let peers = Peers::new(admission.id, size, stamp);
         Ok(Self {
@@ -80,6 +86,7 @@ impl Engine {
             groups: Groups::new(peers.me, size),
             runs: Runs::default(),
             peers,
+            events: Events::default(),
             net: Net::new(providers, unavailable),
             heap: Heap::default(),
             rma: Rma::default(),
@@ -89,6 +96,7 @@ impl Engine {
             pace: wait::Pace::new(config.wait, &*host),
             ticks: 0,
             closing: false,
+            is_closed: false,
             config,
             directory,
             host,

@@ -6,7 +6,7 @@ use crate::{
     lane::{Hub, Room},
     memory::Bytes,
     protocol::Header,
-    provider::{Event, Limits, LinkId, Loose, Provider},
+    provider::{EndpointId, Event, Limits, LinkId, Loose, Provider},
 };
 
 pub(crate) struct Net {
@@ -25,6 +25,10 @@ pub(crate) struct Net {
     pub(crate) lulls: u64,
     /// An event that was taken from a provider and is not yet handled. None is polled meanwhile.
     pub(crate) held: Option<(usize, Event)>,
+    /// Whether closing last found that a provider had frames left to send.
+    pub(crate) is_unflushed: bool,
+    /// The outsiders that were cut off while a call to them was under way.
+    pub(crate) unwanted: hashbrown::HashSet<EndpointId>,
     pub(crate) unavailable: Vec<Error>,
     pub(crate) providers: Vec<Box<dyn Provider>>,
     /// For each provider, the peer behind each of its links, or the null peer.
@@ -44,10 +48,22 @@ impl Net {
             with_windows: providers.iter().position(|provider| provider.limits().has_windows),
             lulls: 0,
             held: None,
+            is_unflushed: false,
+            unwanted: hashbrown::HashSet::new(),
             unavailable,
             routes: vec![Vec::new(); providers.len()],
             providers,
         }
+    }
+
+    /// Adds a provider that has no lanes. Its windows are used only if no key has been made without.
+    pub(crate) fn add(&mut self, provider: Box<dyn Provider>, has_keys: bool) {
+        if provider.limits().has_windows && !has_keys {
+            self.with_windows = Some(self.providers.len());
+        }
+        self.providers.push(provider);
+        self.routes.push(Vec::new());
+        self.polls = true;
     }
 
     #[inline]

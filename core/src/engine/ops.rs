@@ -92,7 +92,7 @@ impl State {
 /// Who collects an operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Owner {
-    /// A blocking call, a scope or a prepared operation.
+    /// A blocking call, a scope, a prepared operation or a future that is awake.
     Private,
     /// The completion queue.
     Queue,
@@ -100,6 +100,10 @@ pub(crate) enum Owner {
     Event,
     /// The run of a collective that the upper half of its token names.
     Step,
+    /// A future that sleeps, whose key is its token.
+    Task,
+    /// The same, and it is also woken when the receive has matched.
+    Stream,
     /// Nobody but perhaps a counter, so it is dropped when it ends.
     Abandoned,
 }
@@ -200,6 +204,8 @@ pub(crate) struct Ops {
     pub(crate) counters: Counters,
     /// The runs of collectives that can go on, each with its step that has ended, if that is why.
     pub(crate) stirred_runs: VecDeque<(usize, Option<u32>)>,
+    /// The keys of the futures to wake.
+    pub(crate) stirred_tasks: Vec<usize>,
 }
 
 impl Ops {
@@ -214,6 +220,7 @@ impl Ops {
             endings: 0,
             scoped: Vec::new(),
             stirred_runs: VecDeque::new(),
+            stirred_tasks: Vec::new(),
             counters: Counters::new(serial as u32),
         }
     }
@@ -289,6 +296,7 @@ impl Ops {
             Owner::Step => {
                 return self.stirred_runs.push_back(((slot.token >> 32) as usize, Some(index)));
             }
+            Owner::Task | Owner::Stream => return self.stirred_tasks.push(slot.token as usize),
             Owner::Abandoned => return self.discard(index),
             Owner::Queue | Owner::Event => {}
         }
@@ -298,6 +306,11 @@ impl Ops {
             NONE => self.oldest = index,
             _ => self[before].after = index,
         }
+    }
+
+    /// Has an operation wake the future with this key.
+    pub(crate) fn entrust(&mut self, index: u32, owner: Owner, key: usize) {
+        (self[index].owner, self[index].token) = (owner, key as u64);
     }
 
     /// Takes a finished operation out of the completion queue.

@@ -37,6 +37,11 @@ impl Orphans {
         let mut list = self.list.lock().unwrap_or_else(PoisonError::into_inner);
         list.push(orphan);
         self.any.store(true, Ordering::Relaxed);
+        self.wake();
+    }
+
+    /// Ends the endpoint's sleep, or prevents its next.
+    pub(crate) fn wake(&self) {
         self.waker.iter().for_each(|wake| wake());
     }
 

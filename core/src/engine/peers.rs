@@ -1,9 +1,14 @@
 //! The other endpoints that this one knows of, and what has become of each.
 
+use std::collections::VecDeque;
+
 use hashbrown::HashMap;
 
 use super::Link;
-use crate::{Error, Peer, Result, lane::Lane, provider::EndpointId};
+use crate::{Error, ErrorKind, Peer, Result, lane::Lane, provider::EndpointId};
+
+/// How many lost outsiders keep their entries, and so the reasons for their loss.
+const REMEMBERED: usize = 256;
 
 struct Entry {
     handle: Peer,
@@ -15,7 +20,13 @@ struct Entry {
 /// The ranks of the job come first, by number, and endpoints outside it follow as they are met.
 pub(crate) struct Peers {
     entries: Vec<Entry>,
+    /// The latest entry of each outsider, and the outsider of each entry after the ranks'.
     outsiders: HashMap<EndpointId, u32>,
+    ids: Vec<EndpointId>,
+    /// The entries of lost outsiders, oldest first.
+    departed: VecDeque<u32>,
+    /// How many handles of outsiders have been made.
+    issued: u64,
     pub(crate) id: EndpointId,
     pub(crate) me: Peer,
     pub(crate) ranks: u32,
@@ -24,25 +35,79 @@ pub(crate) struct Peers {
 impl Peers {
     pub(super) fn new(id: EndpointId, ranks: u32, stamp: u32) -> Self {
         let entry = |rank| Entry { handle: Peer::new(rank, stamp), link: None, lost: None };
-        let entries = (0..ranks).map(entry).collect();
-        Self { entries, outsiders: HashMap::new(), id, me: Peer::new(id.rank, stamp), ranks }
+        let (entries, me) = ((0..ranks).map(entry).collect(), Peer::new(id.rank, stamp));
+        let (outsiders, ids, departed, issued) = Default::default();
+        Self { entries, outsiders, ids, departed, issued, id, me, ranks }
     }
 
-    /// The handle of an endpoint that is of the job or has been met.
+    /// The latest handle of an endpoint that is of the job or has been met.
     pub(crate) fn find(&self, id: EndpointId) -> Option<Peer> {
         let is_rank = id.job == self.id.job && id.rank < self.ranks;
         let index = if is_rank { id.rank } else { *self.outsiders.get(&id)? };
         Some(self.entries[index as usize].handle)
     }
 
-    /// The handle of an endpoint, which is new if this is the first news of it.
-    pub(crate) fn meet(&mut self, id: EndpointId) -> Peer {
-        self.find(id).unwrap_or_else(|| {
-            let handle = Peer::new(self.entries.len() as u32, self.me.stamp() + 1);
-            self.entries.push(Entry { handle, link: None, lost: None });
-            self.outsiders.insert(id, handle.index());
-            handle
-        })
+    pub(crate) fn is_outsider(&self, peer: Peer) -> bool {
+        peer.index() >= self.ranks
+    }
+
+    /// Who an outsider that has its entry is.
+    pub(crate) fn id_of(&self, outsider: Peer) -> EndpointId {
+        self.ids[(outsider.index() - self.ranks) as usize]
+    }
+
+    /// Gives an outsider a new handle. Returns it, and the lost peer whose entry it takes.
+    pub(crate) fn admit(&mut self, id: EndpointId) -> (Peer, Option<Peer>) {
+        let reused =
+            (self.departed.len() > REMEMBERED).then(|| self.departed.pop_front()).flatten();
+        let index = reused.unwrap_or(self.entries.len() as u32);
+        let handle = self.issue(index);
+        let entry = Entry { handle, link: None, lost: None };
+        let forgotten = match reused {
+            Some(_) => {
+                let old = std::mem::replace(&mut self.ids[(index - self.ranks) as usize], id);
+                if self.outsiders.get(&old) == Some(&index) {
+                    self.outsiders.remove(&old);
+                }
+                Some(std::mem::replace(&mut self.entries[index as usize], entry).handle)
+            }
+            None => {
+                self.entries.push(entry);
+                self.ids.push(id);
+                None
+            }
+        };
+        self.outsiders.insert(id, index);
+        (handle, forgotten)
+    }
+
+    /// The outsiders' numbers follow this one.
+    fn last_number_of_ranks(&self) -> u32 {
+        self.me.stamp().wrapping_add(self.ranks)
+    }
+
+    fn issue(&mut self, index: u32) -> Peer {
+        loop {
+            self.issued += 1;
+            let number = self.last_number_of_ranks().wrapping_add(self.issued as u32);
+            let handle = Peer::new(index, number.wrapping_sub(index));
+            // Only after billions of connections do the numbers come round.
+            let is_taken = self.issued > 1 << 30
+                && (number == Peer::NULL.number()
+                    || handle.stamp() == self.me.stamp()
+                    || self.entries.iter().any(|entry| entry.handle.number() == number));
+            if !is_taken {
+                return handle;
+            }
+        }
+    }
+
+    /// Whether a handle that has no entry once had one.
+    fn is_forgotten(&self, peer: Peer) -> bool {
+        let serial = peer.number().wrapping_sub(self.last_number_of_ranks());
+        (self.ranks..self.entries.len() as u32).contains(&peer.index())
+            && peer.stamp() != self.me.stamp()
+            && (1..=self.issued).contains(&serial.into())
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -71,6 +136,7 @@ impl Peers {
         let (rank, ranks) = (peer.index(), self.ranks);
         match peer {
             Peer::NULL => Ok(()),
+            _ if self.is_forgotten(peer) => Ok(()),
             _ if rank == Peer::NO_RANK => Err(Error::invalid("the group has no such rank")),
             _ if peer.stamp() == self.me.stamp() => Err(Error::invalid(format_args!(
                 "there is no rank {rank}: the job's ranks are 0 to {}",
@@ -98,11 +164,23 @@ impl Peers {
     }
 
     /// Why a valid peer is lost, if it is.
-    pub(crate) fn lost(&self, peer: Peer) -> Option<&Error> {
-        self.entries.get(peer.index() as usize)?.lost.as_ref()
+    pub(crate) fn lost(&self, peer: Peer) -> Option<Error> {
+        let entry = self.entries.get(peer.index() as usize)?;
+        if entry.handle == peer {
+            return entry.lost.clone();
+        }
+        let text = "the peer was lost so long ago that the reason has not been kept";
+        self.is_forgotten(peer).then(|| Error::new(ErrorKind::PeerLost, text).with_peer(peer))
+    }
+
+    pub(crate) fn has_entry(&self, peer: Peer) -> bool {
+        self.entries.get(peer.index() as usize).is_some_and(|entry| entry.handle == peer)
     }
 
     pub(crate) fn lose(&mut self, peer: Peer, error: Error) -> Option<Box<Link>> {
+        if self.is_outsider(peer) {
+            self.departed.push_back(peer.index());
+        }
         let entry = &mut self.entries[peer.index() as usize];
         entry.lost = Some(error);
         entry.link.take()

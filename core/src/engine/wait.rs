@@ -127,18 +127,23 @@ fn pause(e: &mut Engine, end: Option<Instant>, yielding_since: &mut Option<Insta
     let idle = now - *yielding_since.get_or_insert(now);
     if e.config.wait == WaitMode::Sleep || idle >= YIELDING || e.pace.wary_waits > 0 {
         e.pace.wary_waits = e.pace.wary_waits.saturating_sub(1);
-        // Two peers whose naps were longer than their yielding would keep each other napping.
-        return Pause::Sleep(end.map(|end| end - now), (idle / 8).clamp(SHORTEST_NAP, NAP));
+        return Pause::Sleep(end.map(|end| end - now), nap_after(idle));
     }
     e.host.yield_now();
     e.pace.learn(e.host.now() - now);
     Pause::Over
 }
 
+/// The length of a light sleep. Two peers whose naps were longer than their yielding would keep each
+/// other napping.
+pub(crate) fn nap_after(idle: Duration) -> Duration {
+    (idle / 8).clamp(SHORTEST_NAP, NAP)
+}
+
 /// Asks to be woken, and makes one more pass. If that finds nothing, tells whether every peer is sure
 /// to have seen the request.
 #[inline(never)]
-fn prepare_to_sleep(e: &mut Engine) -> Option<bool> {
+pub(crate) fn prepare_to_sleep(e: &mut Engine) -> Option<bool> {
     e.net.providers.iter_mut().for_each(|provider| provider.arm());
     let sure = progress::park_all(e);
     e.net.hub.doorbell().set_asleep(true);

@@ -192,7 +192,7 @@ impl<'a, 'b> Lend for Scatter<'a, 'b> {
 #[derive(Clone, Copy, Debug)]
 pub struct Fresh<T = u8> {
     limit: usize,
-    element: PhantomData<T>,
+    element: PhantomData<fn() -> T>,
 }
 
 impl<T: Pod> Fresh<T> {

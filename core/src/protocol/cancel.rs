@@ -69,7 +69,7 @@ pub(super) fn unpost(e: &mut Engine, index: u32, error: Error) {
 
 /// The receiver's side of `Cancel`.
 pub(super) fn requested(e: &mut Engine, peer: Peer, send: u64) {
-    if let Some(place @ Place::Unexpected(_)) = e.inbox.place_of(peer.index(), send) {
+    if let Some(place @ Place::Unexpected(_)) = e.inbox.place_of(peer, send) {
         let message = receive::withdraw(e, place);
         receive::destroy(e, message);
         transmit::control(e, peer, Header::new(Kind::Cancelled, send, 0));
@@ -140,10 +140,15 @@ fn adopt(e: &mut Engine, orphan: Orphan) {
             let index = e.ops.open(Owner::Abandoned, Span::EMPTY, None);
             receive::take(e, index, Place::Claimed(number));
         }
-        Orphan::Operation(id) if e.ops.is_finished(id.index()) => e.ops.discard(id.index()),
-        Orphan::Operation(id) => {
-            e.ops[id.index()].owner = Owner::Abandoned;
-            request(e, id.index());
-        }
+        Orphan::Operation(id) => abandon(e, id.index()),
     }
+}
+
+/// Cancels an operation that owns its buffer, and that nobody will collect.
+pub(crate) fn abandon(e: &mut Engine, index: u32) {
+    if e.ops.is_finished(index) {
+        return e.ops.discard(index);
+    }
+    e.ops[index].owner = Owner::Abandoned;
+    request(e, index);
 }

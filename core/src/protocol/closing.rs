@@ -11,35 +11,55 @@ use crate::{
 /// Stops receiving, lets open sends finish until the deadline, and ends every connection. Returns
 /// an error if some of those sends did not reach their peer.
 pub(crate) fn close(e: &mut Engine, deadline: Deadline) -> Option<Error> {
-    cancel::adopt_orphans(e);
-    e.closing = true;
-    let is_outgoing =
-        |state: State| state.is_send() || state.is_access() || state == State::Waiting;
-    let sends = e.ops.unfinished(|slot| {
-        is_outgoing(slot.state) && (slot.owner != Owner::Abandoned || slot.is_counted)
-    });
-    for id in &sends {
-        // Its outcome must outlast it, for the report.
-        if e.ops[id.index()].owner == Owner::Abandoned {
-            e.ops[id.index()].owner = Owner::Private;
+    let (closing, mut drain) = Closing::begin(e);
+    wait::until(e, deadline, |e| drain.is_over(e));
+    closing.finish(e)
+}
+
+/// The sends that were open when closing began.
+pub(crate) struct Closing(Vec<OpId>);
+
+impl Closing {
+    pub(crate) fn begin(e: &mut Engine) -> (Self, Drain) {
+        cancel::adopt_orphans(e);
+        e.closing = true;
+        e.host.stop_listening();
+        let is_outgoing =
+            |state: State| state.is_send() || state.is_access() || state == State::Waiting;
+        let sends = e.ops.unfinished(|slot| {
+            is_outgoing(slot.state) && (slot.owner != Owner::Abandoned || slot.is_counted)
+        });
+        for id in &sends {
+            // Its outcome must outlast it, for the report.
+            if e.ops[id.index()].owner == Owner::Abandoned {
+                e.ops[id.index()].owner = Owner::Private;
+            }
         }
+        stop_receiving(e);
+        (Self(sends), Drain { open: e.ops.unfinished(has_started), waiting: e.deferred.len() })
     }
-    stop_receiving(e);
-    let flushed = drain(e, deadline);
-    for id in e
-        .ops
-        .unfinished(|slot| matches!(slot.state, State::Waiting | State::Revoking | State::Stalled))
-    {
-        e.ops.find_unfinished(id).inspect(|&index| cancel::sever(e, index));
+
+    pub(crate) fn finish(self, e: &mut Engine) -> Option<Error> {
+        if e.is_closed {
+            return None;
+        }
+        let is_flushed = !e.net.is_unflushed;
+        let is_stuck =
+            |slot: &Slot| matches!(slot.state, State::Waiting | State::Revoking | State::Stalled);
+        for id in e.ops.unfinished(is_stuck) {
+            e.ops.find_unfinished(id).inspect(|&index| cancel::sever(e, index));
+        }
+        grants::revoke(e, None);
+        progress::advance(e);
+        // The launcher must know that this rank has finished before any peer can act on its departure.
+        e.directory = None;
+        e.is_closed = true;
+        connection::disconnect_all(e, "this endpoint closed before the operation had ended");
+        run::resume(e);
+        grants::abandon(e);
+        e.events.stir();
+        report(e, &self.0, is_flushed)
     }
-    grants::revoke(e, None);
-    progress::advance(e);
-    // The launcher must know that this rank has finished before any peer can act on its departure.
-    e.directory = None;
-    connection::disconnect_all(e, "this endpoint closed before the operation had ended");
-    run::resume(e);
-    grants::abandon(e);
-    report(e, &sends, flushed)
 }
 
 fn stop_receiving(e: &mut Engine) {
@@ -58,24 +78,31 @@ fn stop_receiving(e: &mut Engine) {
     }
 }
 
-/// Waits for the operations that have started, and for those that they trigger. Returns whether the
-/// providers have sent all that they were given.
-fn drain(e: &mut Engine, deadline: Deadline) -> bool {
-    let has_started = |slot: &Slot| slot.state != State::Waiting;
-    let (mut open, mut waiting, mut flushed) =
-        (e.ops.unfinished(has_started), e.deferred.len(), true);
-    wait::until(e, deadline, |e| {
-        while open.pop_if(|id| e.ops.find_unfinished(*id).is_none()).is_some() {}
-        if open.is_empty() && std::mem::replace(&mut waiting, e.deferred.len()) != waiting {
-            open = e.ops.unfinished(has_started);
+fn has_started(slot: &Slot) -> bool {
+    slot.state != State::Waiting
+}
+
+/// The wait for the operations that have started, for those that they trigger, and for the providers
+/// to send all that they were given.
+pub(crate) struct Drain {
+    open: Vec<OpId>,
+    waiting: usize,
+}
+
+impl Drain {
+    pub(crate) fn is_over(&mut self, e: &mut Engine) -> bool {
+        while self.open.pop_if(|id| e.ops.find_unfinished(*id).is_none()).is_some() {}
+        if self.open.is_empty()
+            && std::mem::replace(&mut self.waiting, e.deferred.len()) != e.deferred.len()
+        {
+            self.open = e.ops.unfinished(has_started);
         }
-        if !open.is_empty() || !e.net.backlog.is_empty() || e.ops.counters.is_stirred() {
+        if !self.open.is_empty() || !e.net.backlog.is_empty() || e.ops.counters.is_stirred() {
             return false;
         }
-        flushed = e.net.providers.iter_mut().all(|provider| provider.is_flushed());
-        flushed
-    });
-    flushed
+        e.net.is_unflushed = !e.net.providers.iter_mut().all(|provider| provider.is_flushed());
+        !e.net.is_unflushed
+    }
 }
 
 fn report(e: &Engine, sends: &[OpId], flushed: bool) -> Option<Error> {

@@ -4,12 +4,12 @@ use std::fmt::Display;
 
 use super::{Fault, Window, arrival, cancel, receive, transmit};
 use crate::{
-    Address, Error, ErrorKind, Peer, Result,
+    Address, Error, ErrorKind, Peer, PeerEvent, Result,
     engine::{Engine, State},
     group::poison,
     lane::Lane,
     provider::{Connection, EndpointId},
-    rma::{access, flush, grants},
+    rma::{access, flush, grants, remote},
 };
 
 /// More passes than it takes to empty a full lane.
@@ -29,11 +29,34 @@ pub(crate) fn watch(e: &mut Engine, peer: Peer) -> Result<()> {
             None => lose(e, peer, "cannot be reached: its address is not known", true),
         }
     }
-    e.peers.lost(peer).map_or(Ok(()), |error| Err(error.clone()))
+    e.peers.lost(peer).map_or(Ok(()), Err)
+}
+
+/// The handle of an endpoint, which is new if that is an outsider that is unknown or lost.
+fn meet(e: &mut Engine, id: EndpointId) -> Peer {
+    let stands = |&peer: &Peer| !e.peers.is_outsider(peer) || e.peers.lost(peer).is_none();
+    e.peers.find(id).filter(stands).unwrap_or_else(|| {
+        let (peer, forgotten) = e.peers.admit(id);
+        forgotten.inspect(|&forgotten| e.rma.loads.forget(forgotten));
+        peer
+    })
+}
+
+/// The handle of the endpoint at `address`, which is called unless it has been.
+pub(crate) fn reach(e: &mut Engine, address: &Address) -> Peer {
+    let peer = meet(e, address.id);
+    e.net.unwanted.remove(&address.id);
+    if peer != e.peers.me && e.peers.link(peer).is_none() && e.peers.lost(peer).is_none() {
+        connect(e, peer, address);
+    }
+    peer
 }
 
 /// Starts to connect through the best provider that reaches a peer which has no link.
-pub(crate) fn connect(e: &mut Engine, peer: Peer, address: &Address) {
+fn connect(e: &mut Engine, peer: Peer, address: &Address) {
+    if e.is_closed {
+        return lose(e, peer, "cannot be reached: this endpoint has closed", true);
+    }
     for provider in &mut e.net.providers {
         if let Some(part) = address.part(provider.name()).filter(|part| provider.reaches(part)) {
             provider.connect(address.id, part);
@@ -52,9 +75,18 @@ pub(crate) fn connect(e: &mut Engine, peer: Peer, address: &Address) {
 }
 
 pub(crate) fn established(e: &mut Engine, provider: usize, made: Connection) {
-    let peer = e.peers.meet(made.peer);
-    let connected = e.peers.link(peer).is_some_and(|link| link.route.is_some());
-    if connected || peer == e.peers.me || e.peers.lost(peer).is_some() {
+    let is_connected =
+        |e: &mut Engine, peer| e.peers.link(peer).is_some_and(|link| link.route.is_some());
+    // An outsider calls again only once it has given up its last connection.
+    if let Some(old) =
+        e.peers.find(made.peer).filter(|&old| e.peers.is_outsider(old) && is_connected(e, old))
+    {
+        take_last_frames(e, old);
+        disconnect(e, old, "it has connected again");
+    }
+    let is_wanted = !e.net.unwanted.remove(&made.peer) && !e.is_closed;
+    let peer = if is_wanted { meet(e, made.peer) } else { e.peers.me };
+    if peer == e.peers.me || is_connected(e, peer) || e.peers.lost(peer).is_some() {
         made.lane.inspect(|lane| close_lane(e, lane, false));
         e.net.providers[provider].disconnect(made.link);
         return;
@@ -68,12 +100,14 @@ pub(crate) fn established(e: &mut Engine, provider: usize, made: Connection) {
         link.hot = true;
         e.net.hot.push(peer);
     }
+    e.events.announce(&PeerEvent::Joined(peer));
     poison::tell_newcomer(e, peer);
     transmit::flush(e, peer);
 }
 
 pub(crate) fn unreachable(e: &mut Engine, id: EndpointId, reason: &str) {
-    let peer = e.peers.meet(id);
+    e.net.unwanted.remove(&id);
+    let Some(peer) = e.peers.find(id) else { return };
     if e.peers.link(peer).is_some_and(|link| link.route.is_none()) {
         lose(e, peer, format_args!("cannot be reached: {reason}"), true);
     }
@@ -125,6 +159,9 @@ pub(super) fn disconnect_all(e: &mut Engine, reason: &str) {
 fn lose(e: &mut Engine, peer: Peer, fate: impl Display, has_stopped: bool) {
     if e.peers.lost(peer).is_none() && unlink(e, peer, fate, has_stopped) {
         fail_operations(e, has_stopped);
+        if e.peers.is_outsider(peer) {
+            remote::release(e, peer);
+        }
     }
 }
 
@@ -133,7 +170,12 @@ fn unlink(e: &mut Engine, peer: Peer, fate: impl Display, has_stopped: bool) -> 
     let text = format_args!("{} {fate}", e.peers.name(peer));
     let error = Error::new(ErrorKind::PeerLost, text).with_peer(peer);
     flush::lost(e, peer, &error);
-    let Some(link) = e.peers.lose(peer, error) else { return false };
+    let Some(link) = e.peers.lose(peer, error.clone()) else { return false };
+    if link.route.is_some() {
+        e.events.announce(&PeerEvent::Left(peer, error));
+    } else if !has_stopped && e.peers.is_outsider(peer) {
+        e.net.unwanted.insert(e.peers.id_of(peer));
+    }
     link.lane.as_ref().inspect(|lane| close_lane(e, lane, has_stopped));
     let loose = e.net.detach(peer, &link);
     grants::forget_holder(e, peer, loose.writes);
@@ -154,7 +196,7 @@ fn unlink(e: &mut Engine, peer: Peer, fate: impl Display, has_stopped: bool) -> 
 fn fail_operations(e: &mut Engine, has_stopped: bool) {
     for id in e.ops.unfinished(|slot| e.peers.lost(slot.envelope.peer).is_some()) {
         let Some(index) = e.ops.find_unfinished(id) else { continue };
-        let Some(mut error) = e.peers.lost(e.ops[index].envelope.peer).cloned() else { continue };
+        let Some(mut error) = e.peers.lost(e.ops[index].envelope.peer) else { continue };
         let slot = &mut e.ops[index];
         let is_exposed = match slot.state {
             State::Helped => !has_stopped,

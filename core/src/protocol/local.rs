@@ -85,7 +85,7 @@ pub(super) fn transfer(e: &mut Engine, send: u32, receive: u32) {
 
 /// Where the message of a send that waits is.
 pub(super) fn place_of(e: &Engine, index: u32) -> Place {
-    let place = e.inbox.place_of(e.peers.me.index(), index.into());
+    let place = e.inbox.place_of(e.peers.me, index.into());
     place.expect("a local send that has not ended has a message in the inbox")
 }
 

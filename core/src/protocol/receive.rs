@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     Envelope, Error, ErrorKind, Level, Match, Peer, Result,
-    engine::{Body, Engine, Message, Offer, Place, State, Transfer},
+    engine::{Body, Engine, Message, Offer, Owner, Place, State, Transfer},
     memory::{AnyVec, Bytes, Owned, Shape, Span},
     provider::Region,
 };
@@ -119,7 +119,7 @@ pub(super) fn arrived(e: &mut Engine, message: Message) -> Result<(), Fault> {
     }
     if let Some(send) = message.body.open_send() {
         let link = e.peers.open_link(peer);
-        if link.held_sends == MAX_OPEN_SENDS || e.inbox.place_of(peer.index(), send).is_some() {
+        if link.held_sends == MAX_OPEN_SENDS || e.inbox.place_of(peer, send).is_some() {
             destroy(e, message);
             return Err(Fault("it passed the limit on open sends, or opened one twice"));
         }
@@ -141,6 +141,9 @@ pub(super) fn deliver(e: &mut Engine, entry: u32, Message { envelope, body }: Me
         }
         Body::Announced(offer) => {
             let index = bind(e, entry, envelope);
+            if e.ops[index].owner == Owner::Stream {
+                e.ops.stirred_tasks.push(e.ops[index].token as usize);
+            }
             rendezvous::start(e, index, offer);
         }
         Body::Local(send) => {

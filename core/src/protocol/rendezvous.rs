@@ -27,7 +27,7 @@ pub(super) fn start(e: &mut Engine, index: u32, offer: Offer) {
     (transfer.other, transfer.acknowledge) = (offer.send, offer.acknowledge);
     transfer.region = offer.region.unwrap_or_default();
     if let Some(error) = e.peers.lost(peer) {
-        receive::fail(e, index, error.clone());
+        receive::fail(e, index, error);
     } else if transfer.total == 0 {
         landed(e, index);
     } else if offer.region.is_some() {

@@ -39,6 +39,12 @@ impl<L> Lines<L> {
         Some(loser)
     }
 
+    /// Lets the peer of a line that has ended have another, and returns that peer.
+    pub fn release(&mut self, id: LinkId) -> Option<EndpointId> {
+        let peer = self.lines.get_mut(id.0 as usize)?.0.take()?;
+        self.by_peer.remove(&peer).map(|_| peer)
+    }
+
     /// The line that is the connection with `peer`.
     pub fn with(&self, peer: EndpointId) -> Option<&L> {
         self.by_peer.get(&peer).map(|&id| &self[id])
@@ -62,9 +68,8 @@ impl<L> Lines<L> {
 
     /// Frees a line's number.
     pub fn remove(&mut self, id: LinkId) -> Option<L> {
-        let (peer, line) = self.lines.try_remove(id.0 as usize)?;
-        peer.map(|peer| self.by_peer.remove(&peer));
-        Some(line)
+        self.release(id);
+        self.lines.try_remove(id.0 as usize).map(|line| line.1)
     }
 
     /// The line with this number.

@@ -17,7 +17,7 @@ pub use arenas::Arenas;
 pub use fork::ParentOnly;
 pub use lines::Lines;
 pub use machine::{ip_addresses, registration_failed};
-pub use thread::{ControlThread, Orders};
+pub use thread::{ControlThread, Orders, spawn};
 
 use crate::{
     Error, ErrorKind, Result, Rights,
@@ -191,7 +191,8 @@ pub struct Connection {
 
 /// News from a provider.
 pub enum Event {
-    /// A connection was made, by either side. There is at most one at a time with each peer.
+    /// A connection was made, by either side. An earlier one with the same peer has ended, though
+    /// that may be reported later.
     Connected(Box<Connection>),
     /// No connection could be made with this peer, for this reason.
     Unreachable(EndpointId, String),

@@ -9,6 +9,15 @@ use std::{
 use super::Alarm;
 use crate::{Error, Result};
 
+/// Starts a thread of the library's own.
+pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> std::io::Result<JoinHandle<()>> {
+    std::thread::Builder::new().name(format!("matchwire-{name}")).spawn(move || {
+        // Signals are for the program's own threads.
+        let _ = nix::sys::signal::SigSet::all().thread_block();
+        body();
+    })
+}
+
 /// The application's end. Dropping it stops the thread, and waits for that.
 pub struct ControlThread<C> {
     commands: Option<mpsc::Sender<C>>,
@@ -29,15 +38,10 @@ impl<C: Send + 'static> ControlThread<C> {
         prepare: impl FnOnce(Orders<C>) -> std::io::Result<F>,
     ) -> Result<Self> {
         let (alarm, (sender, commands)) = (Arc::new(Alarm::new()?), mpsc::channel());
-        let thread = prepare(Orders { commands, alarm: alarm.clone() }).and_then(|body| {
-            std::thread::Builder::new().name(format!("matchwire-{name}")).spawn(move || {
-                // Signals are for the program's own threads.
-                let _ = nix::sys::signal::SigSet::all().thread_block();
-                body();
-            })
-        });
+        let thread =
+            prepare(Orders { commands, alarm: alarm.clone() }).and_then(|body| spawn(name, body));
         let thread = thread
-            .map_err(|cause| Error::system(format_args!("start the provider {name}"), cause))?;
+            .map_err(|cause| Error::system(format_args!("start the thread for {name}"), cause))?;
         Ok(Self { commands: Some(sender), alarm, thread: Some(thread) })
     }
 

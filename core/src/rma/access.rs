@@ -4,7 +4,7 @@ use super::{
     Rights, Target, direct,
     key::{Denial, Terms},
     native::{self, Window},
-    remote::{Attachment, Direct},
+    remote::{self, Attachment, Direct},
 };
 use crate::{
     Envelope, Error, ErrorKind, Level, Peer, Result,
@@ -125,8 +125,11 @@ impl Access {
     /// Refuses an access that its key does not admit, and tells where a direct one goes.
     #[inline(always)]
     pub(crate) fn check(&self, e: &Engine, buffer: usize) -> Result<Option<Direct>> {
-        let (Attachment { terms, direct, .. }, len) =
-            (e.rma.attachments.get(&self.target.remote)?, self.len(buffer));
+        let Some(Attachment { terms, direct, .. }) = e.rma.attachments.find(&self.target.remote)
+        else {
+            return Err(remote::unknown(e, self.owner()));
+        };
+        let len = self.len(buffer);
         let (verb, offset, reach) = (self.verb, self.target.offset, self.reach(len));
         let (mut starts, mut lengths) = (offset.wrapping_add(terms.skew.into()), len);
         if let Some(layout) = &self.target.layout {
@@ -214,7 +217,7 @@ pub(crate) fn start(e: &mut Engine, index: u32, access: Access) {
         return e.ops.fail(index, error);
     }
     let attachment =
-        e.rma.attachments.get(&access.target.remote).expect("the access has been checked");
+        e.rma.attachments.find(&access.target.remote).expect("the access has been checked");
     let (is_unaided, by_device) =
         (!access.target.remote.needs_progress(access.verb.right()), attachment.terms.by_device);
     let (window, is_direct) =

@@ -77,6 +77,12 @@ impl Loads {
         }
     }
 
+    /// Drops the failure of an owner that has lost its entry, unless a flush of all would miss it.
+    pub(crate) fn forget(&mut self, owner: Peer) {
+        let first = self.failures.first().map(|failure| failure.0);
+        self.failures.retain(|failure| failure.0 != owner || first == Some(owner));
+    }
+
     pub(super) fn keep_failure(&mut self, owner: Peer, error: Error) {
         if self.failures.iter().all(|failure| failure.0 != owner) {
             self.failures.push((owner, error));
@@ -120,14 +126,14 @@ pub(crate) fn lost(e: &mut Engine, owner: Peer, error: &Error) {
     }
 }
 
-fn has_drained(e: &mut Engine, which: Flush) -> bool {
+pub(crate) fn has_drained(e: &mut Engine, which: Flush) -> bool {
     let is_flushed = |e: &mut Engine, owner| {
         let written = e.rma.loads.of(owner).written;
         is_visible(e, owner, written)
     };
     match which {
         Flush::Local => e.rma.running.is_empty(),
-        Flush::Peer(Peer::NULL) => true,
+        Flush::Peer(owner) if !e.peers.has_entry(owner) => true,
         Flush::Peer(owner) => {
             let load = e.rma.loads.of(owner);
             load.operations + load.requests == 0 && is_flushed(e, owner)
@@ -142,13 +148,27 @@ fn has_drained(e: &mut Engine, which: Flush) -> bool {
     }
 }
 
-pub(crate) fn flush(e: &mut Engine, which: Flush, deadline: Deadline) -> Result<()> {
-    if let Flush::Peer(owner) = which {
-        e.peers.check(owner)?;
+pub(crate) fn check(e: &Engine, which: Flush) -> Result<()> {
+    match which {
+        Flush::Peer(owner) if !e.peers.has_entry(owner) => {
+            e.peers.check(owner).and(e.peers.lost(owner).map_or(Ok(()), Err))
+        }
+        _ => Ok(()),
     }
-    let drained = wait::until(e, deadline, |e| has_drained(e, which));
-    if !drained || which == Flush::Local {
-        return drained.then_some(()).ok_or(Error::TIMED_OUT);
+}
+
+pub(crate) fn flush(e: &mut Engine, which: Flush, deadline: Deadline) -> Result<()> {
+    check(e, which)?;
+    match wait::until(e, deadline, |e| has_drained(e, which)) {
+        true => outcome(e, which),
+        false => Err(Error::TIMED_OUT),
+    }
+}
+
+/// What a flush that has drained reports.
+pub(crate) fn outcome(e: &mut Engine, which: Flush) -> Result<()> {
+    if which == Flush::Local {
+        return Ok(());
     }
     fence(Ordering::SeqCst);
     let failures = &mut e.rma.loads.failures;

@@ -74,6 +74,12 @@ pub(crate) struct Grants {
     waiters: Vec<(OpId, Keys)>,
 }
 
+impl Grants {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.valid.is_empty() && self.revoked.is_empty()
+    }
+}
+
 impl Default for Grants {
     fn default() -> Self {
         let (valid, revoked, waiters) = Default::default();

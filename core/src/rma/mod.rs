@@ -29,7 +29,7 @@ pub(crate) struct Rma {
     pub(crate) native: native::Native,
     /// The operations that have started and not ended.
     pub(crate) running: slab::Slab<access::Running>,
-    loads: flush::Loads,
+    pub(crate) loads: flush::Loads,
     /// Direct operations that found a segment locked, oldest first.
     stalled: Vec<OpId>,
     /// Whether something waits on memory that another process changes without ringing.

@@ -58,6 +58,7 @@ impl Native {
 
     pub(crate) fn forget(&mut self, owner: Peer) {
         self.keys.retain(|key, _| key.0 != owner);
+        self.revocations.retain(|revocation| revocation.0.0 != owner);
     }
 }
 

@@ -1,6 +1,7 @@
 //! Keys that have been attached, and places within them.
 
 use std::{
+    cell::Cell,
     ptr::NonNull,
     sync::{
         Arc,
@@ -17,7 +18,7 @@ use super::{
     site::Site,
 };
 use crate::{
-    Atomics, Error, Layout, Peer, Result,
+    Atomics, Error, ErrorKind, Layout, Peer, Result,
     engine::{Engine, Route},
     memory::{Arena, Mapping, Shape, Span},
     protocol::connection,
@@ -94,6 +95,8 @@ pub(super) struct Attachment {
     pub(super) window: Option<Window>,
     /// Whether the window has been given up.
     is_revoked: bool,
+    /// Whether the program has had a pointer into it, which stays good until it is detached.
+    is_pinned: Cell<bool>,
     _memory: Memory,
 }
 
@@ -123,16 +126,9 @@ pub(crate) struct Attachments {
 
 impl Attachments {
     #[inline(always)]
-    fn find(&self, remote: &Remote) -> Option<&Attachment> {
+    pub(super) fn find(&self, remote: &Remote) -> Option<&Attachment> {
         let entry = self.entries.get(remote.index as usize)?;
         (entry.remote.name == remote.name && entry.remote.owner == remote.owner).then_some(entry)
-    }
-
-    #[inline(always)]
-    pub(super) fn get(&self, remote: &Remote) -> Result<&Attachment> {
-        let unknown =
-            || Error::invalid("the key has been detached, or was attached by another endpoint");
-        self.find(remote).ok_or_else(unknown)
     }
 
     #[inline(always)]
@@ -155,6 +151,7 @@ impl Attachments {
             direct,
             window,
             is_revoked: false,
+            is_pinned: false.into(),
             _memory: memory,
         });
         remote
@@ -173,13 +170,35 @@ impl Attachments {
 
     /// The first byte of a key's range, if it is mapped here.
     pub(crate) fn pointer(&self, remote: &Remote) -> Option<*mut u8> {
+        self.find(remote)?.is_pinned.set(true);
         Some(self.direct(remote).filter(|direct| direct.is_valid(remote.name))?.site.base)
     }
 }
 
+/// Why a remote has no attachment.
+#[cold]
+pub(super) fn unknown(e: &Engine, owner: Peer) -> Error {
+    let released = e.peers.lost(owner).filter(|_| e.peers.is_outsider(owner));
+    released.unwrap_or_else(|| {
+        Error::invalid("the key has been detached, or was attached by another endpoint")
+    })
+}
+
+/// Unmaps the memory of an outsider that is lost, and has no access under way.
+pub(crate) fn release(e: &mut Engine, owner: Peer) {
+    e.rma
+        .attachments
+        .entries
+        .retain(|_, entry| entry.remote.owner != owner || entry.is_pinned.get());
+}
+
 pub(crate) fn detach(e: &mut Engine, remote: Remote) -> Result<()> {
+    let Some(had_window) = e.rma.attachments.find(&remote).map(|entry| entry.window.is_some())
+    else {
+        let error = unknown(e, remote.owner);
+        return if error.kind() == ErrorKind::PeerLost { Ok(()) } else { Err(error) };
+    };
     let attachments = &mut e.rma.attachments;
-    let had_window = attachments.get(&remote)?.window.is_some();
     attachments.entries.remove(remote.index as usize);
     if had_window && attachments.entries.iter().all(|(_, other)| other.remote.name != remote.name) {
         native::give_up(e, remote.owner, remote.name);

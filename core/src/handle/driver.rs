@@ -1,0 +1,133 @@
+//! Makes a shared endpoint's progress whenever no task does, and prepares its sleep.
+
+use std::{
+    fmt,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd},
+    sync::{Arc, Weak},
+    time::Instant,
+};
+
+use super::{
+    shared::{Duty, Guard, Shared},
+    timer::Timer,
+    waiter::SPINNING,
+};
+use crate::{
+    Endpoint, Result,
+    engine::{progress, wait},
+    provider::Sleep,
+    setup::WaitMode,
+};
+
+/// The most passes while the lock is held.
+const PASSES: u32 = 64;
+
+/// What drives a [`Handle`](crate::Handle) from the program's event loop: call [`drive`](Self::drive)
+/// whenever its descriptor is readable. Without that, futures that have gone to sleep stay so.
+///
+/// The descriptor never changes, covers deadlines too, and suits both level- and edge-triggered loops.
+pub struct Driver {
+    shared: Weak<Shared>,
+    timer: Arc<Timer>,
+    last_moved: Instant,
+    /// Whether what last moved was for a peer and woke no task, so that more is likely to follow.
+    is_serving: bool,
+}
+
+impl Driver {
+    pub(super) fn new(mut endpoint: Endpoint) -> Result<(Arc<Shared>, Self)> {
+        let (timer, last_moved) = (Arc::new(Timer::new()?), endpoint.engine().host.now());
+        let shared = Arc::new(Shared::new(endpoint, timer.clone()));
+        let driver = Self { shared: Arc::downgrade(&shared), timer, last_moved, is_serving: false };
+        Ok((shared, driver))
+    }
+
+    /// Does a bounded amount of work, without waiting, and wakes the tasks that it concerns. The
+    /// descriptor becomes readable again if there is more. Returns false once every handle is gone.
+    pub fn drive(&mut self) -> bool {
+        self.timer.answer(false);
+        self.work()
+    }
+
+    pub(super) fn run(mut self) {
+        while self.work() {
+            if self.is_serving {
+                std::thread::yield_now();
+            }
+            self.timer.answer(true);
+        }
+    }
+
+    fn work(&mut self) -> bool {
+        let Some(shared) = self.shared.upgrade().filter(|_| !self.timer.is_stopped()) else {
+            return false;
+        };
+        let mut guard = shared.visit();
+        let (now, mode) = (guard.engine().host.now(), guard.engine().config.wait);
+        match guard.duty {
+            Duty::Leased(end) if now < end => {
+                self.is_serving = false;
+                return true;
+            }
+            Duty::Leased(_) => guard.spinners = 0,
+            Duty::Armed | Duty::Awake => {}
+        }
+        guard.assign(Duty::Awake);
+        guard.sleepers.expire(now);
+        let mut moved = false;
+        for _ in 0..PASSES {
+            let has_moved = progress::advance(guard.engine());
+            moved |= has_moved;
+            if guard.settle() || !has_moved && !self.is_serving {
+                break;
+            }
+        }
+        if moved {
+            (self.last_moved, self.is_serving) = (now, guard.sleepers.wakeups.is_empty());
+        }
+        self.is_serving &= mode == WaitMode::Auto && now < self.last_moved + SPINNING;
+        if mode == WaitMode::Spin || self.is_serving || !self.arm(&mut guard, now) {
+            self.timer.ring();
+        }
+        true
+    }
+
+    /// Has the descriptor become readable at the next news, or returns false if there is some now.
+    fn arm(&self, guard: &mut Guard<'_>, now: Instant) -> bool {
+        let sure = wait::prepare_to_sleep(guard.engine());
+        guard.duty = Duty::Armed;
+        guard.settle();
+        let limit = guard.sleepers.next_limit().map(|limit| limit.saturating_duration_since(now));
+        let (e, mut is_sure) = (guard.engine(), sure == Some(true));
+        let mut watch = |file| is_sure &= self.timer.ring_for(file).is_ok();
+        let sleep = sure.and_then(|_| {
+            e.net.providers.iter().map(|provider| provider.sleep_on(&mut watch)).min()
+        });
+        if matches!(sleep, None | Some(Sleep::No)) {
+            guard.assign(Duty::Awake);
+            return false;
+        }
+        let is_light = sleep == Some(Sleep::Lightly) || !is_sure || e.rma.polls;
+        let nap = is_light.then(|| wait::nap_after(now - self.last_moved));
+        self.timer.ring_after(limit.into_iter().chain(nap).min());
+        true
+    }
+}
+
+impl AsFd for Driver {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.timer.as_fd()
+    }
+}
+
+impl AsRawFd for Driver {
+    fn as_raw_fd(&self) -> RawFd {
+        self.as_fd().as_raw_fd()
+    }
+}
+
+impl fmt::Debug for Driver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Driver({})", self.as_raw_fd())
+    }
+}

@@ -1,0 +1,94 @@
+//! An endpoint that threads and async tasks share.
+//!
+//! `shared` is the lock around it. A future that cannot end at once is a `waiter`: it makes progress
+//! itself for a moment, and then joins the `sleepers`, whom the `driver` serves.
+
+mod calls;
+mod driver;
+mod run;
+mod shared;
+mod sleepers;
+mod streams;
+mod timer;
+mod waiter;
+
+use std::{fmt, sync::Arc, thread::JoinHandle};
+
+pub use driver::Driver;
+pub use run::Run;
+use shared::{Guard, Shared};
+pub use streams::{Messages, PeerEvents};
+
+use crate::{Endpoint, Error, Result, provider::spawn};
+
+/// An [`Endpoint`] for threads and async tasks. It is `Clone + Send + Sync`, and its futures are `Send`
+/// and run on any executor.
+///
+/// ```
+/// # use matchwire_core::*;
+/// # async fn echo(ep: Endpoint) -> Result<()> {
+/// let handle = ep.into_handle()?;
+/// let mut requests = handle.messages(Match::any(), Fresh::<u8>::up_to(1 << 20));
+/// while let Some(request) = requests.recv().await {
+///     let Ok((bytes, envelope)) = request else { continue };
+///     let _ = handle.send(envelope.source(), envelope.tag(), bytes).await;
+/// }
+/// # Ok(()) }
+/// ```
+///
+/// Dropping the last clone drops the endpoint, which may block for the `linger` setting.
+/// [`close`](Self::close) does not block.
+#[derive(Clone)]
+pub struct Handle(Arc<Core>);
+
+struct Core {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+    /// The process that has that thread.
+    process: u32,
+}
+
+impl Endpoint {
+    /// Turns it into a handle with a progress thread, which serves peers while the program computes.
+    pub fn into_handle(self) -> Result<Handle> {
+        let (shared, driver) = Driver::new(self)?;
+        let thread = spawn("progress", move || driver.run())
+            .map_err(|cause| Error::system("start a progress thread", cause))?;
+        Ok(Handle::new(shared, Some(thread)))
+    }
+
+    /// Turns it into a handle without a thread, and the driver that the program's event loop must run.
+    pub fn into_driven(self) -> Result<(Handle, Driver)> {
+        Driver::new(self).map(|(shared, driver)| (Handle::new(shared, None), driver))
+    }
+}
+
+impl Handle {
+    fn new(shared: Arc<Shared>, thread: Option<JoinHandle<()>>) -> Self {
+        Self(Arc::new(Core { shared, thread, process: std::process::id() }))
+    }
+
+    #[inline]
+    fn lock(&self) -> Guard<'_> {
+        self.0.shared.enter()
+    }
+}
+
+impl Drop for Core {
+    fn drop(&mut self) {
+        if self.process != std::process::id() {
+            return std::mem::forget(self.thread.take());
+        }
+        self.shared.timer.stop();
+        // A waker that the thread drops may take the last task, and its handle, with it.
+        let is_other =
+            |thread: &JoinHandle<()>| thread.thread().id() != std::thread::current().id();
+        self.thread.take().filter(is_other).map(JoinHandle::join);
+    }
+}
+
+impl fmt::Debug for Handle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Handle({:?})", self.me())
+    }
+}

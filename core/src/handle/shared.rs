@@ -1,0 +1,140 @@
+//! The lock around a shared endpoint, and who is to make its progress.
+
+use std::{
+    ops::{Deref, DerefMut},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::{Duration, Instant},
+};
+
+use super::{
+    sleepers::{Sleepers, Wakeups},
+    timer::Timer,
+};
+use crate::{Endpoint, engine::Engine};
+
+/// How long the driver leaves progress to tasks that have been making it. It is also the most that
+/// anything is delayed when they stop without a word.
+const LEASE: Duration = Duration::from_micros(400);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Duty {
+    /// The driver sleeps, and news will wake it unless the endpoint is used meanwhile.
+    Armed,
+    /// The driver is running, or has been rung for.
+    Awake,
+    /// The driver sleeps until then, and peers need not wake it.
+    Leased(Instant),
+}
+
+pub(super) struct State {
+    pub(super) endpoint: Endpoint,
+    pub(super) sleepers: Sleepers,
+    pub(super) duty: Duty,
+    /// How many futures are making progress.
+    pub(super) spinners: usize,
+}
+
+impl State {
+    #[inline(always)]
+    pub(super) fn engine(&mut self) -> &mut Engine {
+        self.endpoint.engine()
+    }
+
+    /// Notes whom to wake for what has happened, and returns whether there is anybody.
+    #[inline]
+    pub(super) fn settle(&mut self) -> bool {
+        self.sleepers.settle(self.endpoint.engine())
+    }
+}
+
+pub(super) struct Shared {
+    state: Mutex<State>,
+    pub(super) timer: Arc<Timer>,
+}
+
+impl Shared {
+    pub(super) fn new(endpoint: Endpoint, timer: Arc<Timer>) -> Self {
+        timer.ring();
+        let state =
+            State { endpoint, sleepers: Sleepers::default(), duty: Duty::Awake, spinners: 0 };
+        Self { state: state.into(), timer }
+    }
+
+    /// For the driver, or a look that changes nothing in the endpoint.
+    #[inline]
+    pub(super) fn visit(&self) -> Guard<'_> {
+        let state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        Guard { state, wakeups: None, timer: &self.timer, stirs: false }
+    }
+
+    #[inline]
+    pub(super) fn enter(&self) -> Guard<'_> {
+        let mut guard = self.visit();
+        guard.stirs = true;
+        guard
+    }
+}
+
+pub(super) struct Guard<'a> {
+    state: MutexGuard<'a, State>,
+    /// Dropped after the lock, since a waker may run any code.
+    wakeups: Option<Wakeups>,
+    timer: &'a Timer,
+    /// Whether what the driver has asked to be woken for may no longer be enough.
+    pub(super) stirs: bool,
+}
+
+impl Guard<'_> {
+    pub(super) fn assign(&mut self, duty: Duty) {
+        if std::mem::replace(&mut self.duty, duty) == Duty::Armed {
+            self.engine().net.hub.doorbell().set_asleep(false);
+        }
+    }
+
+    /// Keeps the driver asleep for a while, since this task makes progress.
+    #[inline]
+    pub(super) fn lease(&mut self, now: Instant) {
+        if !matches!(self.duty, Duty::Leased(end) if end > now + LEASE / 4) {
+            self.assign(Duty::Leased(now + LEASE));
+            self.timer.ring_after(Some(LEASE));
+        }
+    }
+
+    pub(super) fn summon_driver(&mut self) {
+        if self.duty != Duty::Awake {
+            self.assign(Duty::Awake);
+            self.timer.ring();
+        }
+    }
+}
+
+impl Drop for Guard<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.stirs {
+            self.settle();
+            if self.duty == Duty::Armed {
+                self.summon_driver();
+            }
+        }
+        if !self.sleepers.wakeups.is_empty() {
+            self.wakeups = Some(std::mem::take(&mut self.sleepers.wakeups));
+        }
+    }
+}
+
+impl Deref for Guard<'_> {
+    type Target = State;
+
+    #[inline(always)]
+    fn deref(&self) -> &State {
+        &self.state
+    }
+}
+
+impl DerefMut for Guard<'_> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut State {
+        &mut self.state
+    }
+}

@@ -1,0 +1,228 @@
+//! Listening on a port, and dialling it.
+
+use std::{
+    io::{Read, Write},
+    net::{TcpListener, TcpStream},
+    process::Command,
+    time::Duration,
+};
+
+use matchwire::{Builder, Endpoint, ErrorKind, Match, Peer, PeerEvent, Rights, Sharing};
+use procfs::{net::TcpState, process::Process};
+
+use crate::harness::{devices::has_fabric, executor::block_on, processes::Running, *};
+
+on_real_providers! {
+    a_restarted_server_is_reached_at_the_same_place: Job::of(1),
+}
+
+in_processes! {
+    nothing_listens_beyond_loopback_unasked: Job::of(1),
+    strangers_are_refused_and_hold_few_descriptors: Job::of(1),
+    a_vanished_machine_is_found_by_keepalive: Job::of(1).after(|_| leave_the_network()),
+}
+
+fn builder() -> Builder {
+    Builder::new().secret("s").set("interface", "lo")
+}
+
+fn server() -> Endpoint {
+    builder().set("provider", "shm").listen("127.0.0.1:0").open().unwrap()
+}
+
+/// Returns the client, as the server knows it.
+pub(super) fn greet(client: &mut Endpoint, peer: Peer, server: &mut Endpoint) -> Peer {
+    client.send(peer, 1, "hello").unwrap();
+    let (bytes, envelope) = server.recv_vec::<u8>(Match::tag(1)).unwrap();
+    assert_eq!(bytes, b"hello");
+    envelope.source()
+}
+
+fn a_restarted_server_is_reached_at_the_same_place(r: Rank) {
+    let (mut place, mut client, mut peers) = ("127.0.0.1:0".to_owned(), r.open("s"), Vec::new());
+    for _ in 0..2 {
+        let mut server = r.outsider("s").listen(&place).open().unwrap();
+        place = server.listening().unwrap().to_string();
+        let peer = client.dial(&place).unwrap();
+        assert!(!peers.contains(&peer) && client.dial(&place).unwrap() == peer);
+        peers.push(peer);
+        greet(&mut client, peer, &mut server);
+        assert_eq!(kind_of(r.open("t").dial(&place)), ErrorKind::Rejected);
+        drop(server);
+        assert_eq!(kind_of(client.probe(Match::any().from(peer))), ErrorKind::PeerLost);
+        assert_eq!(kind_of(client.dial(&place)), ErrorKind::PeerLost);
+    }
+}
+
+#[test]
+fn the_two_ends_use_the_best_provider_that_they_share() {
+    if !has_fabric("the_two_ends_use_the_best_provider_that_they_share") {
+        return;
+    }
+    let mut server = builder().listen("localhost:0").open().unwrap();
+    let far = builder().set("node", "elsewhere").listen("127.0.0.1:0").open().unwrap();
+    let (mut client, place) = (builder().open().unwrap(), server.listening().unwrap());
+    let peer = client.dial(place).unwrap();
+    assert_eq!(client.provider(peer), Some("shm"));
+    greet(&mut client, peer, &mut server);
+
+    // The client opens its network provider only now, after it has made a key.
+    let segment = client.alloc_segment(8, Sharing::new()).unwrap();
+    let (key, client) =
+        (client.grant(&segment, .., Rights::ALL).unwrap(), client.into_handle().unwrap());
+    let (peer, mut far) = (block_on(client.dial(far.listening().unwrap())).unwrap(), far);
+    assert_eq!(client.provider(peer), Some("fabric:tcp"));
+    assert!(matches!(far.wait_peer_event().unwrap(), PeerEvent::Joined(_)));
+    let remote = far.attach(&key).unwrap();
+    far.put(remote.at(0), &[7u8]).unwrap();
+    assert_eq!(contents(&segment)[0], 7);
+
+    let error = builder()
+        .set("provider", "shm")
+        .open()
+        .unwrap()
+        .dial(far.listening().unwrap())
+        .unwrap_err();
+    assert!(
+        error.to_string().contains("on different nodes; over fabric:tcp, MATCHWIRE_PROVIDER"),
+        "{error}"
+    );
+}
+
+#[test]
+fn listening_needs_a_secret_and_a_free_port() {
+    for builder in [Builder::new(), Builder::new().secret("")] {
+        assert!(
+            builder
+                .listen("127.0.0.1:0")
+                .open()
+                .unwrap_err()
+                .to_string()
+                .contains("needs a secret")
+        );
+    }
+    let first = server();
+    let error = builder().listen(first.listening().unwrap()).open().unwrap_err();
+    assert!(error.to_string().contains("cannot listen at 127.0.0.1:"), "{error}");
+}
+
+fn nothing_listens_beyond_loopback_unasked(_: Rank) {
+    let listeners = || {
+        let me = Process::myself().unwrap();
+        let sockets = Vec::from_iter(me.fd().unwrap().flatten().map(|file| file.target));
+        let all = [me.tcp().unwrap(), me.tcp6().unwrap()].concat().into_iter();
+        let own = all.filter(|at| {
+            at.state == TcpState::Listen
+                && sockets.contains(&procfs::process::FDTarget::Socket(at.inode))
+        });
+        Vec::from_iter(own.map(|at| at.local_address))
+    };
+    let _alone = Builder::new().secret("s").open().unwrap();
+    assert_eq!(listeners(), []);
+    let _server = Builder::new().secret("s").listen("127.0.0.1:0").open().unwrap();
+    assert!(
+        !listeners().is_empty() && listeners().iter().all(|at| at.ip().is_loopback()),
+        "{:?}",
+        listeners()
+    );
+}
+
+fn strangers_are_refused_and_hold_few_descriptors(_: Rank) {
+    let (mut server, descriptors) = (server(), || Process::myself().unwrap().fd_count().unwrap());
+    let (place, before) = (server.listening().unwrap(), descriptors());
+    let wrong_proof = [&b"mwdoor\x01\x00"[..], &[0; 48]].concat();
+    for (bytes, reason) in [
+        (&b"GET / HTTP/1.1\r\n\r\n"[..], "different protocols"),
+        (b"mwdoor\x09\x00", "versions 1 and 9"),
+        (&wrong_proof, "different secrets"),
+    ] {
+        let (mut stream, mut answer) = (TcpStream::connect(place).unwrap(), Vec::new());
+        stream.write_all(bytes).unwrap();
+        stream.read_to_end(&mut answer).unwrap();
+        assert!(String::from_utf8_lossy(&answer).contains(reason), "{answer:?}");
+    }
+    let silent = Vec::from_iter((0..400).map(|_| TcpStream::connect(place).unwrap()));
+    silent.iter().for_each(|mut stream| stream.read_exact(&mut [0; 24]).unwrap());
+    assert!(descriptors() <= before + silent.len() + 129);
+    let mut client = builder().open().unwrap();
+    let peer = client.dial(place).unwrap();
+    greet(&mut client, peer, &mut server);
+}
+
+#[test]
+fn what_is_no_endpoint_or_says_nothing_fails_a_dial() {
+    let (listener, mut client) =
+        (TcpListener::bind("127.0.0.1:0").unwrap(), builder().open().unwrap());
+    let place = listener.local_addr().unwrap();
+    for (bytes, reason) in
+        [(&b"SSH-2.0\r\n"[..], "different protocols"), (b"mwdoor\x02\x00", "versions 1 and 2")]
+    {
+        let error = std::thread::scope(|threads| {
+            threads.spawn(|| listener.accept().unwrap().0.write_all(bytes).unwrap());
+            client.dial(place).unwrap_err()
+        });
+        assert!(
+            error.kind() == ErrorKind::Rejected && error.to_string().contains(reason),
+            "{error}"
+        );
+    }
+    assert_eq!(kind_of(client.dial_timeout(place, Duration::from_millis(5))), ErrorKind::TimedOut);
+    assert_eq!(
+        kind_of(builder().set("keepalive", "1s").open().unwrap().dial(place)),
+        ErrorKind::PeerLost
+    );
+    assert_eq!(kind_of(client.dial("7000")), ErrorKind::InvalidInput);
+}
+
+/// Gives this thread, and those that it starts, a network of their own, if it may have one.
+fn leave_the_network() {
+    // SAFETY: it shares its descriptors as before.
+    let _forbidden =
+        unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNET) };
+}
+
+fn a_vanished_machine_is_found_by_keepalive(_: Rank) {
+    let namespace = |task| std::fs::read_link(format!("/proc/{task}/ns/net")).unwrap();
+    let name = "a_vanished_machine_is_found_by_keepalive";
+    if !has_fabric(name)
+        || !devices::can_run(
+            name,
+            namespace("self") != namespace("thread-self"),
+            "a network namespace",
+        )
+    {
+        return;
+    }
+    let lo = |state| {
+        assert!(Command::new("ip").args(["link", "set", "lo", state]).status().unwrap().success())
+    };
+    lo("up");
+    let builder = builder().set("provider", "fabric:tcp").set("keepalive", "1s");
+    let (mut server, mut client) =
+        (builder.clone().listen("127.0.0.1:0").open().unwrap(), builder.open().unwrap());
+    let peer = client.dial(server.listening().unwrap()).unwrap();
+    greet(&mut client, peer, &mut server);
+    assert!(matches!(server.poll_peer_event(), Some(PeerEvent::Joined(_))));
+    lo("down");
+    let PeerEvent::Left(_, why) = server.wait_peer_event_timeout(PATIENCE).unwrap() else {
+        panic!()
+    };
+    assert!(why.to_string().contains("its machine does not answer"), "{why}");
+}
+
+#[test]
+fn the_cache_example_outlives_its_clients() {
+    let example =
+        std::path::Path::new(env!("CARGO_BIN_EXE_matchwire")).with_file_name("examples/cache");
+    if devices::can_run(
+        "the_cache_example_outlives_its_clients",
+        example.exists(),
+        "`cargo build --examples`",
+    ) {
+        let ended = Running::start(Command::new(example).arg("10")).finish();
+        assert!(
+            ended.status.success() && ended.stdout.contains("10 clients were killed"),
+            "{ended:?}"
+        );
+    }
+}

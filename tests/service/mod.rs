@@ -1,0 +1,7 @@
+//! Long-running services: handles, listening, and peers that come and go.
+
+mod churn;
+mod door;
+mod futures;
+mod killing;
+mod streams;
