@@ -19,11 +19,15 @@ pub(crate) struct Tuning {
     known: HashMap<String, String>,
 }
 
-fn parse(text: &str) -> Result<HashMap<String, String>, String> {
-    let mut lines = text
-        .lines()
+/// The lines that say something, with single spaces between their words.
+fn lines(text: &str) -> impl Iterator<Item = String> {
+    text.lines()
         .map(|line| line.split_whitespace().collect::<Vec<_>>().join(" "))
-        .filter(|line| !line.is_empty() && !line.starts_with('#'));
+        .filter(|line| !line.is_empty() && !line.starts_with('#'))
+}
+
+fn parse(text: &str) -> Result<HashMap<String, String>, String> {
+    let mut lines = lines(text);
     match lines.next().as_ref().map(|first| first.strip_prefix(HEADING).map(str::trim)) {
         None | Some(Some(VERSION)) => {}
         Some(Some(other)) => {
@@ -78,7 +82,7 @@ impl Tuning {
                         Ok(known) if known.get(class).is_some_and(|known| known == algorithm) => {
                             return Ok(());
                         }
-                        _ if !text.contains(HEADING) => format!("{HEADING} {VERSION}\n"),
+                        _ if lines(&text).next().is_none() => format!("{HEADING} {VERSION}\n"),
                         _ => String::new(),
                     };
                     let gap = if text.is_empty() || text.ends_with('\n') { "" } else { "\n" };
@@ -103,6 +107,18 @@ mod tests {
     fn version_1_opens_and_the_later_line_counts() {
         let text = "matchwire tuning 1\nbarrier ranks=8 nodes=1 bytes=0: flat\n# mine\r\n barrier  ranks=8 nodes=1 bytes=0 : binomial\r\n";
         assert_eq!(parse(text).unwrap()["barrier ranks=8 nodes=1 bytes=0"], "binomial");
+    }
+
+    #[test]
+    fn an_edited_file_has_one_heading_after_a_line_is_added() {
+        let path = std::env::temp_dir().join(format!("matchwire-tuning-{}", std::process::id()));
+        for text in ["# matchwire tuning for our cluster\n", "matchwire\ttuning 1"] {
+            std::fs::write(&path, text).unwrap();
+            Tuning::open(&path).unwrap().remember("barrier", "flat");
+            let reopened = Tuning::open(&path);
+            std::fs::remove_file(&path).unwrap();
+            assert_eq!(reopened.unwrap().recall("barrier"), Some("flat"), "{text:?}");
+        }
     }
 
     #[test]
