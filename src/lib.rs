@@ -27,6 +27,9 @@ mod settings;
 mod tuning;
 
 pub use builder::Builder;
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub use launcher::fuzzing;
 pub use launcher::{abort, is_launched};
 pub use matchwire_core::{
     Address, Atomics, Buf, Buffer, Cells, Channel, Claim, Completion, Complex32, Complex64, Count,

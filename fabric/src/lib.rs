@@ -37,6 +37,9 @@ use matchwire_core::{
     },
 };
 use memory::Registration;
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub use packet::recode;
 use port::Port;
 use sys::signals;
 use traffic::Traffic;

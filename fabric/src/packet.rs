@@ -124,6 +124,14 @@ impl Packet {
     }
 }
 
+/// Decodes the packet that `bytes` start with, and encodes it again.
+#[cfg(fuzzing)]
+pub fn recode(bytes: &[u8]) -> Option<Vec<u8>> {
+    let (mut wire, filled) = (Wire::zeroed(), bytes.len().min(size_of::<Wire>()));
+    bytemuck::bytes_of_mut(&mut wire)[..filled].copy_from_slice(&bytes[..filled]);
+    Some(bytemuck::bytes_of(&Packet::decode(&wire, filled).ok()??.encode()).to_vec())
+}
+
 /// Why a socket has no more packets.
 pub(crate) enum End {
     /// The other side has closed it.

@@ -1,6 +1,8 @@
 //! Finds the launcher that started this process, and says what is asked of one.
 
 mod ending;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod hold;
 mod mapping;
 mod pmi;

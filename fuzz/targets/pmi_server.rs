@@ -1,0 +1,26 @@
+//! Ranks' requests to `matchwire run`.
+
+#![no_main]
+
+#[allow(dead_code)]
+#[path = "../../cli/src/run/pmi.rs"]
+mod pmi;
+
+const SIZE: usize = 3;
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let (mut server, mut unanswered) = (pmi::Server::new(SIZE), [0usize; SIZE]);
+    for (rank, line) in (0..SIZE).cycle().zip(String::from_utf8_lossy(bytes).lines()) {
+        if line.is_empty() {
+            server.depart(rank);
+        } else if !matches!(server.request(rank, line), pmi::Effect::Abort(_)) {
+            unanswered[rank] += 1;
+        }
+    }
+    server.depart(0);
+    for (rank, answer) in server.answers {
+        assert!(answer.starts_with("cmd=") && answer.find('\n') == Some(answer.len() - 1));
+        unanswered[rank] -= 1;
+    }
+    assert_eq!(unanswered, [0; SIZE]);
+});
