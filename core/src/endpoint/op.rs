@@ -10,7 +10,7 @@ use crate::{
     Buffer, Channel, Counter, Deadline, Envelope, Error, Level, Match, OpId, Peer, Sink, Source,
     Tag,
     engine::{Engine, Owner, progress, wait},
-    memory::Lent,
+    memory::{Held, Lent},
     protocol::trigger,
     rma::access,
 };
@@ -120,15 +120,16 @@ pub(crate) enum Caller {
 
 /// What became of an operation that was accepted.
 pub(crate) enum Accepted {
-    /// It is over, and took no slot. Only a blocking call, a scope or a task is told so.
-    Done(Envelope),
+    /// It is over, and took no slot. Only a blocking call, a task, or a scope that lent its buffer
+    /// is told so.
+    Done(Envelope, Option<Held>),
     Started(OpId),
 }
 
 impl Accepted {
     pub(super) fn id(self) -> OpId {
         match self {
-            Self::Done(_) => OpId::NONE,
+            Self::Done(..) => OpId::NONE,
             Self::Started(id) => id,
         }
     }
@@ -194,11 +195,14 @@ impl<A: Action, B: Buffer> Op<A, B> {
             None => action.at_once(e, &span, checked, caller == Caller::Blocking),
             Some(_) => None,
         };
-        if let (Some(envelope), None, None, Caller::Blocking | Caller::Scope | Caller::Task) =
-            (done, &*held, counter, caller)
-        {
+        let takes_it_back = match caller {
+            Caller::Blocking | Caller::Task => true,
+            Caller::Scope => held.is_none(),
+            Caller::Prepared | Caller::Queue | Caller::Counter => false,
+        };
+        if let (Some(envelope), None, true) = (done, counter, takes_it_back) {
             drop(ManuallyDrop::into_inner(action));
-            return Ok((Accepted::Done(envelope), loan));
+            return Ok((Accepted::Done(envelope, ManuallyDrop::into_inner(held)), loan));
         }
         let owner = match caller {
             Caller::Blocking | Caller::Scope | Caller::Prepared | Caller::Task => Owner::Private,

@@ -2,7 +2,6 @@
 
 use std::{
     fmt,
-    marker::PhantomData,
     pin::Pin,
     task::{Context, Poll},
     time::Instant,
@@ -12,6 +11,7 @@ use bytemuck::Pod;
 
 use super::{
     Handle,
+    shared::Guard,
     waiter::{Step, Waiter, closed},
 };
 use crate::{
@@ -19,30 +19,62 @@ use crate::{
     action::Single,
     endpoint::{Accepted, Caller},
     engine::{Engine, Owner},
-    memory::Held,
     protocol::{cancel, trigger},
 };
 
-pub(super) type Outcome = (Result<Envelope>, Option<Held>);
+/// An operation that has a slot.
+pub(super) struct Pending {
+    pub(super) index: u32,
+    waiter: Waiter,
+    limit: Option<Instant>,
+    /// Once the deadline has passed, how far the transfer had got when the grace period began.
+    overdue: Option<usize>,
+}
 
-pub(super) enum Stage {
-    Running(u32),
-    /// Empty once the outcome has been given.
-    Ended(Option<Outcome>),
+pub(super) enum Stage<R> {
+    Running(Pending),
+    Ended(Result<Envelope>, R),
+    /// The outcome has been given.
+    Spent,
 }
 
 /// Starts an operation that no call is waiting for.
 #[inline(always)]
-pub(super) fn start<A: Single, B: OwnedBuffer>(e: &mut Engine, op: Op<A, B>) -> Stage {
-    let (error, op) = match e.closing {
-        true => (closed(), op),
-        false => match op.accept(e, Caller::Task) {
-            Ok((Accepted::Done(envelope), ())) => return Stage::Ended(Some((Ok(envelope), None))),
-            Ok((Accepted::Started(id), ())) => return Stage::Running(id.index()),
-            Err(refused) => (refused.error().clone(), refused.into_inner()),
-        },
-    };
-    Stage::Ended(Some((Err(error), op.into_buffer().lend().held)))
+pub(super) fn start<A: Single, B: OwnedBuffer>(
+    e: &mut Engine,
+    op: Op<A, B>,
+    deadline: Deadline,
+) -> Stage<B::Returned> {
+    if e.closing {
+        return Stage::Ended(Err(closed()), op.into_buffer().give_back());
+    }
+    match op.accept(e, Caller::Task) {
+        // SAFETY: these are the buffer's parts, and its operation has ended.
+        Ok((Accepted::Done(envelope, held), ())) => {
+            Stage::Ended(Ok(envelope), unsafe { B::reclaim((), held) })
+        }
+        Ok((Accepted::Started(id), ())) => Stage::Running(Pending {
+            index: id.index(),
+            waiter: Waiter::default(),
+            limit: deadline.moment(&*e.host),
+            overdue: None,
+        }),
+        Err(refused) => Stage::Ended(
+            Err(refused.error().clone()),
+            refused.into_inner().into_buffer().give_back(),
+        ),
+    }
+}
+
+/// The outcome of a finished operation that was started with a `B`.
+#[inline(always)]
+pub(super) fn collect<B: OwnedBuffer>(
+    e: &mut Engine,
+    index: u32,
+) -> (Result<Envelope>, B::Returned) {
+    let (result, held) = e.ops.collect(index);
+    // SAFETY: an owned buffer looks at the kind of what it is given, and the operation has ended.
+    (result, unsafe { B::reclaim((), held) })
 }
 
 /// An operation under way, from [`Handle::run`]. It gives the outcome and the buffer.
@@ -50,47 +82,27 @@ pub(super) fn start<A: Single, B: OwnedBuffer>(e: &mut Engine, op: Op<A, B>) -> 
 /// Dropping it cancels the operation, and the buffer is dropped once that has ended. A receive that had
 /// matched then loses its message; [`cancel`](Self::cancel) and [`Handle::messages`] lose none.
 #[must_use = "dropping it cancels the operation"]
-pub struct Run<'a, B> {
+pub struct Run<'a, B: OwnedBuffer> {
     handle: &'a Handle,
-    stage: Stage,
-    waiter: Waiter,
-    limit: Option<Instant>,
-    /// Once the deadline has passed, how far the transfer had got when the grace period began.
-    overdue: Option<usize>,
-    buffer: PhantomData<fn() -> B>,
+    stage: Stage<B::Returned>,
 }
 
 impl Handle {
     /// Starts any operation now, so operations start in the order of these calls.
-    #[inline]
+    #[inline(always)]
     pub fn run<A: Single, B: OwnedBuffer>(&self, op: Op<A, B>) -> Run<'_, B> {
         self.run_timeout(op, Deadline::NEVER)
     }
 
     /// Like [`run`](Self::run), with a deadline as in [`Endpoint::run_timeout`](crate::Endpoint::run_timeout).
-    #[inline]
+    #[inline(always)]
     pub fn run_timeout<A: Single, B: OwnedBuffer>(
         &self,
         op: Op<A, B>,
         deadline: impl Into<Deadline>,
     ) -> Run<'_, B> {
-        let (deadline, mut guard) = (deadline.into(), self.lock());
-        let e = guard.engine();
-        let stage = match start(e, op) {
-            Stage::Running(index) if e.ops.is_finished(index) => {
-                Stage::Ended(Some(e.ops.collect(index)))
-            }
-            stage => stage,
-        };
-        let limit = deadline.moment(&*e.host);
-        Run {
-            handle: self,
-            stage,
-            waiter: Waiter::default(),
-            limit,
-            overdue: None,
-            buffer: PhantomData,
-        }
+        let deadline = deadline.into();
+        Run { handle: self, stage: start(self.lock().engine(), op, deadline) }
     }
 
     /// Runs [`Op::send`], and drops the buffer.
@@ -99,7 +111,7 @@ impl Handle {
         peer: Peer,
         tag: T,
         source: B,
-    ) -> impl Future<Output = Result<()>> + Send + use<'_, T, B> {
+    ) -> impl Future<Output = Result<()>> + use<'_, T, B> {
         let run = self.run(Op::send(peer, tag, source));
         async { run.await.0.map(drop) }
     }
@@ -108,7 +120,7 @@ impl Handle {
     pub fn recv_vec<T: Pod>(
         &self,
         selector: Match,
-    ) -> impl Future<Output = Result<(Vec<T>, Envelope)>> + Send {
+    ) -> impl Future<Output = Result<(Vec<T>, Envelope)>> {
         let run = self.run(Op::recv(selector, Fresh::new()));
         async {
             let (result, vec) = run.await;
@@ -117,22 +129,25 @@ impl Handle {
     }
 }
 
-impl<B> Run<'_, B> {
+impl<B: OwnedBuffer> Run<'_, B> {
     /// Asks for the operation to be cancelled, as [`Endpoint::cancel`](crate::Endpoint::cancel) does.
     /// Awaiting the result tells whether it was, and gives the buffer back.
     pub fn cancel(mut self) -> Self {
-        if let Stage::Running(index) = self.stage {
+        if let &mut Stage::Running(Pending { index, ref mut waiter, .. }) = &mut self.stage {
             let mut guard = self.handle.lock();
-            self.waiter.stop_spinning(&mut guard);
+            waiter.stop_spinning(&mut guard);
             cancel::request(guard.engine(), index);
             trigger::fire(guard.engine());
         }
         self
     }
+}
 
-    #[inline]
-    fn poll_slot(&mut self, index: u32, cx: &Context<'_>) -> Poll<Outcome> {
-        let mut guard = self.handle.lock();
+impl Pending {
+    /// Gives the lock once the operation has ended.
+    #[inline(always)]
+    fn poll<'a>(&mut self, handle: &'a Handle, cx: &Context<'_>) -> Poll<Guard<'a>> {
+        let (index, mut guard) = (self.index, handle.lock());
         loop {
             match self
                 .waiter
@@ -149,15 +164,14 @@ impl<B> Run<'_, B> {
             }
         }
         self.waiter.leave(&mut guard);
-        self.stage = Stage::Ended(None);
-        Poll::Ready(match guard.engine().ops.collect(index) {
-            (Err(error), held)
-                if self.overdue.is_some() && error.kind() == ErrorKind::Cancelled =>
-            {
-                (Err(Error::TIMED_OUT), held)
-            }
-            outcome => outcome,
-        })
+        if self.overdue.is_some() {
+            let error = guard.engine().ops[index].error.as_mut();
+            error
+                .filter(|error| error.kind() == ErrorKind::Cancelled)
+                .into_iter()
+                .for_each(|error| *error = Error::TIMED_OUT);
+        }
+        Poll::Ready(guard)
     }
 
     /// Cancels it, and cuts its peer off if that then moves nothing for the grace period.
@@ -178,31 +192,35 @@ impl<B> Run<'_, B> {
 impl<B: OwnedBuffer> Future for Run<'_, B> {
     type Output = (Result<Envelope>, B::Returned);
 
-    #[inline]
+    #[inline(always)]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let (result, held) = match &mut self.stage {
-            &mut Stage::Running(index) => std::task::ready!(self.poll_slot(index, cx)),
-            Stage::Ended(outcome) => outcome.take().unwrap_or_else(|| {
-                (Err(Error::invalid("the future has already given its outcome")), None)
-            }),
-        };
-        // SAFETY: these are the parts of an owned buffer, whose operation has ended.
-        Poll::Ready((result, unsafe { B::reclaim((), held) }))
+        let handle = self.handle;
+        if let Stage::Running(pending) = &mut self.stage {
+            let (index, mut guard) = (pending.index, std::task::ready!(pending.poll(handle, cx)));
+            self.stage = Stage::Spent;
+            return Poll::Ready(collect::<B>(guard.engine(), index));
+        }
+        match std::mem::replace(&mut self.stage, Stage::Spent) {
+            Stage::Ended(result, buffer) => Poll::Ready((result, buffer)),
+            _ => panic!("an operation's future was polled after it had given its outcome"),
+        }
     }
 }
 
-impl<B> Drop for Run<'_, B> {
+impl<B: OwnedBuffer> Unpin for Run<'_, B> {}
+
+impl<B: OwnedBuffer> Drop for Run<'_, B> {
     #[inline]
     fn drop(&mut self) {
-        if let Stage::Running(index) = self.stage {
+        if let &mut Stage::Running(Pending { index, ref mut waiter, .. }) = &mut self.stage {
             let mut guard = self.handle.lock();
-            self.waiter.leave(&mut guard);
+            waiter.leave(&mut guard);
             cancel::abandon(guard.engine(), index);
         }
     }
 }
 
-impl<B> fmt::Debug for Run<'_, B> {
+impl<B: OwnedBuffer> fmt::Debug for Run<'_, B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Run").field("running", &matches!(self.stage, Stage::Running(_))).finish()
     }

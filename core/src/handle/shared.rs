@@ -1,20 +1,20 @@
 //! The lock around a shared endpoint, and who is to make its progress.
 
 use std::{
+    mem::ManuallyDrop,
     ops::{Deref, DerefMut},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant},
 };
 
-use super::{
-    sleepers::{Sleepers, Wakeups},
-    timer::Timer,
-};
+use super::{sleepers::Sleepers, timer::Timer};
 use crate::{Endpoint, engine::Engine};
 
 /// How long the driver leaves progress to tasks that have been making it. It is also the most that
 /// anything is delayed when they stop without a word.
 const LEASE: Duration = Duration::from_micros(400);
+/// One wait in this many looks at the time, to renew that.
+const GLANCES: u8 = 8;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Duty {
@@ -32,12 +32,27 @@ pub(super) struct State {
     pub(super) duty: Duty,
     /// How many futures are making progress.
     pub(super) spinners: usize,
+    /// How many more may do so under the lease without looking at the time.
+    glances: u8,
 }
 
 impl State {
     #[inline(always)]
     pub(super) fn engine(&mut self) -> &mut Engine {
         self.endpoint.engine()
+    }
+
+    pub(super) fn assign(&mut self, duty: Duty) {
+        if std::mem::replace(&mut self.duty, duty) == Duty::Armed {
+            self.engine().net.hub.doorbell().set_asleep(false);
+        }
+    }
+
+    fn summon_driver(&mut self, timer: &Timer) {
+        if self.duty != Duty::Awake {
+            self.assign(Duty::Awake);
+            timer.ring();
+        }
     }
 
     /// Notes whom to wake for what has happened, and returns whether there is anybody.
@@ -55,8 +70,13 @@ pub(super) struct Shared {
 impl Shared {
     pub(super) fn new(endpoint: Endpoint, timer: Arc<Timer>) -> Self {
         timer.ring();
-        let state =
-            State { endpoint, sleepers: Sleepers::default(), duty: Duty::Awake, spinners: 0 };
+        let state = State {
+            endpoint,
+            sleepers: Sleepers::default(),
+            duty: Duty::Awake,
+            spinners: 0,
+            glances: 0,
+        };
         Self { state: state.into(), timer }
     }
 
@@ -64,7 +84,7 @@ impl Shared {
     #[inline]
     pub(super) fn visit(&self) -> Guard<'_> {
         let state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
-        Guard { state, wakeups: None, timer: &self.timer, stirs: false }
+        Guard { state: ManuallyDrop::new(state), timer: &self.timer, stirs: false }
     }
 
     #[inline]
@@ -76,51 +96,54 @@ impl Shared {
 }
 
 pub(super) struct Guard<'a> {
-    state: MutexGuard<'a, State>,
-    /// Dropped after the lock, since a waker may run any code.
-    wakeups: Option<Wakeups>,
+    state: ManuallyDrop<MutexGuard<'a, State>>,
     timer: &'a Timer,
     /// Whether what the driver has asked to be woken for may no longer be enough.
     pub(super) stirs: bool,
 }
 
 impl Guard<'_> {
-    pub(super) fn assign(&mut self, duty: Duty) {
-        if std::mem::replace(&mut self.duty, duty) == Duty::Armed {
-            self.engine().net.hub.doorbell().set_asleep(false);
-        }
-    }
-
     /// Keeps the driver asleep for a while, since this task makes progress.
     #[inline]
     pub(super) fn lease(&mut self, now: Instant) {
+        self.glances = GLANCES;
         if !matches!(self.duty, Duty::Leased(end) if end > now + LEASE / 4) {
             self.assign(Duty::Leased(now + LEASE));
             self.timer.ring_after(Some(LEASE));
         }
     }
 
+    #[inline]
+    pub(super) fn may_skip_clock(&mut self) -> bool {
+        self.glances = self.glances.saturating_sub(1);
+        self.glances > 0 && self.spinners == 0 && matches!(self.duty, Duty::Leased(_))
+    }
+
     pub(super) fn summon_driver(&mut self) {
-        if self.duty != Duty::Awake {
-            self.assign(Duty::Awake);
-            self.timer.ring();
-        }
+        self.state.summon_driver(self.timer);
     }
 }
 
 impl Drop for Guard<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if self.stirs {
-            self.settle();
-            if self.duty == Duty::Armed {
-                self.summon_driver();
-            }
-        }
-        if !self.sleepers.wakeups.is_empty() {
-            self.wakeups = Some(std::mem::take(&mut self.sleepers.wakeups));
+        // SAFETY: it is not used again.
+        let mut state = unsafe { ManuallyDrop::take(&mut self.state) };
+        if self.stirs && (state.settle() || state.duty == Duty::Armed)
+            || !state.sleepers.wakeups.is_empty()
+        {
+            unlock_and_wake(state, self.stirs.then_some(self.timer));
         }
     }
+}
+
+/// A waker may run any code, so the lock is given up first.
+#[inline(never)]
+fn unlock_and_wake(mut state: MutexGuard<'_, State>, timer: Option<&Timer>) {
+    timer.filter(|_| state.duty == Duty::Armed).inspect(|timer| state.summon_driver(timer));
+    let wakeups = std::mem::take(&mut state.sleepers.wakeups);
+    drop(state);
+    drop(wakeups);
 }
 
 impl Deref for Guard<'_> {

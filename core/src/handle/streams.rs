@@ -14,17 +14,19 @@ use hashbrown::HashMap;
 
 use super::{
     Handle,
-    run::{self, Outcome, Stage},
+    run::{self, Stage},
     waiter::{Step, Waiter},
 };
 use crate::{
-    Envelope, Fresh, Match, Op, Peer, PeerEvent, Result,
+    Deadline, Envelope, Error, Fresh, Match, Op, Peer, PeerEvent, Result,
     engine::{Engine, Events, Owner, State},
     protocol::cancel,
 };
 
 /// The most messages that a stream takes while earlier ones are still on their way.
 const AHEAD: usize = 4096;
+
+type Outcome<T> = (Result<Envelope>, Vec<T>);
 
 /// The receives of a stream.
 #[derive(Default)]
@@ -36,13 +38,18 @@ struct Receives {
     count: usize,
     bytes: usize,
     /// The error after which no message can come.
-    last: Option<Outcome>,
+    last: Option<Error>,
     is_over: bool,
 }
 
 impl Receives {
     /// The next message that is whole. If there is none, a receive is left posted unless too many are open.
-    fn next(&mut self, e: &mut Engine, start: impl Fn(&mut Engine) -> Stage) -> Option<Outcome> {
+    fn next<T: Pod>(
+        &mut self,
+        e: &mut Engine,
+        selector: Match,
+        sink: Fresh<T>,
+    ) -> Option<Outcome<T>> {
         loop {
             if let Some(outcome) = self.take_oldest(e) {
                 return Some(outcome);
@@ -55,20 +62,24 @@ impl Receives {
                             None => continue,
                         }
                     }
-                    Some(index) => e.ops.collect(index),
+                    Some(index) => run::collect::<Fresh<T>>(e, index),
                     None if self.posted.is_some() || self.is_over || self.is_full(e) => {
-                        return self.last.take_if(|_| self.count == 0);
+                        return self
+                            .last
+                            .take_if(|_| self.count == 0)
+                            .map(|error| (Err(error), Vec::new()));
                     }
-                    None => match start(e) {
-                        Stage::Running(index) => {
-                            self.posted = Some(index);
+                    None => match run::start(e, Op::recv(selector, sink), Deadline::NEVER) {
+                        Stage::Running(pending) => {
+                            self.posted = Some(pending.index);
                             continue;
                         }
-                        Stage::Ended(outcome) => outcome?,
+                        Stage::Ended(result, vec) => (result, vec),
+                        Stage::Spent => continue,
                     },
                 };
             if outcome.0.as_ref().is_err_and(|error| error.envelope().is_none()) {
-                (self.last, self.is_over) = (Some(outcome).filter(|_| !e.closing), true);
+                (self.last, self.is_over) = (outcome.0.err().filter(|_| !e.closing), true);
             } else {
                 return Some(outcome);
             }
@@ -80,10 +91,10 @@ impl Receives {
     }
 
     /// Keeps a receive behind the others from its source, or collects it if it never matched.
-    fn set_aside(&mut self, e: &mut Engine, index: u32) -> Option<Outcome> {
+    fn set_aside<T: Pod>(&mut self, e: &mut Engine, index: u32) -> Option<Outcome<T>> {
         let slot = &e.ops[index];
         if slot.error.as_ref().is_some_and(|error| error.envelope().is_none()) {
-            return Some(e.ops.collect(index));
+            return Some(run::collect::<Fresh<T>>(e, index));
         }
         (self.count, self.bytes) = (self.count + 1, self.bytes + slot.span.len);
         self.matched.entry(slot.envelope.peer).or_default().push_back(index);
@@ -97,7 +108,7 @@ impl Receives {
             .map(|(&source, _)| source)
     }
 
-    fn take_oldest(&mut self, e: &mut Engine) -> Option<Outcome> {
+    fn take_oldest<T: Pod>(&mut self, e: &mut Engine) -> Option<Outcome<T>> {
         let source = self.oldest_ended(e)?;
         let queue = self.matched.get_mut(&source)?;
         let index = queue.pop_front()?;
@@ -105,7 +116,7 @@ impl Receives {
             self.matched.remove(&source);
         }
         (self.count, self.bytes) = (self.count - 1, self.bytes - e.ops[index].span.len);
-        Some(e.ops.collect(index))
+        Some(run::collect::<Fresh<T>>(e, index))
     }
 
     fn has_news(&self, e: &Engine) -> bool {
@@ -149,16 +160,10 @@ impl<T: Pod> Stream for Messages<T> {
         let Self { handle, selector, sink, receives, waiter } = self.get_mut();
         let mut guard = handle.lock();
         loop {
-            let outcome =
-                receives.next(guard.engine(), |e| run::start(e, Op::recv(*selector, *sink)));
+            let outcome = receives.next(guard.engine(), *selector, *sink);
             if outcome.is_some() || receives.is_over && receives.count == 0 {
                 waiter.stop_spinning(&mut guard);
-                return Poll::Ready(outcome.map(|(result, held)| {
-                    Ok((
-                        held.and_then(|mut held| held.buffer.take_vec()).unwrap_or_default(),
-                        result?,
-                    ))
-                }));
+                return Poll::Ready(outcome.map(|(result, vec)| Ok((vec, result?))));
             }
             match waiter.step(&mut guard, cx, None, |state| receives.has_news(state.engine())) {
                 Step::Done => {}

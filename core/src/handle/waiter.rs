@@ -21,6 +21,8 @@ pub(super) const SPINNING: Duration = Duration::from_micros(50);
 const SELFISH: Duration = Duration::from_micros(5);
 /// The passes in one poll of the only future that spins: a microsecond or two.
 const PASSES: u32 = 256;
+/// The passes for an answer that comes about as soon as the clock could be read.
+const GLANCE: u32 = 64;
 
 #[derive(Clone, Copy, Default)]
 enum Turn {
@@ -64,8 +66,16 @@ impl Step {
     }
 }
 
+/// Makes progress until it is done or another task has news, and returns whether it is.
+#[inline(always)]
+fn spin(state: &mut State, passes: u32, is_done: &mut impl FnMut(&mut State) -> bool) -> bool {
+    let _stopped = (0..passes)
+        .any(|_| progress::advance(state.engine()) && (is_done(state) || state.settle()));
+    is_done(state)
+}
+
 impl Waiter {
-    #[inline]
+    #[inline(always)]
     pub(super) fn step(
         &mut self,
         guard: &mut Guard<'_>,
@@ -73,7 +83,11 @@ impl Waiter {
         limit: Option<Instant>,
         mut is_done: impl FnMut(&mut State) -> bool,
     ) -> Step {
-        if is_done(guard) {
+        if is_done(guard)
+            || matches!(self.turn, Turn::New)
+                && guard.may_skip_clock()
+                && spin(guard, GLANCE, &mut is_done)
+        {
             return Step::Done;
         }
         let (now, mode) = (guard.engine().host.now(), guard.engine().config.wait);
@@ -89,12 +103,8 @@ impl Waiter {
         };
         guard.lease(now);
         guard.sleepers.expire(now);
-        for _ in 0..if guard.spinners > 1 { 1 } else { PASSES } {
-            if progress::advance(guard.engine()) && (is_done(guard) || guard.settle()) {
-                break;
-            }
-        }
-        match is_done(guard) {
+        let passes = if guard.spinners > 1 { 1 } else { PASSES };
+        match spin(guard, passes, &mut is_done) {
             true => Step::Done,
             false => {
                 Step::Again(mode == WaitMode::Auto && guard.spinners <= 1 && now > since + SELFISH)

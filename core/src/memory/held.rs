@@ -40,14 +40,12 @@ impl Owned {
     /// Takes the vector out, if this is one with elements of `T`.
     #[inline]
     pub(crate) fn take_vec<T: Pod>(&mut self) -> Option<Vec<T>> {
-        match std::mem::take(self) {
-            Self::Vec(vec) if vec.element.id == TypeId::of::<T>() => {
-                let vec = ManuallyDrop::new(vec);
-                // SAFETY: these are the parts of a `Vec<T>`, which nothing else will free.
-                Some(unsafe { Vec::from_raw_parts(vec.ptr.cast(), vec.len, vec.capacity) })
-            }
-            other => self.put_back(other),
-        }
+        let &mut Self::Vec(AnyVec { ptr, len, capacity, element }) = self else { return None };
+        (element.id == TypeId::of::<T>()).then(|| {
+            std::mem::forget(std::mem::take(self));
+            // SAFETY: these are the parts of a `Vec<T>`, which nothing else will free.
+            unsafe { Vec::from_raw_parts(ptr.cast(), len, capacity) }
+        })
     }
 
     #[inline]
