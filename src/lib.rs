@@ -57,4 +57,5 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/one-sided.md")]
 #[doc = include_str!("../docs/collectives.md")]
+#[doc = include_str!("../docs/services.md")]
 struct Manual;
