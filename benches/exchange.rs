@@ -34,6 +34,6 @@ fn main() -> Result<()> {
             _ => pass(&mut b, to_a, &mut a)?,
         }
     }
-    println!("{count} operations; one side's totals: {:?}", a.statistics());
+    println!("{count} operations; one side's totals:\n{}", a.statistics());
     Ok(())
 }

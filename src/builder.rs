@@ -1,6 +1,14 @@
 //! Opens an endpoint: its settings, its providers and its job.
 
-use std::{fmt, io::Write, path::PathBuf, sync::Once};
+use std::{
+    fmt,
+    io::Write,
+    path::PathBuf,
+    sync::{
+        Once,
+        atomic::{AtomicBool, Ordering},
+    },
+};
 
 use matchwire_core::{
     provider::{Admission, Budget, EndpointId, Secret, random},
@@ -12,9 +20,12 @@ use crate::{
     door::{self, Caller, Door},
     host::System,
     launcher::{Placement, Seed, Session, hold},
+    observing::TraceFile,
     providers::{self, Reach},
-    settings::{PMIX_LIBRARY, Values},
+    settings::{self, Choice, PMIX_LIBRARY, Values},
 };
+
+static HAS_TRACED: AtomicBool = AtomicBool::new(false);
 
 /// An endpoint's place in its job.
 struct Membership {
@@ -35,8 +46,8 @@ struct Membership {
 #[must_use]
 pub struct Builder {
     settings: Vec<(String, String)>,
-    secret: Option<Secret>,
-    has_empty_secret: bool,
+    /// Empty text gives no secret.
+    secret: Option<Option<Secret>>,
     place: Option<String>,
     index: u32,
 }
@@ -49,15 +60,18 @@ impl Builder {
 
     /// Gives a setting a value. A bad name or value is reported when the endpoint is opened.
     pub fn set(mut self, name: &str, value: impl fmt::Display) -> Self {
+        if settings::is_secret(name) {
+            return self.secret(value.to_string().trim());
+        }
         self.settings.push((name.to_owned(), value.to_string()));
         self
     }
 
     /// What another endpoint must know in order to connect. By default it is random, and known only
-    /// to the ranks of the job.
+    /// to the ranks of the job, as it is if this is empty.
     pub fn secret(self, secret: impl AsRef<[u8]>) -> Self {
-        let secret = secret.as_ref();
-        Self { secret: Some(Secret::new(secret)), has_empty_secret: secret.is_empty(), ..self }
+        let secret = Some(secret.as_ref()).filter(|secret| !secret.is_empty());
+        Self { secret: Some(secret.map(Secret::new)), ..self }
     }
 
     /// Lets endpoints that have the [`secret`](Self::secret) [`dial`](Endpoint::dial) this one at `place`,
@@ -135,6 +149,11 @@ impl Builder {
         self.values().map(drop)
     }
 
+    /// Every setting, with the value that an endpoint would get and where that comes from.
+    pub fn settings(&self) -> Result<Vec<Choice>> {
+        Ok(self.values()?.choices)
+    }
+
     /// The core's share of the settings.
     #[doc(hidden)]
     pub fn config(&self) -> Result<Config> {
@@ -152,7 +171,8 @@ impl Builder {
                     .write_all(format!("matchwire: warning: {warning}\n").as_bytes());
             }
         });
-        let values = values?;
+        let mut values = values?;
+        self.secret.iter().for_each(|secret| values.override_secret(secret.clone()));
         providers::check(&values).map(|()| values)
     }
 
@@ -171,14 +191,14 @@ impl Builder {
         if let Some(Placement::Node(number)) = placement {
             values.node.get_or_insert_with(|| format!("the launcher's node {number}"));
         }
-        if self.place.is_some() && (self.secret.is_none() || self.has_empty_secret) {
-            let text = "an endpoint that listens needs a secret, which its callers must have too";
+        if self.place.is_some() && values.secret.is_none() {
+            let text = "an endpoint that listens needs a secret, which its callers must have too; set MATCHWIRE_SECRET";
             return Err(Error::new(ErrorKind::InvalidInput, text));
         }
         let (job, secret) = seed.split_first_chunk().expect("the seed is longer than a job's id");
         let admission = Admission {
             id: EndpointId { job: u64::from_le_bytes(*job), rank },
-            secret: self.secret.unwrap_or_else(|| Secret::new(secret)),
+            secret: values.secret.clone().unwrap_or_else(|| Secret::new(secret)),
             budget: Budget::new(values.config.unexpected_budget),
         };
         let listener = self.place.as_deref().map(door::bind).transpose()?;
@@ -193,7 +213,10 @@ impl Builder {
         let door =
             listener.map(|listener| Door::open(listener, &address, admission.secret.clone()));
         let caller = Caller { admission: admission.clone(), values: values.clone() };
-        let host = Box::new(System::new(caller, door.transpose()?)?);
+        // No rank writes before the first has opened its endpoint.
+        let afresh = placement.is_some() && rank == 0 && !HAS_TRACED.swap(true, Ordering::Relaxed);
+        let trace = values.trace.as_deref().map(|path| TraceFile::open(path, afresh));
+        let host = Box::new(System::new(caller, door.transpose()?, trace.transpose()?)?);
         let node = matchwire_shm::node_id(values.node.as_deref().unwrap_or_default());
         let config = Config { node, ..values.config };
         Ok(Setup { config, admission, size, directory: None, providers, unavailable, host })

@@ -1,4 +1,4 @@
-//! The real clock, scheduler, tuning file and door.
+//! The real clock, scheduler, files, signal and door.
 
 use std::{
     net::SocketAddr,
@@ -15,6 +15,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use crate::{
     Result,
     door::{Caller, Door},
+    observing::{Listener, TraceFile},
     tuning::Tuning,
 };
 
@@ -24,10 +25,16 @@ pub(crate) struct System {
     tuning: Option<Tuning>,
     caller: Arc<Caller>,
     door: Option<Door>,
+    trace: Option<TraceFile>,
+    listener: Option<Listener>,
 }
 
 impl System {
-    pub(crate) fn new(caller: Caller, door: Option<Door>) -> Result<Self> {
+    pub(crate) fn new(
+        caller: Caller,
+        door: Option<Door>,
+        trace: Option<TraceFile>,
+    ) -> Result<Self> {
         let values = &caller.values;
         let tuning = values.config.collectives.tunes.then(|| Tuning::open(&values.tuning_file));
         Ok(Self {
@@ -35,6 +42,8 @@ impl System {
             tuning: tuning.transpose()?,
             caller: caller.into(),
             door,
+            trace,
+            listener: None,
         })
     }
 }
@@ -56,6 +65,16 @@ impl Host for System {
 
     fn remember(&mut self, class: &str, algorithm: &str) {
         self.tuning.iter_mut().for_each(|tuning| tuning.remember(class, algorithm));
+    }
+
+    fn write_trace(&mut self, events: &str) {
+        self.trace.iter_mut().for_each(|file| file.append(events));
+    }
+
+    fn on_request(&mut self, report: Box<dyn Fn() + Send>) -> Result<()> {
+        let signal = self.caller.values.report_signal;
+        self.listener = signal.map(|signal| Listener::start(signal, report)).transpose()?;
+        Ok(())
     }
 
     fn dialer(&self) -> Option<Arc<dyn Dialer>> {

@@ -24,6 +24,7 @@ mod host;
 mod launcher;
 #[cfg(doctest)]
 mod misuse;
+mod observing;
 mod providers;
 mod settings;
 mod tuning;
@@ -38,11 +39,12 @@ pub use matchwire_core::{
     Counter, Deadline, Driver, Elements, Endpoint, Envelope, Error, ErrorKind, Flush, Fresh,
     Gather, Group, Handle, Key, Layout, Level, Lock, LockGuard, MAX_GROUPS, MAX_OPEN_SENDS,
     MAX_OPERATIONS, Match, Messages, NewGroup, Number, Op, OpId, OwnedBuffer, Part, Peer,
-    PeerEvent, PeerEvents, Prepared, Reduce, Reduction, Refused, Remote, Result, Rights, Run,
-    Scatter, Schedule, Scope, Segment, SegmentRange, Shaped, SharedBuf, Sharing, Sink, Source, Tag,
-    Target, Ticket, Undelivered, Unit, Window, WithSource, Word, action,
+    PeerEvent, PeerEvents, Prepared, Protocol, ProviderInfo, Reduce, Reduction, Refused, Remote,
+    Result, Rights, Run, Scatter, Schedule, Scope, Segment, SegmentRange, Shaped, SharedBuf,
+    Sharing, Sink, Source, Statistics, Tag, Tally, Target, Ticket, Traffic, Undelivered, Unit,
+    Window, WithSource, Word, action,
 };
-pub use settings::{SETTINGS, Setting, parse_size};
+pub use settings::{Choice, Origin, SETTINGS, Setting, algorithms, parse_size};
 
 /// Joins the job that a launcher started this process in, or else forms a job of one rank. Settings
 /// come from the environment; [`Builder`] can override them.

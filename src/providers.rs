@@ -91,10 +91,20 @@ pub(crate) fn open_all(
             providers.iter().all(|provider| !provider.limits().has_windows);
         if providers.iter().all(|provider| provider.name() != name) {
             match open(name, admission.clone(), &values) {
-                Ok(provider) => providers.push(provider),
+                Ok(provider) => {
+                    tracing::debug!(
+                        provider = provider.name(),
+                        device = provider.describe().device(),
+                        "opened"
+                    );
+                    providers.push(provider);
+                }
                 Err(error) if providers.is_empty() => return Err(error),
                 // The peers that would have needed it get the reason in their error.
-                Err(error) => failures.push(error),
+                Err(error) => {
+                    tracing::info!("{error}");
+                    failures.push(error);
+                }
             }
         }
     }

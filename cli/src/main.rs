@@ -1,16 +1,32 @@
 //! The `matchwire` command.
 
 mod bench;
+mod info;
 mod run;
+mod table;
 
-use std::{io::Write, process::ExitCode};
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+use nix::sys::signal::{self, SigHandler, Signal};
 
-/// Starts and measures matchwire jobs
+const EXAMPLES: &str = "\
+Examples:
+  matchwire info --check              Is this machine ready?
+  matchwire bench                     A summary of this machine's speed
+  matchwire run -n 4 ./program        A job of four ranks
+  matchwire completions bash > /etc/bash_completion.d/matchwire";
+
+/// Starts, measures and examines matchwire jobs
 #[derive(Parser)]
-#[command(name = "matchwire", version)]
+#[command(name = "matchwire", version, after_help = EXAMPLES)]
 struct Arguments {
+    /// Print the library's log from this level up: warn, info or debug
+    #[arg(long, global = true, value_name = "LEVEL")]
+    log: Option<tracing_subscriber::filter::LevelFilter>,
     #[command(subcommand)]
     command: Command,
 }
@@ -18,20 +34,51 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Start a program as the ranks of a job on this machine
+    #[command(after_help = run::EXAMPLES)]
     Run(run::Options),
     /// Measure latency, message rate and bandwidth
-    Bench(bench::Options),
+    #[command(after_help = bench::EXAMPLES)]
+    Bench(Box<bench::Options>),
+    /// Show providers, devices and settings, or check this machine
+    #[command(after_help = info::EXAMPLES)]
+    Info(info::Options),
+    /// Print a shell's completions for this command
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
 }
 
 /// Writes a line to standard error in one piece, since ranks share it.
 fn complain(text: impl std::fmt::Display) {
-    let _ = std::io::stderr().write_all(format!("matchwire: {text}\n").as_bytes());
+    let _ = io::stderr().write_all(format!("matchwire: {text}\n").as_bytes());
+}
+
+/// Writes to standard output. If nobody reads that any more, the process ends as a filter would.
+fn print(text: impl AsRef<[u8]>) -> anyhow::Result<()> {
+    let written = io::stdout().write_all(text.as_ref()).and_then(|()| io::stdout().flush());
+    if written.as_ref().is_err_and(|cause| cause.kind() == io::ErrorKind::BrokenPipe) {
+        // SAFETY: the default action is no handler.
+        unsafe { signal::signal(Signal::SIGPIPE, SigHandler::SigDfl) }?;
+        signal::raise(Signal::SIGPIPE)?;
+    }
+    anyhow::Context::context(written, "cannot print")
 }
 
 fn main() -> ExitCode {
-    let status = match Arguments::parse().command {
+    let Arguments { log, command } = Arguments::parse();
+    log.inspect(|&level| {
+        tracing_subscriber::fmt().with_max_level(level).with_writer(io::stderr).init()
+    });
+    let status = match command {
         Command::Run(options) => run::launch(&options),
         Command::Bench(options) => bench::main(&options),
+        Command::Info(options) => info::main(&options),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "matchwire", &mut script);
+            print(script).map(|()| 0)
+        }
     };
     ExitCode::from(status.unwrap_or_else(|error| {
         complain(format_args!("{error:#}"));

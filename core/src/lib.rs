@@ -3,7 +3,8 @@
 //! A message goes from `endpoint` (the API) through `protocol` to a lane or a provider, and at the
 //! other end through `protocol` and `matching` into a buffer. `engine` holds the state they share.
 //! One-sided operations go through `rma` instead, which uses `reduce`. A `collective` of a `group` is
-//! made of messages. `handle` shares an endpoint among threads and tasks.
+//! made of messages. `handle` shares an endpoint among threads and tasks, and `insight` tells what
+//! it is doing.
 
 mod address;
 mod collective;
@@ -12,6 +13,7 @@ mod engine;
 mod error;
 mod group;
 mod handle;
+mod insight;
 mod memory;
 mod message;
 mod protocol;
@@ -36,11 +38,13 @@ pub use engine::{Count, Counter, Deadline, MAX_OPERATIONS, OpId, PeerEvent, Unit
 pub use error::{Error, ErrorKind, Result};
 pub use group::{Group, Lock, LockGuard, MAX_GROUPS, Window};
 pub use handle::{Driver, Handle, Messages, PeerEvents, Run};
+pub use insight::{Protocol, Statistics, Tally, Traffic};
 pub use memory::{
     Atomics, Buf, Buffer, Cells, Elements, Fresh, Gather, Layout, NewGroup, OwnedBuffer, Scatter,
     Segment, SegmentRange, Shaped, SharedBuf, Sharing, Sink, Source, WithSource,
 };
 pub use message::{Channel, Envelope, Level, Match, Peer, Tag};
 pub use protocol::MAX_OPEN_SENDS;
+pub use provider::ProviderInfo;
 pub use reduce::{Complex32, Complex64, Number, Reduce, Word};
 pub use rma::{Key, Remote, Rights, Target, flush::Flush};

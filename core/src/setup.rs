@@ -38,6 +38,9 @@ pub struct Config {
     pub linger: Duration,
     pub emulate_one_sided: bool,
     pub max_pending: usize,
+    pub stall: Option<Duration>,
+    pub prints_statistics: bool,
+    pub traces: bool,
     /// The same for the endpoints that can share memory.
     pub node: u64,
     pub collectives: Preferences,
@@ -52,7 +55,7 @@ pub trait Dialer: Send + Sync {
     fn open(&self, name: &str, near: IpAddr, with_windows: bool) -> Result<Box<dyn Provider>>;
 }
 
-/// Time, the scheduler, the tuning file and listening, which a simulation replaces.
+/// Time, the scheduler, files and listening, which a simulation replaces.
 pub trait Host: Send {
     /// The present.
     fn now(&self) -> Instant;
@@ -64,6 +67,14 @@ pub trait Host: Send {
 
     /// Keeps what tuning has found.
     fn remember(&mut self, _class: &str, _algorithm: &str) {}
+
+    /// Keeps some lines of a trace.
+    fn write_trace(&mut self, _events: &str) {}
+
+    /// Has `report` called whenever someone outside the program asks for a stall report.
+    fn on_request(&mut self, _report: Box<dyn Fn() + Send>) -> Result<()> {
+        Ok(())
+    }
 
     /// The means to dial.
     fn dialer(&self) -> Option<Arc<dyn Dialer>> {

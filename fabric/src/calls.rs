@@ -154,11 +154,16 @@ impl Calls {
         self.lines.remove(id);
     }
 
-    /// Lets a line's peer call again, and hangs up on the calls that the line kept waiting.
+    /// Lets a line's peer call again, and starts afresh on the calls that the line kept waiting.
     fn release(&mut self, id: LinkId) {
         let Some(peer) = self.lines.release(id) else { return };
-        let is_crossed = |line: &Line| matches!(line.stage, Stage::Crossed(by) if by == peer);
-        self.lines.select(is_crossed).into_iter().for_each(|crossed| self.remove(crossed));
+        for waiting in
+            self.lines.select(|line| matches!(line.stage, Stage::Crossed(by) if by == peer))
+        {
+            (self.lines[waiting].stage, self.strangers) =
+                (Stage::Answering(Instant::now()), self.strangers + 1);
+            self.send(waiting, &Packet::Challenge(self.lines[waiting].challenge));
+        }
     }
 
     pub(crate) fn connect(&mut self, traffic: &mut Traffic, peer: EndpointId, address: SocketAddr) {
@@ -429,9 +434,12 @@ impl Calls {
     /// What is done once a second. A link is lost if it stays stuck while its peer's process runs.
     pub(crate) fn tick(&mut self, traffic: &mut Traffic) {
         let patience = 3 * self.keepalive;
-        for id in self.lines.select(
-            |line| matches!(line.stage, Stage::Answering(since) if since.elapsed() > patience),
-        ) {
+        // A crowd that says nothing must not keep out a caller that has the secret.
+        let stay = if self.strangers < STRANGERS { patience } else { self.keepalive / 4 };
+        for id in self
+            .lines
+            .select(|line| matches!(line.stage, Stage::Answering(since) if since.elapsed() > stay))
+        {
             self.remove(id);
         }
         self.listen(self.strangers < STRANGERS);

@@ -69,7 +69,7 @@ pub(crate) struct Choice {
     pub(crate) info: Info,
     /// Such as `tcp;ofi_rxm`.
     pub(crate) provider: String,
-    domain: String,
+    pub(crate) domain: String,
     /// Its own address, if it has one in IP.
     pub(crate) ip: Option<IpAddr>,
     pub(crate) capabilities: u32,

@@ -33,7 +33,8 @@ use matchwire_core::{
     Error, Result, Rights,
     provider::{
         Admission, Alarm, Arena, Bytes, ControlThread, EndpointId, Event, Limits, LinkId, Local,
-        Loose, MIN_FRAME, Provider, Region, Sleep, Token, Work, write_frame,
+        Loose, MIN_FRAME, Provider, ProviderInfo, Region, Sleep, Token, Work, line_rate,
+        write_frame,
     },
 };
 use memory::Registration;
@@ -129,6 +130,33 @@ fn parse(address: &[u8]) -> Option<SocketAddr> {
 unsafe impl Provider for Fabric {
     fn name(&self) -> &'static str {
         self.name
+    }
+
+    fn describe(&self) -> ProviderInfo {
+        let port = &self.shared.lock().traffic.port;
+        // SAFETY: it only returns a number.
+        let (version, domain) = (unsafe { sys::library().fi_version() }, &port.choice.domain);
+        let properties: [(_, &dyn std::fmt::Display); _] = [
+            ("libfabric", &format!("{}.{}", version >> 16, version & 0xffff)),
+            ("layers", &port.choice.provider),
+            ("address", &self.address.ip()),
+            ("longest frame", &self.limits.frame),
+            ("longest transfer", &self.limits.transfer),
+            ("inject size", &port.can.inject),
+            ("one-sided", &port.can.limits.has_windows),
+            ("atomics", &self.limits.has_atomics),
+            ("can sleep", &port.wait_file.is_some()),
+        ];
+        ProviderInfo::new(
+            self.name,
+            domain,
+            line_rate(domain.trim_end_matches("-rdm"), 1),
+            properties,
+        )
+    }
+
+    fn statistics(&self) -> Vec<(&'static str, u64)> {
+        vec![("registrations", self.shared.lock().traffic.arenas.registered)]
     }
 
     fn limits(&self) -> Limits {

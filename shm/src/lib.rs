@@ -23,7 +23,7 @@ use matchwire_core::{
     lane::Hub,
     provider::{
         Admission, Arena, ControlThread, EndpointId, Event, Limits, LinkId, Loose, Mapped, Mapping,
-        Provider, Region, Sleep,
+        Provider, ProviderInfo, Region, Sleep,
     },
 };
 use socket::Name;
@@ -47,6 +47,7 @@ pub struct Shm {
     news: mpsc::Receiver<News>,
     /// The arenas that the control thread has been told of.
     exposed: HashMap<u64, Weak<Arena>>,
+    registered: u64,
     /// Each link's view of its peer's arenas.
     links: HashMap<LinkId, HashMap<u64, Foreign>>,
 }
@@ -63,7 +64,7 @@ impl Shm {
             control::prepare(home.clone(), &name, orders, outbox)
         })?;
         let (exposed, links) = Default::default();
-        Ok(Self { control, home, name, news, exposed, links })
+        Ok(Self { control, home, name, news, exposed, registered: 0, links })
     }
 }
 
@@ -71,6 +72,14 @@ impl Shm {
 unsafe impl Provider for Shm {
     fn name(&self) -> &'static str {
         "shm"
+    }
+
+    fn describe(&self) -> ProviderInfo {
+        ProviderInfo::new(self.name(), "memory", None, [("membarrier", &self.home.has_barrier)])
+    }
+
+    fn statistics(&self) -> Vec<(&'static str, u64)> {
+        vec![("registrations", self.registered)]
     }
 
     fn limits(&self) -> Limits {
@@ -127,6 +136,7 @@ unsafe impl Provider for Shm {
         if !self.exposed.contains_key(&arena.id()) {
             self.exposed.retain(|_, arena| arena.strong_count() > 0);
             self.exposed.insert(arena.id(), Arc::downgrade(arena));
+            self.registered += 1;
             *self.home.exposed() = self.exposed.clone();
         }
         Some(Region { key: arena.id(), at: 0 })

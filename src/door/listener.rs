@@ -77,7 +77,10 @@ impl Stranger {
         match Nonces::read_request(self.nonce, &self.request[..self.filled], secret) {
             Ok(None) => return true,
             Ok(Some(nonces)) => self.send(&nonces.welcome(address, secret)),
-            Err(reason) => self.send(&wire::refusal(&reason)),
+            Err(reason) => {
+                tracing::info!(caller = ?self.stream.peer_addr().ok(), "a caller was refused: {reason}");
+                self.send(&wire::refusal(&reason));
+            }
         }
         false
     }

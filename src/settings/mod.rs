@@ -1,11 +1,13 @@
 //! Gives each setting its value: the default, the environment's or the program's.
 
+mod choice;
 mod syntax;
 mod table;
 
 use std::{ffi::OsString, fmt, ops::RangeInclusive, path::PathBuf};
 
-use matchwire_core::setup::Config;
+pub use choice::{Choice, Origin, algorithms};
+use matchwire_core::{provider::Secret, setup::Config};
 pub use syntax::parse_size;
 pub use table::SETTINGS;
 
@@ -21,6 +23,10 @@ pub(crate) struct Values {
     /// `None` leaves the choice to the library.
     pub(crate) provider: Option<String>,
     pub(crate) node: Option<String>,
+    pub(crate) secret: Option<Secret>,
+    pub(crate) trace: Option<PathBuf>,
+    pub(crate) report_signal: Option<i32>,
+    pub(crate) choices: Vec<Choice>,
     pub(crate) tuning_file: PathBuf,
     pub(crate) held_ranks: Vec<RangeInclusive<u32>>,
     pub(crate) pmix_library: PathBuf,
@@ -64,7 +70,8 @@ impl Setting {
         self.meaning
     }
 
-    fn set(&self, values: &mut Values, label: &str, text: &str) -> Result<()> {
+    fn set(&self, values: &mut Values, label: &str, text: &str, origin: Origin) -> Result<()> {
+        values.note(self, text.trim(), origin);
         (self.apply)(values, text.trim()).ok_or_else(|| {
             let text = format_args!("{label} is {text:?}, but it accepts {}", self.accepts);
             Error::new(ErrorKind::InvalidSetting, text)
@@ -91,7 +98,29 @@ fn find(name: &str) -> Result<&'static Setting, &'static Setting> {
     })
 }
 
+pub(crate) fn is_secret(name: &str) -> bool {
+    find(name).is_ok_and(|setting| setting.name == "secret")
+}
+
 impl Values {
+    fn note(&mut self, setting: &Setting, text: &str, origin: Origin) {
+        let is_hidden = is_secret(setting.name) && origin != Origin::Default;
+        let choice = Choice {
+            setting: *setting,
+            value: if is_hidden { "(hidden)" } else { text }.to_owned(),
+            origin,
+        };
+        match self.choices.iter_mut().find(|old| old.setting.name == setting.name) {
+            Some(old) => *old = choice,
+            None => self.choices.push(choice),
+        }
+    }
+
+    pub(crate) fn override_secret(&mut self, secret: Option<Secret>) {
+        self.secret = secret;
+        find("secret").iter().for_each(|setting| self.note(setting, "", Origin::Program));
+    }
+
     /// The defaults, overridden by the environment and then by what the program `chose`. A variable
     /// that is empty counts as unset.
     pub(crate) fn resolve(
@@ -101,13 +130,13 @@ impl Values {
     ) -> Result<Self> {
         let mut values = Self::default();
         for setting in SETTINGS {
-            setting.set(&mut values, setting.name, setting.default)?;
+            setting.set(&mut values, setting.name, setting.default, Origin::Default)?;
         }
         for (variable, text) in environment {
             let (variable, text) = (variable.to_string_lossy(), text.to_string_lossy());
             match variable.starts_with(PREFIX).then(|| find(&variable)) {
                 Some(Ok(setting)) if !text.trim().is_empty() => {
-                    setting.set(&mut values, &variable, &text)?
+                    setting.set(&mut values, &variable, &text, Origin::Environment)?
                 }
                 Some(Err(near)) => {
                     warn(format!("{variable} is not a setting; did you mean {}?", near.variable()));
@@ -120,7 +149,12 @@ impl Values {
                 let text = format_args!("{name:?} is not a setting; did you mean {}?", near.name);
                 Error::new(ErrorKind::InvalidSetting, text)
             })?;
-            setting.set(&mut values, &format!("the setting {}", setting.name), text)?;
+            setting.set(
+                &mut values,
+                &format!("the setting {}", setting.name),
+                text,
+                Origin::Program,
+            )?;
         }
         Ok(values)
     }

@@ -52,6 +52,11 @@ pub(super) fn switch(text: &str) -> Option<bool> {
     }
 }
 
+pub(super) fn is_off(text: &str) -> bool {
+    switch(text) == Some(false)
+        || ["none", "never"].iter().any(|word| word.eq_ignore_ascii_case(text))
+}
+
 pub(super) fn time(text: &str) -> Option<Duration> {
     humantime::parse_duration(&text.to_lowercase()).ok()
 }

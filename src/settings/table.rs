@@ -2,11 +2,15 @@
 
 use std::num::NonZeroU8;
 
-use matchwire_core::setup::{Kind, WaitMode};
+use matchwire_core::{
+    provider::Secret,
+    setup::{Kind, WaitMode},
+};
+use signal_hook::consts::{SIGUSR1, SIGUSR2};
 
 use super::{
     PMIX_LIBRARY, Setting,
-    syntax::{SIZE, TIME, or_auto, ranks, size, switch, time},
+    syntax::{SIZE, TIME, is_off, or_auto, ranks, size, switch, time},
 };
 
 macro_rules! algorithm_of {
@@ -105,6 +109,61 @@ pub const SETTINGS: &[Setting] = &[
         accepts: "auto, or any name",
         meaning: "The node that this rank plays, by default the launcher's. Ranks on one machine with different names do not share memory.",
         apply: |values, text| or_auto(text).map(|name| values.node = name),
+    },
+    Setting {
+        name: "secret",
+        default: "random",
+        accepts: "random, or any text",
+        meaning: "What a peer must know to connect. A random one is known only to the ranks of the job.",
+        apply: |values, text| {
+            values.secret =
+                (!text.eq_ignore_ascii_case("random")).then(|| Secret::new(text.as_bytes()));
+            Some(())
+        },
+    },
+    Setting {
+        name: "statistics",
+        default: "no",
+        accepts: "yes or no",
+        meaning: "Whether an endpoint prints its counters when it closes.",
+        apply: |values, text| switch(text).map(|on| values.config.prints_statistics = on),
+    },
+    Setting {
+        name: "stall",
+        default: "never",
+        accepts: "never, or a time with its unit, such as 30s",
+        meaning: "How long one blocking wait may last before the endpoint prints a stall report.",
+        apply: |values, text| {
+            let stall = if is_off(text) { None } else { Some(time(text)?) };
+            values.config.stall = stall.filter(|time| !time.is_zero());
+            Some(())
+        },
+    },
+    Setting {
+        name: "report_signal",
+        default: "none",
+        accepts: "none, USR1 or USR2",
+        meaning: "The signal on which an endpoint prints a stall report.",
+        apply: |values, text| {
+            values.report_signal = match text.to_uppercase().trim_start_matches("SIG") {
+                "USR1" => Some(SIGUSR1),
+                "USR2" => Some(SIGUSR2),
+                other => is_off(other).then_some(None)?,
+            };
+            Some(())
+        },
+    },
+    Setting {
+        name: "trace",
+        default: "none",
+        accepts: "none, or the path of a file",
+        meaning: "The file to which an endpoint adds a trace of its operations when it closes.",
+        apply: |values, text| {
+            values.trace = (!is_off(text)).then(|| text.into());
+            values.config.traces = values.trace.is_some();
+            // A switch is no file's name.
+            (!text.is_empty() && switch(text) != Some(true)).then_some(())
+        },
     },
     Setting {
         name: "hold",

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::*;
 
-fn lines(ended: Ended) -> Vec<Value> {
+pub(super) fn lines(ended: Ended) -> Vec<Value> {
     assert!(ended.status.success(), "{ended:?}");
     ended.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
@@ -18,6 +18,8 @@ fn every_test_verifies_and_prints_its_fields() {
         ("bandwidth", "20k", 20480, "GB/s", "heap"),
         ("put", "9", 9, "ns", "heap"),
         ("get", "1M", 1 << 20, "ns", "registered"),
+        ("put-bandwidth", "3k", 3072, "GB/s", "registered"),
+        ("get-bandwidth", "9", 9, "GB/s", "heap"),
         ("fetch-add", "4", 4, "ns", "heap"),
         ("acc-strided", "64k", 65536, "ns", "registered"),
         ("barrier", "0", 0, "ns", "heap"),
@@ -28,8 +30,18 @@ fn every_test_verifies_and_prints_its_fields() {
         ("posted-any", "100", 100, "ns", "heap"),
         ("unexpected", "100", 100, "ns", "heap"),
     ] {
-        let options =
-            ["--ranks", "3", "--provider", "shm", "--memory", memory, "--verify", "--json"];
+        let options = [
+            "--duration",
+            "1ms",
+            "--ranks",
+            "3",
+            "--provider",
+            "shm",
+            "--memory",
+            memory,
+            "--verify",
+            "--json",
+        ];
         let line = lines(output(&[&["bench", test, text][..], &options].concat())).remove(0);
         let fields = ["test", "arg", "ranks", "unit", "provider", "memory", "format"]
             .map(|field| &line[field]);
@@ -58,7 +70,7 @@ fn ranks_that_outnumber_their_cores_are_labelled() {
     let mut command = std::process::Command::new("taskset");
     command.args(["-c", &rustix::thread::sched_getcpu().to_string(), program, "bench", "barrier"]);
     let ended = Running::start(&mut command).finish();
-    assert!(ended.stdout.contains("ns (oversubscribed)"), "{ended:?}");
+    assert!(ended.stdout.contains("s (oversubscribed)"), "{ended:?}");
     let is_crowded = std::thread::available_parallelism().unwrap().get() < 2;
     assert_eq!(lines(output(&["bench", "barrier", "--json"]))[0]["oversubscribed"], is_crowded);
 }
@@ -73,6 +85,13 @@ fn what_cannot_be_measured_is_an_error() {
         (&["bench", "fetch-add", "3"], "4 or 8 bytes"),
         (&["bench", "allreduce", "12"], "multiple of 8 bytes"),
         (&["bench", "alltoall", "4000T"], "MiB of memory"),
+        (&["bench", "latency", "--both"], "--both is for rate and bandwidth"),
+        (&["bench", "barrier", "--threads", "2"], "takes all the ranks"),
+        (&["bench", "rate", "--max-latency", "1us"], "applies to none"),
+        (&["bench", "latency", "8", "--plot", "speed.png"], "ends in .svg"),
+        (&["bench", "--baseline", "/dev/null"], "it is empty"),
+        (&["bench", "--connect", "127.0.0.1:1"], "set MATCHWIRE_SECRET"),
+        (&["bench", "--listen", "127.0.0.1:0"], "set MATCHWIRE_SECRET"),
         (&["bench", "--ranks", "1"], "--ranks"),
     ] {
         let ended = output(arguments);

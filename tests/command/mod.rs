@@ -1,7 +1,10 @@
 //! The `matchwire` command, as a user runs it.
 
 mod bench;
+mod info;
 mod launchers;
+mod observing;
+mod operating;
 mod run;
 mod tuning;
 

@@ -6,6 +6,7 @@ mod cancel;
 mod closing;
 pub mod collective;
 mod forms;
+mod insight;
 mod levels;
 mod loss;
 mod matching;

@@ -24,7 +24,9 @@ fn a_transfer_beyond_the_devices_largest_message_is_split(mut r: Rank) {
     r.ep.recv(r.from(1), &mut sink).unwrap();
     assert!(sink[..] == pattern(LEN, 1));
     // Staging it would take a thousand requests.
-    assert!(r.ep.statistics()[0].1 < 100, "{:?}", r.ep.statistics());
+    let requests =
+        r.ep.statistics().providers().find(|count| count.0 == "work_requests").unwrap().1;
+    assert!(requests < 100, "{requests}");
 }
 
 fn an_inline_limit_of_64_or_beyond_the_devices_works(mut r: Rank) {
@@ -154,7 +156,24 @@ fn a_dead_port_unequal_mtus_and_a_lost_link_over_verbs() {
     // The device stays, since the kernel would not remove it while this process has it open.
     let (mut a, mut b, dead) = (open("s").unwrap(), open("s").unwrap(), on("aaa0"));
     assert_eq!(kind_of(dead), ErrorKind::Unavailable);
+    let check = || {
+        let mut command = processes::matchwire();
+        processes::Running::start(
+            command
+                .args(["info", "--check"])
+                .env("MATCHWIRE_DEVICE", "aaa0")
+                .env("FI_PROVIDER", "shm"),
+        )
+        .finish()
+    };
+    let ended = check();
+    assert!(
+        ended.status.code() == Some(1) && ended.stdout.contains("ip link set dead0 up"),
+        "{ended:?}"
+    );
     let peer = a.connect(&b.address());
     a.send(peer, 1, "live").unwrap();
     assert_eq!(b.recv_vec::<u8>(Match::any()).unwrap().0, b"live");
+    ["address flush dev dead0", "link set dead0 up", "link set dead1 up"].into_iter().for_each(ip);
+    processes::eventually(|| check().stdout.contains("it has no IP address").then_some(()));
 }

@@ -26,7 +26,7 @@ fn either_side_can_disconnect_and_the_client_come_back(r: Rank) {
         (r.outsider("s").listen("127.0.0.1:0").open().unwrap(), r.open("s"));
     assert!(server.poll_peer_event().or(client.poll_peer_event()).is_none());
     let mut known = Vec::new();
-    for round in 0..6 {
+    for round in 0..8 {
         let peer = client.dial(server.listening().unwrap()).unwrap();
         let caller = greet(&mut client, peer, &mut server);
         assert!(!known.contains(&caller));

@@ -2,6 +2,7 @@
 
 mod churn;
 mod door;
+mod foreign;
 mod futures;
 mod killing;
 mod streams;

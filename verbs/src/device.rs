@@ -44,6 +44,7 @@ pub(crate) struct Device {
     pub(crate) domain: Owned<sys::ibv_pd>,
     pub(crate) listener: Id,
     pub(crate) channel: Channel,
+    pub(crate) name: String,
     pub(crate) address: SocketAddr,
     pub(crate) attributes: sys::ibv_device_attr,
     pub(crate) port: sys::ibv_port_attr,
@@ -58,7 +59,7 @@ impl Device {
         sys::load()?;
         let channel = Channel::new()
             .map_err(|cause| sys::unavailable(format_args!("{cause}; is there an RDMA device?")))?;
-        let Choice { id: listener, address, port, .. } = choice::choose(&channel, &options)?;
+        let Choice { id: listener, address, port, name } = choice::choose(&channel, &options)?;
         let (context, mut attributes) = (listener.place().0, sys::ibv_device_attr::default());
         let partition = listener.attributes(sys::IBV_QPS_INIT)?.0.pkey_index;
         // SAFETY: the listener keeps the context open, and each object outlives those made from it.
@@ -105,6 +106,7 @@ impl Device {
                 domain,
                 listener,
                 channel,
+                name,
                 address,
                 attributes,
                 port,

@@ -34,7 +34,8 @@ use matchwire_core::{
     Result, Rights,
     provider::{
         Admission, Alarm, Arena, Arenas, Bytes, Connection, ControlThread, EndpointId, Event,
-        Limits, LinkId, Local, Loose, Provider, Region, Sleep, Token, Work,
+        Limits, LinkId, Local, Loose, Provider, ProviderInfo, Region, Sleep, Token, Work,
+        line_rate,
     },
 };
 use memory::Registration;
@@ -146,6 +147,29 @@ fn parse(address: &[u8]) -> Option<SocketAddr> {
 unsafe impl Provider for Verbs {
     fn name(&self) -> &'static str {
         "verbs"
+    }
+
+    fn describe(&self) -> ProviderInfo {
+        let Device { name, address, port, attributes, srq, .. } = &*self.device;
+        let number = self.device.listener.place().1;
+        let properties: [(_, &dyn std::fmt::Display); _] = [
+            ("address", &address.ip()),
+            ("mtu", &(128u64 << port.active_mtu.min(32))),
+            ("longest message", &port.max_msg_sz),
+            ("longest registration", &attributes.max_mr_size),
+            ("queue pairs", &attributes.max_qp),
+            ("queue length", &attributes.max_qp_wr),
+            ("completions", &attributes.max_cqe),
+            ("gathered pieces", &attributes.max_sge),
+            ("shared receive queue", &srq.is_some()),
+            ("atomics", &self.device.has_atomics()),
+        ];
+        ProviderInfo::new(
+            self.name(),
+            &format!("{name}:{number}"),
+            line_rate(name, number),
+            properties,
+        )
     }
 
     fn limits(&self) -> Limits {
@@ -287,6 +311,10 @@ unsafe impl Provider for Verbs {
 
     fn statistics(&self) -> Vec<(&'static str, u64)> {
         let batch::Tally { requests, signalled } = self.traffic.tally();
-        vec![("work_requests", requests), ("signalled_completions", signalled)]
+        vec![
+            ("work_requests", requests),
+            ("signalled_completions", signalled),
+            ("registrations", self.arenas.registered),
+        ]
     }
 }

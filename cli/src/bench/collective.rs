@@ -1,7 +1,5 @@
 //! The tests in which every rank takes part.
 
-use std::time::Instant;
-
 use anyhow::{Result, ensure};
 use bytemuck::{cast_slice, cast_slice_mut};
 use matchwire::{Endpoint, Group, Op, Reduce};
@@ -10,7 +8,8 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 use super::{
     Case, Test,
     memory::{self, Memory},
-    timing::{self, Measured, Timing},
+    outcome::Outcome,
+    timing::{self, Method, Party, Timing},
     verify,
 };
 
@@ -18,7 +17,7 @@ pub(super) struct Team<'a> {
     pub(super) ep: &'a mut Endpoint,
     pub(super) world: &'a Group,
     pub(super) verify: bool,
-    pub(super) warm_up: u32,
+    pub(super) method: Method,
 }
 
 /// A whole number, so that a sum is exact in any order.
@@ -26,28 +25,39 @@ fn term(step: u64, rank: usize, index: usize) -> f64 {
     ((step as usize + 7 * rank + index) % 1000 + rank) as f64
 }
 
+/// Whether some node has more ranks than they have cores.
+pub(super) fn is_oversubscribed(ep: &mut Endpoint, world: &Group) -> Result<bool> {
+    let (node, allowed) = (ep.node_group(world)?, sched_getaffinity(None)?);
+    let mut cores: Vec<u8> = (0..CpuSet::MAX_CPU).map(|n| allowed.is_set(n).into()).collect();
+    ep.allreduce(&node, &mut cores, Reduce::Max)?;
+    let mut crowded = [u8::from(cores.iter().filter(|&&core| core == 1).count() < node.size())];
+    ep.allreduce(world, &mut crowded, Reduce::Max)?;
+    Ok(crowded == [1])
+}
+
+impl Party for Team<'_> {
+    fn method(&self) -> Method {
+        self.method
+    }
+
+    fn leads(&self) -> bool {
+        self.world.rank() == 0
+    }
+
+    fn meet(&mut self) -> Result<()> {
+        Ok(self.ep.barrier(self.world)?)
+    }
+
+    fn agree(&mut self, ours: f64) -> Result<f64> {
+        let mut seconds = [ours];
+        self.ep.broadcast(self.world, 0, &mut seconds)?;
+        Ok(seconds[0])
+    }
+}
+
 impl Team<'_> {
-    /// Whether some node has more ranks than they have cores.
-    pub(super) fn is_oversubscribed(&mut self) -> Result<bool> {
-        let (node, allowed) = (self.ep.node_group(self.world)?, sched_getaffinity(None)?);
-        let mut cores: Vec<u8> = (0..CpuSet::MAX_CPU).map(|n| allowed.is_set(n).into()).collect();
-        self.ep.allreduce(&node, &mut cores, Reduce::Max)?;
-        let mut crowded = [u8::from(cores.iter().filter(|&&core| core == 1).count() < node.size())];
-        self.ep.allreduce(self.world, &mut crowded, Reduce::Max)?;
-        Ok(crowded == [1])
-    }
-
-    /// The providers through which this rank has reached others, such as `shm+verbs`.
-    pub(super) fn providers(&mut self) -> String {
-        let peers = (0..self.world.size()).map(|rank| self.world.peer(rank));
-        let mut names: Vec<_> = peers.filter_map(|peer| self.ep.provider(peer)).collect();
-        names.sort_unstable();
-        names.dedup();
-        names.join("+")
-    }
-
-    pub(super) fn measure(&mut self, case: Case) -> Result<Measured> {
-        let ranks = self.world.size();
+    pub(super) fn measure(&mut self, case: Case) -> Result<Outcome> {
+        let (ranks, is_crowded) = (self.world.size(), is_oversubscribed(self.ep, self.world)?);
         let blocks = if case.test == Test::Alltoall { ranks } else { 1 };
         let mut available = [memory::available()];
         self.ep.allreduce(self.world, &mut available, Reduce::Min)?;
@@ -66,8 +76,10 @@ impl Team<'_> {
                 self.run(case, &mut input, &mut output)?
             }
         };
-        let value = (timing.seconds_per_step * 1e9, "ns");
-        Ok(Measured::new(value, 1, &timing, &before, &self.ep.statistics()))
+        let peers = Vec::from_iter((0..ranks).map(|rank| self.world.peer(rank)));
+        let mut outcome = Outcome::new(case, &timing, (1, 1), &before, self.ep, &peers);
+        outcome.is_oversubscribed = is_crowded;
+        Ok(outcome)
     }
 
     fn run(&mut self, case: Case, input: &mut [u8], output: &mut [u8]) -> Result<Timing> {
@@ -111,16 +123,9 @@ impl Team<'_> {
     /// `step` is also told how many steps there have been.
     fn time(&mut self, mut step: impl FnMut(&mut Endpoint, u64) -> Result<()>) -> Result<Timing> {
         let mut count = 0;
-        timing::measure(self.warm_up, |steps| {
-            self.ep.barrier(self.world)?;
-            let start = Instant::now();
-            for _ in 0..steps {
-                count += 1;
-                step(self.ep, count)?;
-            }
-            let mut seconds = [start.elapsed().as_secs_f64()];
-            self.ep.broadcast(self.world, 0, &mut seconds)?;
-            Ok(seconds[0])
+        timing::measure(self, true, |team| {
+            count += 1;
+            step(team.ep, count)
         })
     }
 }

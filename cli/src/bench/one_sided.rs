@@ -1,7 +1,9 @@
-//! The one-sided tests: the leader works on the other rank's segment, one operation at a time.
+//! The one-sided tests: the leader works on the other rank's segment.
 
 use anyhow::{Result, ensure};
-use matchwire::{Atomics, Key, Layout, Level, Match, Op, Reduce, Remote, Rights, Segment, Sharing};
+use matchwire::{
+    Atomics, Flush, Key, Layout, Level, Match, Op, Reduce, Remote, Rights, Segment, Sharing,
+};
 
 use super::{Case, Test, memory::Piece, pair::Pair, timing::Timing, verify};
 
@@ -41,16 +43,12 @@ fn put_and_watch(pair: &mut Pair<'_>, piece: &mut impl Piece) -> Result<Timing> 
         Ok(())
     })?;
     pair.ep.detach(remote)?;
-    Ok(Timing { is_emulated: remote.needs_progress(Rights::WRITE), ..timing })
+    Ok(timing)
 }
 
-/// `piece` is the buffer of a rank that starts operations.
-pub(super) fn run(
-    pair: &mut Pair<'_>,
-    case: Case,
-    piece: Option<&mut impl Piece>,
-) -> Result<Timing> {
-    let Some(piece) = piece else {
+/// `pieces` are the buffers of a rank that starts operations, one for each in flight.
+pub(super) fn run(pair: &mut Pair<'_>, case: Case, pieces: &mut [impl Piece]) -> Result<Timing> {
+    let Some(piece) = pieces.first_mut() else {
         // The segment declares what the test does with it, as a program would.
         let atomics = if case.test == Test::FetchAdd && case.arg == 8 {
             Atomics::AddAndCompare
@@ -66,6 +64,9 @@ pub(super) fn run(
     }
     let remote = accept(pair)?;
     let timing = match case.test {
+        Test::PutBandwidth | Test::GetBandwidth => {
+            stream(pair, remote, pieces, case.test == Test::PutBandwidth)
+        }
         Test::Put | Test::Get if pair.verify => there_and_back(pair, remote, piece),
         Test::Put => pair.time(|pair| Ok(pair.ep.put(remote.at(0), piece.source())?)),
         Test::Get => pair.time(|pair| Ok(pair.ep.get(remote.at(0), piece.sink())?)),
@@ -76,9 +77,48 @@ pub(super) fn run(
         _ => accumulate(pair, remote, piece),
     }?;
     pair.ep.detach(remote)?;
-    let kind =
-        if matches!(case.test, Test::Put | Test::Get) { Rights::WRITE } else { Rights::ATOMIC };
-    Ok(Timing { is_emulated: remote.needs_progress(kind), ..timing })
+    Ok(timing)
+}
+
+/// All of a window's operations are on the same bytes of the target, and so carry the same payload.
+fn stream(
+    pair: &mut Pair<'_>,
+    remote: Remote,
+    pieces: &mut [impl Piece],
+    puts: bool,
+) -> Result<Timing> {
+    let mut message = 0;
+    pair.time(|pair| {
+        if pair.verify {
+            message += 1;
+            pieces.iter_mut().for_each(|piece| verify::fill(piece, message));
+            if !puts {
+                pair.ep.put(remote.at(0), pieces[0].source())?;
+                pieces.iter_mut().for_each(|piece| piece.fill(0));
+            }
+        }
+        let window = pieces.iter_mut();
+        pair.ep.scope(|scope| {
+            for piece in window {
+                match puts {
+                    true => {
+                        _ = scope.post(
+                            Op::put(remote.at(0), Piece::source(&*piece)).until(Level::Reusable),
+                        )?
+                    }
+                    false => _ = scope.post(Op::get(remote.at(0), piece.sink()))?,
+                }
+            }
+            scope.flush(Flush::Peer(remote.owner()))
+        })?;
+        if pair.verify && puts {
+            pair.ep.get(remote.at(0), pieces[0].sink())?;
+        }
+        pieces
+            .iter()
+            .take_while(|_| pair.verify)
+            .try_for_each(|piece| verify::check(piece, message))
+    })
 }
 
 fn there_and_back(pair: &mut Pair<'_>, remote: Remote, piece: &mut impl Piece) -> Result<Timing> {

@@ -1,6 +1,6 @@
 //! The tests between two ranks.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use matchwire::{Endpoint, ErrorKind, MAX_OPERATIONS, Match, Op, Peer};
@@ -9,7 +9,8 @@ use super::{
     Case, Options, Test,
     memory::{self, Memory, Piece},
     one_sided,
-    timing::{self, Measured, Timing},
+    outcome::Outcome,
+    timing::{self, Method, Party, Timing},
     verify,
 };
 
@@ -28,23 +29,37 @@ pub(super) struct Pair<'a> {
     /// Whether this is the rank that sends first, and keeps the time.
     pub(super) leads: bool,
     pub(super) verify: bool,
-    warm_up: u32,
+    method: Method,
+    window: Option<u32>,
+    both: bool,
+    wants_spread: bool,
     /// Payloads so far, when verifying. Both ranks count those of both directions.
     messages: u64,
-    pub(super) provider: &'static str,
+}
+
+impl Party for Pair<'_> {
+    fn method(&self) -> Method {
+        self.method
+    }
+
+    fn leads(&self) -> bool {
+        self.leads
+    }
+
+    fn meet(&mut self) -> Result<()> {
+        self.exchange(0).map(drop)
+    }
+
+    fn agree(&mut self, ours: f64) -> Result<f64> {
+        let theirs = f64::from_bits(self.exchange(ours.to_bits())?);
+        Ok(if self.leads { ours } else { theirs })
+    }
 }
 
 impl<'a> Pair<'a> {
-    pub(super) fn new(
-        ep: &'a mut Endpoint,
-        other: Peer,
-        leads: bool,
-        &Options { verify, warm_up, .. }: &Options,
-    ) -> Result<Self> {
-        let mut pair = Self { ep, other, leads, verify, warm_up, messages: 0, provider: "" };
-        pair.exchange(0)?;
-        pair.provider = pair.ep.provider(other).context("the other rank has gone")?;
-        Ok(pair)
+    pub(super) fn new(ep: &'a mut Endpoint, other: Peer, leads: bool, options: &Options) -> Self {
+        let (&Options { verify, window, both, .. }, method) = (options, options.method());
+        Self { ep, other, leads, verify, method, window, both, wants_spread: false, messages: 0 }
     }
 
     /// Swaps a number with the other rank, which makes it a barrier too.
@@ -55,23 +70,30 @@ impl<'a> Pair<'a> {
         Ok(theirs[0])
     }
 
-    pub(super) fn measure(&mut self, case: Case) -> Result<Measured> {
-        let len = if case.test.takes_depth() { 8 } else { case.arg };
-        let streams = matches!(case.test, Test::Rate | Test::Bandwidth);
-        let window = if streams { (WINDOW_BYTES / len.max(1)).clamp(1, WINDOW) } else { 1 };
+    pub(super) fn measure(&mut self, case: Case) -> Result<Outcome> {
+        let (len, streams) =
+            (if case.test.takes_depth() { 8 } else { case.arg }, case.test.streams());
+        let usual = (WINDOW_BYTES / len.max(1)).clamp(1, WINDOW);
+        let window = if streams { self.window.map_or(usual, |window| window as usize) } else { 1 };
+        self.wants_spread = !streams;
         // A stream's messages share one source, unless each must be different.
         let sources = if self.verify { window } else { 1 };
         let available = memory::available();
         let available = available.min(self.exchange(available)?);
         let needed = |copies: usize| (copies * (sources + window)) as u128 * len as u128;
         memory::check(
-            if case.test.is_one_sided() { 3 * len as u128 } else { needed(1) },
+            if case.test.is_one_sided() {
+                (2 + window) as u128 * len as u128
+            } else {
+                needed(1 + usize::from(self.both))
+            },
             available,
         )?;
         // With no memory for two buffers each, a ping-pong sends back the one that it received into.
         let (outgoing, incoming) = match (streams, self.leads) {
             _ if case.test == Test::PutLatency => (1, 0),
-            _ if case.test.is_one_sided() => (usize::from(self.leads), 0),
+            _ if case.test.is_one_sided() => (window * usize::from(self.leads), 0),
+            _ if self.both => (sources, window),
             (true, true) => (sources, 0),
             (true, false) => (0, window),
             (false, _) => (usize::from(needed(2) <= u128::from(available / 4 * 3)), 1),
@@ -89,14 +111,14 @@ impl<'a> Pair<'a> {
                 self.run(case, window, outgoing, incoming)?
             }
         };
-        let seconds = timing.seconds_per_step;
-        let value = match case.test {
-            Test::Rate => (window as f64 / seconds / 1e6, "Mmsg/s"),
-            Test::Bandwidth => ((window * len) as f64 / seconds / 1e9, "GB/s"),
-            test if test.is_one_sided() && test != Test::PutLatency => (seconds * 1e9, "ns"),
-            _ => (seconds / 2.0 * 1e9, "ns"),
+        let each = match case.test {
+            _ if streams => window * (1 + usize::from(self.both)),
+            test if test.is_one_sided() && test != Test::PutLatency => 1,
+            _ => 2,
         };
-        Ok(Measured::new(value, window, &timing, &before, &self.ep.statistics()))
+        let outcome = Outcome::new(case, &timing, (window, each), &before, self.ep, &[self.other]);
+        // Neither leaves while the other is looking at its connection.
+        self.meet().map(|()| outcome)
     }
 
     fn run<P: Piece>(
@@ -107,10 +129,11 @@ impl<'a> Pair<'a> {
         mut incoming: Vec<P>,
     ) -> Result<Timing> {
         if case.test.is_one_sided() {
-            return one_sided::run(self, case, outgoing.first_mut());
+            return one_sided::run(self, case, &mut outgoing);
         }
         if matches!(case.test, Test::Rate | Test::Bandwidth) {
             return match self.leads {
+                _ if self.both => self.time(|pair| pair.swap_windows(&mut outgoing, &mut incoming)),
                 true => self.time(|pair| pair.send_window(&mut outgoing, window)),
                 false => self.time(|pair| pair.receive_window(&mut incoming)),
             };
@@ -131,17 +154,8 @@ impl<'a> Pair<'a> {
         }
     }
 
-    pub(super) fn time(&mut self, mut step: impl FnMut(&mut Self) -> Result<()>) -> Result<Timing> {
-        timing::measure(self.warm_up, |steps| {
-            self.exchange(0)?;
-            let start = Instant::now();
-            for _ in 0..steps {
-                step(self)?;
-            }
-            let ours = start.elapsed().as_secs_f64();
-            let theirs = f64::from_bits(self.exchange(ours.to_bits())?);
-            Ok(if self.leads { ours } else { theirs })
-        })
+    pub(super) fn time(&mut self, step: impl FnMut(&mut Self) -> Result<()>) -> Result<Timing> {
+        timing::measure(self, self.wants_spread, step)
     }
 
     #[inline]
@@ -205,6 +219,24 @@ impl<'a> Pair<'a> {
             pieces.iter().try_for_each(|piece| self.check(piece))?;
         }
         Ok(self.ep.send(self.other, ACK_TAG, &NOTHING)?)
+    }
+
+    /// Each side's receives stand for the acknowledgement of its last window.
+    fn swap_windows<P: Piece>(&mut self, outgoing: &mut [P], incoming: &mut [P]) -> Result<()> {
+        let (other, window, first) = (self.other, incoming.len(), self.messages);
+        outgoing.iter_mut().for_each(|piece| self.stamp(piece));
+        let (sources, sinks) = (outgoing.iter().cycle().take(window), incoming.iter_mut());
+        self.ep.scope(|scope| {
+            for piece in sinks {
+                scope.post(Op::recv(Match::tag(DATA_TAG).from(other), piece.sink()))?;
+            }
+            for piece in sources {
+                scope.post(Op::send(other, DATA_TAG, piece.source()))?;
+            }
+            Ok(())
+        })?;
+        self.messages = first;
+        incoming.iter().try_for_each(|piece| self.check(piece))
     }
 
     fn behind_posted(

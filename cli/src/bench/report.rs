@@ -1,89 +1,163 @@
-//! Prints results, as a table or as lines of JSON.
+//! Prints results as they come: as a table, as lines of JSON, or as CSV.
 
-use std::io::{self, Write};
+use anyhow::Result;
+use indicatif::{ProgressBar, ProgressStyle};
+use serde_json::Value;
 
-use anyhow::{Context, Result};
-use clap::ValueEnum;
-use matchwire::Group;
-use serde_json::{Map, json};
+use super::{
+    Case, Options,
+    judge::Judge,
+    outcome::Outcome,
+    plot,
+    units::{self, Unit, digits},
+};
+use crate::print;
 
-use super::{Case, Options, timing::Measured};
+/// It shows only if standard error is a terminal.
+pub(super) fn progress_bar(steps: usize) -> Result<ProgressBar> {
+    let bar = ProgressBar::new(steps as u64)
+        .with_style(ProgressStyle::with_template("{bar:40} {pos} of {len}, {eta} left")?);
+    bar.tick();
+    Ok(bar.with_finish(indicatif::ProgressFinish::AndClear))
+}
 
-/// The version of the JSON lines. Fields are added without changing it.
-const FORMAT: u32 = 1;
+/// A line of CSV for an object's plain fields, and before it their names if it is the first.
+pub(super) fn csv(object: &Value, is_first: bool) -> Result<Vec<u8>> {
+    let (mut writer, fields) =
+        (csv::Writer::from_writer(Vec::new()), object.as_object().into_iter().flatten());
+    let fields = Vec::from_iter(fields.filter(|(_, value)| !value.is_object()));
+    if is_first {
+        writer.write_record(fields.iter().map(|field| field.0))?;
+    }
+    writer.write_record(fields.iter().map(|(_, value)| match value {
+        Value::String(text) => text.clone(),
+        Value::Null => String::new(),
+        other => other.to_string(),
+    }))?;
+    Ok(writer.into_inner()?)
+}
 
-pub(super) struct Report {
-    json: bool,
-    verified: bool,
+pub(super) fn title(case: Case) -> String {
+    let arg =
+        if case.test.takes_depth() { case.arg.to_string() } else { units::show_size(case.arg) };
+    format!("{} {arg}", units::name(case.test))
+}
+
+pub(super) struct Report<'a> {
+    options: &'a Options,
     ranks: usize,
-    is_first_rank: bool,
-    has_heading: bool,
-    /// Whether the ranks that are being measured outnumber their cores.
-    pub(super) is_oversubscribed: bool,
+    has_times: bool,
+    has_bandwidths: bool,
+    judge: Judge,
+    plot: Option<plot::File>,
+    bar: ProgressBar,
+    outcomes: Vec<Outcome>,
 }
 
-fn name(value: impl ValueEnum) -> String {
-    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
-}
-
-/// The largest unit that divides it.
-fn size(bytes: usize) -> String {
-    let unit = if bytes == 0 { 0 } else { (bytes.trailing_zeros() as usize / 10).min(3) };
-    format!("{} {}", bytes >> (10 * unit), ["B", "KiB", "MiB", "GiB"][unit])
-}
-
-impl Report {
-    pub(super) fn new(options: &Options, world: &Group) -> Self {
-        Self {
-            json: options.json,
-            verified: options.verify,
-            ranks: world.size(),
-            is_first_rank: world.rank() == 0,
-            has_heading: false,
-            is_oversubscribed: false,
-        }
+impl<'a> Report<'a> {
+    pub(super) fn new(options: &'a Options, cases: &[Case], ranks: usize) -> Result<Self> {
+        let has = |unit| cases.iter().any(|case| case.test.unit() == unit);
+        let (judge, plot) = (Judge::new(options, cases)?, plot::File::open(options)?);
+        let (bar, outcomes) = (progress_bar(cases.len())?, Vec::new());
+        Ok(Self {
+            options,
+            ranks,
+            has_times: has(Unit::Time),
+            has_bandwidths: has(Unit::Bandwidth),
+            judge,
+            plot,
+            bar,
+            outcomes,
+        })
     }
 
-    /// Only the first rank prints.
-    pub(super) fn print(&mut self, case: Case, provider: &str, measured: &Measured) -> Result<()> {
-        if self.is_first_rank {
-            self.write(case, provider, measured).context("cannot print the result")?;
-        }
+    pub(super) fn add(&mut self, outcome: Outcome) -> Result<()> {
+        let mut line = outcome.to_json(self.options, self.ranks);
+        let ratio = self.judge.weigh(&title(outcome.case), outcome.unit(), &line);
+        line["over_baseline"] = ratio.map(units::rounded).into();
+        let text = match &self.options.output {
+            output if output.json => format!("{line}\n").into_bytes(),
+            output if output.csv => csv(&line, self.outcomes.is_empty())?,
+            _ => (self.heading(&outcome) + &self.row(&outcome, ratio)).into_bytes(),
+        };
+        self.bar.suspend(|| print(text))?;
+        self.bar.inc(1);
+        self.outcomes.push(outcome);
         Ok(())
     }
 
-    fn write(&mut self, case: Case, provider: &str, measured: &Measured) -> io::Result<()> {
-        let Measured { value, unit, window, batches, is_emulated, .. } = *measured;
-        let (test, memory, mut out) = (name(case.test), name(case.memory), io::stdout().lock());
-        // Two decimals, or three significant digits if that is more.
-        let decimals = (2.0 - value.log10().floor()).clamp(2.0, 9.0) as usize;
-        if self.json {
-            let scale = 10f64.powi(decimals as i32);
-            let each = measured
-                .statistics
-                .iter()
-                .map(|&(name, each)| (name.to_owned(), json!((each * 1e3).round() / 1e3)));
-            let line = json!({
-                "test": test, "arg": case.arg, "ranks": self.ranks,
-                "value": (value * scale).round() / scale, "unit": unit,
-                "provider": provider, "memory": memory, "verified": self.verified,
-                "emulated": is_emulated, "oversubscribed": self.is_oversubscribed,
-                "window": window, "batches": batches, "per_operation": Map::from_iter(each), "format": FORMAT,
-            });
-            return writeln!(out, "{line}");
+    fn line(
+        &self,
+        [test, arg, memory, protocol, result]: [&str; 5],
+        times: [&str; 4],
+        speeds: [&str; 2],
+        ratio: &str,
+    ) -> String {
+        let shown = |is_shown: bool, cells: &[&str]| -> String {
+            cells.iter().filter(|_| is_shown).map(|cell| format!("{cell:>9}")).collect()
+        };
+        let rest = [
+            shown(self.has_times, &times),
+            shown(self.has_bandwidths, &speeds),
+            shown(self.options.thresholds.baseline.is_some(), &[ratio]),
+        ];
+        format!("{test:<13}{arg:>8}  {memory:<11}{protocol:<9}{result:>12}{}", rest.concat())
+    }
+
+    /// It comes again when the provider changes.
+    fn heading(&self, Outcome { provider, device, .. }: &Outcome) -> String {
+        if self.outcomes.last().is_some_and(|last| last.provider == *provider) {
+            return String::new();
         }
-        if !std::mem::replace(&mut self.has_heading, true) {
-            let verified = if self.verified { ", with every payload verified" } else { "" };
-            writeln!(out, "{} ranks over {provider}{verified}", self.ranks)?;
-            writeln!(
-                out,
-                "{:<11}{:>14}  {:<11}{:>14}",
-                "test", "size or depth", "memory", "result"
-            )?;
-        }
-        let arg = if case.test.takes_depth() { case.arg.to_string() } else { size(case.arg) };
-        let notes = [(is_emulated, " (emulated)"), (self.is_oversubscribed, " (oversubscribed)")];
-        let note: String = notes.iter().filter(|note| note.0).map(|note| note.1).collect();
-        writeln!(out, "{test:<11}{arg:>14}  {memory:<11}{value:>14.decimals$} {unit}{note}")
+        let Options { verify, both, pairs, threads, .. } = *self.options;
+        let notes = [
+            (pairs > 1, format!(", {pairs} pairs at once")),
+            (threads > 1, format!(", {threads} threads each")),
+            (both, ", both directions".to_owned()),
+            (verify, ", with every payload verified".to_owned()),
+        ];
+        let notes = String::from_iter(
+            notes.into_iter().filter_map(|(applies, note)| applies.then_some(note)),
+        );
+        let titles = self.line(
+            ["test", "size", "memory", "protocol", "result"],
+            ["p50", "p99", "p99.9", "max"],
+            ["Gb/s", "of line"],
+            "change",
+        );
+        format!("{} ranks over {provider} on {device}{notes}\n{titles}\n", self.ranks)
+    }
+
+    fn row(&self, outcome: &Outcome, ratio: Option<f64>) -> String {
+        let (title, memory) = (title(outcome.case), units::name(outcome.case.memory));
+        let (test, arg) = title.split_once(' ').unwrap_or_default();
+        let protocol = outcome.protocol.map(|protocol| protocol.to_string()).unwrap_or_default();
+        let times = [0, 1, 2, 3].map(|at| {
+            outcome.spread.map(|spread| Unit::Time.show(spread.0[at])).unwrap_or_default()
+        });
+        let share =
+            outcome.share_of_line(self.options).map(|share| format!("{}%", digits(100.0 * share)));
+        let speeds = [outcome.gigabits().map(digits), share].map(Option::unwrap_or_default);
+        let change =
+            ratio.map(|ratio| format!("{:+.0}%", 100.0 * (ratio - 1.0))).unwrap_or_default();
+        let first = [test, arg, &memory, &protocol, &outcome.unit().show(outcome.value)];
+        let line = self.line(
+            first,
+            times.each_ref().map(|time| &**time),
+            speeds.each_ref().map(|speed| &**speed),
+            &change,
+        );
+        format!(
+            "{}{}\n",
+            line.trim_end(),
+            if outcome.is_oversubscribed { " (oversubscribed)" } else { "" }
+        )
+    }
+
+    /// Returns the exit status.
+    pub(super) fn finish(self) -> Result<u8> {
+        self.bar.finish_and_clear();
+        self.plot.map(|file| file.write(&plot::curves(&self.outcomes)?)).transpose()?;
+        self.judge.finish()
     }
 }

@@ -1,65 +1,115 @@
-//! The method: a result is the median of timed batches, each of about ten milliseconds.
+//! The method: a result is the median of timed batches, each of about ten milliseconds. Percentiles come
+//! from further steps that are timed one by one.
+
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use hdrhistogram::Histogram;
 
 const BATCHES: usize = 15;
 const BATCH_SECONDS: f64 = 0.01;
 /// Slow steps get fewer batches, so that they take about this long in all.
 const TOTAL_SECONDS: f64 = 5.0;
 const FEWEST_BATCHES: usize = 3;
+/// How long single steps are timed for, unless a duration is given.
+const SAMPLING_SECONDS: f64 = 0.05;
+/// About what it takes to time one.
+const CLOCK_SECONDS: f64 = 50e-9;
+/// How long pairs that run at once are timed for, so that their batches overlap.
+const SHARED_SECONDS: f64 = 0.5;
+
+#[derive(Clone, Copy)]
+pub(super) struct Method {
+    pub(super) warm_up: u32,
+    pub(super) duration: Option<Duration>,
+    pub(super) is_shared: bool,
+}
+
+/// The ranks that take the steps together.
+pub(super) trait Party {
+    fn method(&self) -> Method;
+    /// Whether this is the rank that keeps the time.
+    fn leads(&self) -> bool;
+    fn meet(&mut self) -> Result<()>;
+    /// The leader's seconds.
+    fn agree(&mut self, seconds: f64) -> Result<f64>;
+}
 
 pub(super) struct Timing {
     pub(super) seconds_per_step: f64,
     pub(super) batches: usize,
     /// All that were run, timed or not.
     pub(super) steps: u64,
-    /// Whether the steps were one-sided operations that went by messages.
-    pub(super) is_emulated: bool,
+    /// The p50, p99, p99.9 and maximum of single steps in seconds, and how many were timed.
+    pub(super) spread: Option<([f64; 4], u64)>,
 }
 
-pub(super) struct Measured {
-    pub(super) value: f64,
-    pub(super) unit: &'static str,
-    /// Messages in flight.
-    pub(super) window: usize,
-    pub(super) batches: usize,
-    pub(super) is_emulated: bool,
-    /// The providers' totals, for each message or operation of this rank.
-    pub(super) statistics: Vec<(&'static str, f64)>,
+#[inline(never)]
+fn repeat<P>(party: &mut P, step: &mut impl FnMut(&mut P) -> Result<()>, steps: u64) -> Result<()> {
+    (0..steps).try_for_each(|_| step(party))
 }
 
-impl Measured {
-    pub(super) fn new(
-        (value, unit): (f64, &'static str),
-        window: usize,
-        &Timing { batches, steps, is_emulated, .. }: &Timing,
-        before: &[(&'static str, u64)],
-        after: &[(&'static str, u64)],
-    ) -> Self {
-        let statistics = after.iter().zip(before).map(|(&(name, after), (_, before))| {
-            (name, (after - before) as f64 / (steps * window as u64) as f64)
-        });
-        Self { value, unit, window, batches, is_emulated, statistics: statistics.collect() }
+fn batch<P: Party>(
+    party: &mut P,
+    step: &mut impl FnMut(&mut P) -> Result<()>,
+    steps: u64,
+) -> Result<f64> {
+    party.meet()?;
+    let start = Instant::now();
+    repeat(party, step, steps)?;
+    party.agree(start.elapsed().as_secs_f64())
+}
+
+/// The time that reading the clock takes is left out.
+fn sample<P: Party>(
+    party: &mut P,
+    step: &mut impl FnMut(&mut P) -> Result<()>,
+    steps: u64,
+) -> Result<[f64; 4]> {
+    let mut times = Histogram::<u64>::new_with_max(1 << 42, 3)?;
+    let reading = (0..1000).map(|_| Instant::now().elapsed()).min().unwrap_or_default();
+    party.meet()?;
+    for _ in (0..steps).take(if party.leads() { usize::MAX } else { 0 }) {
+        let start = Instant::now();
+        repeat(party, step, 1)?;
+        times.saturating_record(start.elapsed().saturating_sub(reading).as_nanos() as u64);
     }
+    repeat(party, step, if party.leads() { 0 } else { steps })?;
+    party.meet()?;
+    Ok([0.5, 0.99, 0.999, 1.0].map(|share| times.value_at_quantile(share) as f64 / 1e9))
 }
 
-/// `timed` runs a number of steps, and returns the same seconds on every rank.
-pub(super) fn measure(warm_up: u32, mut timed: impl FnMut(u64) -> Result<f64>) -> Result<Timing> {
-    timed(warm_up.into())?;
+pub(super) fn measure<P: Party>(
+    party: &mut P,
+    wants_spread: bool,
+    mut step: impl FnMut(&mut P) -> Result<()>,
+) -> Result<Timing> {
+    let (Method { warm_up, duration, is_shared }, step) = (party.method(), &mut step);
+    batch(party, step, warm_up.into())?;
     let mut steps = 1;
-    let mut seconds = timed(steps)?;
+    let mut seconds = batch(party, step, steps)?;
     while seconds < BATCH_SECONDS {
         steps *= 2;
-        seconds = timed(steps)?;
+        seconds = batch(party, step, steps)?;
     }
-    let batches = ((TOTAL_SECONDS / seconds) as usize).clamp(FEWEST_BATCHES, BATCHES);
-    let mut times = (0..batches).map(|_| timed(steps)).collect::<Result<Vec<_>>>()?;
+    let duration = duration.map(|duration| duration.as_secs_f64());
+    let (goal, mut spent, mut times) =
+        (duration.or(is_shared.then_some(SHARED_SECONDS)), 0.0, Vec::new());
+    let usual = ((TOTAL_SECONDS / seconds) as usize).min(BATCHES);
+    while times.len() < FEWEST_BATCHES || goal.map_or(times.len() < usual, |goal| spent < goal) {
+        times.push(batch(party, step, steps)?);
+        spent += times[times.len() - 1];
+    }
     times.sort_by(f64::total_cmp);
-    Ok(Timing {
-        seconds_per_step: times[batches / 2] / steps as f64,
-        batches,
-        // The doubling took one step less than two batches.
-        steps: u64::from(warm_up) + (2 + batches as u64) * steps - 1,
-        is_emulated: false,
-    })
+    let (batches, seconds_per_step) = (times.len(), times[times.len() / 2] / steps as f64);
+    let samples =
+        (duration.unwrap_or(SAMPLING_SECONDS) / (seconds_per_step + CLOCK_SECONDS)) as u64 + 1;
+    let spread = wants_spread
+        .then(|| sample(party, step, samples))
+        .transpose()?
+        .map(|spread| (spread, samples));
+    // The doubling took one step less than two batches.
+    let steps =
+        u64::from(warm_up) + (2 + batches as u64) * steps - 1 + spread.map_or(0, |spread| spread.1);
+    Ok(Timing { seconds_per_step, batches, steps, spread })
 }

@@ -28,6 +28,12 @@ use nix::{
 /// More than one machine can run, and few enough that a slip of the finger is refused.
 pub const MAX_RANKS: i64 = 4096;
 
+pub const EXAMPLES: &str = "\
+Examples:
+  matchwire run -n 4 ./program --size 100
+  matchwire run -n 8 --label --keep-going ./program
+  MATCHWIRE_STALL=10s matchwire run -n 4 ./program     Explain a hang";
+
 const FORWARDED: [Signal; 6] = {
     use Signal::*;
     [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2]
@@ -49,6 +55,9 @@ pub struct Options {
     /// Do not bind ranks to cores
     #[arg(long)]
     pub no_bind: bool,
+    /// An exit status that the ranks explain themselves.
+    #[arg(skip)]
+    pub explained: Option<u8>,
     /// The program, and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     pub command: Vec<OsString>,

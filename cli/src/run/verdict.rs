@@ -30,6 +30,13 @@ impl Failure {
         }
     }
 
+    /// Whether the user brought it about, with Ctrl-C or by closing the job's output.
+    pub(super) fn was_asked_for(&self, interrupted: bool) -> bool {
+        let Cause::Exit(exit) = self.cause else { return false };
+        exit.signal() == Some(Signal::SIGPIPE as i32)
+            || interrupted && exit.signal() == Some(Signal::SIGINT as i32)
+    }
+
     /// The least is blamed. No rank is killed by another's failure, though one may abort over it.
     pub(super) fn innocence(&self) -> (bool, usize) {
         let signal = if let Cause::Exit(exit) = self.cause { exit.signal() } else { None };

@@ -22,6 +22,16 @@ pub(crate) enum Purpose {
     Division,
 }
 
+impl Purpose {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::BuiltIn(kind) => kind.name(),
+            Self::Schedule => "schedule",
+            Self::Division => "new group",
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Call {
     pub(crate) group: GroupId,

@@ -11,6 +11,7 @@ use bytemuck::Pod;
 
 use crate::{
     Error, Number, Reduce, Result,
+    handle::Foreign,
     memory::{Bytes, Run},
     reduce::{Operator, Update},
 };
@@ -47,13 +48,14 @@ pub(crate) struct Fusion {
 
 impl<T: Pod> Reduction<T> {
     fn new(combine: impl Fn(T, T) -> T + Send + Sync + 'static, commutes: bool) -> Self {
+        let combine = Foreign::new(combine);
         let function = move |left: *mut u8, right: Bytes| {
             let (left, count) =
                 (left.cast::<T>(), right.len.checked_div(size_of::<T>()).unwrap_or(0));
             for at in 0..count {
                 // SAFETY: `Combiner::apply`'s caller vouches for both, and any bytes are a `T`.
                 unsafe {
-                    left.add(at).write_unaligned(combine(
+                    left.add(at).write_unaligned(combine.get()(
                         left.add(at).read_unaligned(),
                         right.ptr.cast::<T>().add(at).read_unaligned(),
                     ))

@@ -139,6 +139,12 @@ fn end(e: &mut Engine, key: usize, mut run: Box<Run>, outcome: Result<()>) {
     e.runs.active.remove(key);
     e.ops.finish(run.slot);
     run.call.details = None;
+    // A function may own anything, such as a handle of this endpoint.
+    if matches!(run.call.combiner, Combiner::Function { .. })
+        || matches!(run.combiner, Combiner::Function { .. })
+    {
+        (run.call.combiner, run.combiner) = Default::default();
+    }
     if run.scratch_len() <= KEPT_BYTES && e.runs.idle.len() < KEPT {
         e.runs.idle.push(run);
     }
@@ -195,6 +201,13 @@ pub(crate) fn abort_from(e: &mut Engine, group: GroupId, from: u64, error: &Erro
 pub(crate) fn cancel(e: &mut Engine, slot: u32) {
     let key = e.ops[slot].transfer.other as usize;
     with_run(e, key, |run, e| run.fail(e, key, (Error::CANCELLED, Cause::GaveUp)));
+}
+
+/// What a stall report calls a run.
+pub(crate) fn describe(e: &Engine, key: usize) -> String {
+    let Some(Some(run)) = e.runs.active.get(key) else { return "a collective".to_owned() };
+    let (group, name) = (Groups::name(e, run.call.group), run.call.purpose.name());
+    format!("collective {} of {group} ({name})", run.number + 1)
 }
 
 /// Ends a collective that has been cancelled now, at the cost of its connections if need be.

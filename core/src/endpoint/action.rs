@@ -8,6 +8,7 @@ use crate::{
         run,
     },
     engine::{Engine, Place},
+    insight::trace::Role,
     memory::{Lend, Span},
     protocol::{
         packed, receive, send, shortcut,
@@ -62,7 +63,7 @@ impl Single for Recv {}
 impl Single for RecvClaimed {}
 
 pub(super) mod sealed {
-    use super::{Deferred, Engine, Envelope, Lend, Result, Span};
+    use super::{Deferred, Engine, Envelope, Lend, Result, Role, Span};
 
     pub trait Start: Sized {
         /// What `check` has found out, so that `start` need not look again.
@@ -85,6 +86,9 @@ pub(super) mod sealed {
         ) -> Option<Envelope> {
             None
         }
+
+        /// What a trace calls it.
+        fn label(&self) -> (&'static str, Role);
 
         /// Refuses what `start` could not take.
         fn check<B: Lend>(&self, e: &mut Engine, buffer: &B) -> Result<Self::Checked>;
@@ -129,6 +133,11 @@ impl sealed::Start for Send {
     fn defer(self) -> Deferred {
         Deferred::Send(self.envelope, self.level)
     }
+
+    #[inline(always)]
+    fn label(&self) -> (&'static str, Role) {
+        ("send", Role::Sends)
+    }
 }
 
 impl sealed::Start for Recv {
@@ -154,6 +163,11 @@ impl sealed::Start for Recv {
     fn start(self, e: &mut Engine, index: u32, source: receive::Source) {
         receive::start(e, index, &self.0, source);
     }
+
+    #[inline(always)]
+    fn label(&self) -> (&'static str, Role) {
+        ("recv", Role::Receives)
+    }
 }
 
 impl sealed::Start for RecvClaimed {
@@ -168,6 +182,11 @@ impl sealed::Start for RecvClaimed {
             Some(number) => receive::take(e, index, Place::Claimed(number)),
             None => receive::from_nobody(e, index),
         }
+    }
+
+    #[inline(always)]
+    fn label(&self) -> (&'static str, Role) {
+        ("recv", Role::Receives)
     }
 }
 
@@ -188,11 +207,16 @@ impl sealed::Start for RecvMany {
     fn start(self, e: &mut Engine, index: u32, (): ()) {
         packed::start(e, index, &self.selector, self.min_free);
     }
+
+    #[inline(always)]
+    fn label(&self) -> (&'static str, Role) {
+        ("recv_many", Role::Neither)
+    }
 }
 
 /// Defines a one-sided action, given whether it writes to its buffer.
 macro_rules! one_sided {
-    ($(#[$meaning:meta] $name:ident: $writes:literal,)*) => {$(
+    ($(#[$meaning:meta] $name:ident $label:literal: $writes:literal,)*) => {$(
         #[$meaning]
         #[derive(Clone, Debug)]
         pub struct $name(pub(super) Access);
@@ -225,6 +249,11 @@ macro_rules! one_sided {
                 access::start(e, index, self.0);
             }
 
+            #[inline(always)]
+            fn label(&self) -> (&'static str, Role) {
+                ($label, if self.0.notice.is_some() { Role::Sends } else { Role::Neither })
+            }
+
             fn defer(self) -> Deferred {
                 Deferred::Access(self.0)
             }
@@ -234,15 +263,15 @@ macro_rules! one_sided {
 
 one_sided! {
     /// Writes to a segment.
-    Put: false,
+    Put "put": false,
     /// Reads from a segment.
-    Get: true,
+    Get "get": true,
     /// Combines elements into a segment.
-    Accumulate: false,
+    Accumulate "accumulate": false,
     /// Combines elements into a segment, and fetches the old ones.
-    GetAccumulate: true,
+    GetAccumulate "get_accumulate": true,
     /// Updates one word of a segment, and fetches its old value.
-    Atomic: false,
+    Atomic "atomic": false,
 }
 
 /// Adds to a counter.
@@ -267,6 +296,11 @@ impl sealed::Start for Increment {
 
     fn defer(self) -> Deferred {
         Deferred::Increment(self.0, self.1)
+    }
+
+    #[inline(always)]
+    fn label(&self) -> (&'static str, Role) {
+        ("increment", Role::Neither)
     }
 }
 
@@ -296,6 +330,11 @@ impl sealed::Start for Revoke {
 
     fn start(self, e: &mut Engine, index: u32, keys: Keys) {
         grants::start_revoking(e, index, keys);
+    }
+
+    #[inline(always)]
+    fn label(&self) -> (&'static str, Role) {
+        ("revoke", Role::Neither)
     }
 }
 
@@ -334,5 +373,10 @@ impl sealed::Start for Collective {
     #[inline(always)]
     fn start_awaited(self, e: &mut Engine, index: u32, geometry: Geometry) {
         run::start(e, index, self.0, geometry, true);
+    }
+
+    #[inline(always)]
+    fn label(&self) -> (&'static str, Role) {
+        (self.0.purpose.name(), Role::Neither)
     }
 }

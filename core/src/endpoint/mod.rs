@@ -16,7 +16,7 @@ mod probe;
 mod scope;
 mod segments;
 
-use std::{fmt, io::Write, mem::ManuallyDrop, time::Duration};
+use std::{fmt, io::Write, mem::ManuallyDrop, sync::Arc, time::Duration};
 
 pub use close::Undelivered;
 pub use completion::Completion;
@@ -30,7 +30,7 @@ pub(crate) use segments::take_buffer;
 
 use crate::{
     Buf, Group, Result,
-    engine::{Engine, progress, wait},
+    engine::{Engine, Orphan, progress, wait},
     setup::Setup,
 };
 
@@ -62,6 +62,10 @@ impl Endpoint {
         let mut endpoint = Self { engine, process: std::process::id() };
         let address = endpoint.address();
         let e = endpoint.engine();
+        let orphans = Arc::downgrade(&e.orphans);
+        e.host.on_request(Box::new(move || {
+            orphans.upgrade().iter().for_each(|orphans| orphans.push(Orphan::Report))
+        }))?;
         e.directory.as_mut().map(|directory| directory.publish(&address)).transpose()?;
         if e.peers.me.index() == 0 {
             let _ = std::io::stderr().write_all(e.config.collectives.listing().as_bytes());
@@ -73,11 +77,6 @@ impl Endpoint {
     #[inline(always)]
     pub(crate) fn engine(&mut self) -> &mut Engine {
         &mut self.engine
-    }
-
-    /// Running totals that the providers keep, by name, such as the work requests posted to a device.
-    pub fn statistics(&self) -> Vec<(&'static str, u64)> {
-        self.engine.net.providers.iter().flat_map(|provider| provider.statistics()).collect()
     }
 
     /// Allocates `len` zeroed bytes of registered memory, aligned to 64 bytes, or to 4096 if there

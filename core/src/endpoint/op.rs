@@ -191,9 +191,12 @@ impl<A: Action, B: Buffer> Op<A, B> {
         let (action, Options { token, counter, trigger }) = (ManuallyDrop::new(action), options);
         let Lent { span, held, loan } = buffer.lend();
         let held = ManuallyDrop::new(held);
+        // An operation is traced through its slot.
         let done = match trigger {
-            None => action.at_once(e, &span, checked, caller == Caller::Blocking),
-            Some(_) => None,
+            None if e.ops.trace.is_none() => {
+                action.at_once(e, &span, checked, caller == Caller::Blocking)
+            }
+            _ => None,
         };
         let takes_it_back = match caller {
             Caller::Blocking | Caller::Task => true,
@@ -210,6 +213,9 @@ impl<A: Action, B: Buffer> Op<A, B> {
             Caller::Counter => Owner::Abandoned,
         };
         let index = e.ops.open(owner, span, ManuallyDrop::into_inner(held));
+        if e.ops.trace.is_some() {
+            e.ops.record(index, action.label());
+        }
         let slot = &mut e.ops[index];
         let id = slot.id;
         if owner == Owner::Queue {

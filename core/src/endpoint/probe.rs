@@ -83,10 +83,12 @@ fn look_until(e: &mut Engine, selector: &Match, deadline: Deadline) -> Result<Fo
     let hopeless =
         selector.source == Some(e.peers.me) && deadline == Deadline::NEVER && e.deferred.is_empty();
     let mut found = None;
+    e.insight.probing = Some(*selector);
     wait::until(e, if hopeless { Duration::ZERO.into() } else { deadline }, |e| {
         found = look(e, selector).transpose();
         found.is_some()
     });
+    e.insight.probing = None;
     found.unwrap_or_else(|| match hopeless {
         true => {
             Err(Error::invalid("this wait could never end: this endpoint has sent no such message"))

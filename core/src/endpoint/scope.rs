@@ -1,6 +1,10 @@
 //! Operations that overlap and borrow their buffers, in a scope that outlasts them.
 
-use std::{fmt, marker::PhantomData};
+use std::{
+    fmt,
+    marker::PhantomData,
+    panic::{AssertUnwindSafe, catch_unwind},
+};
 
 use super::{
     Claim, Endpoint, Op, Refused,
@@ -99,7 +103,10 @@ impl Drop for Guard<'_> {
 #[cold]
 fn abandon_all(e: &mut Engine) {
     let mut indices = std::mem::take(&mut e.ops.scoped);
-    cancel::force(e, &indices);
+    // To unwind from here would end borrows that are still in use.
+    if catch_unwind(AssertUnwindSafe(|| cancel::force(e, &indices))).is_err() {
+        std::process::abort();
+    }
     indices.drain(..).for_each(|index| e.ops.discard(index));
     e.ops.scoped = indices;
 }

@@ -133,6 +133,18 @@ impl Inbox {
         self.places.values().copied().collect()
     }
 
+    /// How many those are.
+    pub(crate) fn headers(&self) -> usize {
+        self.places.len()
+    }
+
+    /// The places of a peer's unclaimed messages of which only the header has come.
+    pub(crate) fn announced_by(&self, peer: Peer) -> Vec<Place> {
+        let own =
+            self.places.iter().filter(|(send, _)| send.0 == peer.number()).map(|(_, &place)| place);
+        own.filter(|place| matches!(*place, Place::Unexpected(id) if matches!(self.unexpected.get(id).body, Body::Announced(_)))).collect()
+    }
+
     /// Frees the storage and the share of the budget of a message of `len` bytes.
     pub(crate) fn recycle(&mut self, payload: Payload, len: usize) {
         self.payloads.give_back(payload, len);

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::{OpId, payload::Payload};
 use crate::{
-    Envelope, Level,
+    Envelope, Level, Traffic,
     lane::Lane,
     protocol::{Allowance, Control, Header, Window},
     provider::{Limits, LinkId},
@@ -19,6 +19,7 @@ pub(crate) struct Link {
     pub(crate) allowance: Allowance,
     pub(crate) window: Window,
     pub(crate) lane: Option<Lane>,
+    pub(crate) traffic: Traffic,
     /// Absent until the connection is made.
     pub(crate) route: Option<Route>,
     pub(crate) outbox: Outbox,

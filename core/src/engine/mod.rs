@@ -31,6 +31,7 @@ use crate::{
     Result,
     collective::run::Runs,
     group::Groups,
+    insight::Insight,
     matching::Posted,
     memory::Heap,
     protocol::trigger::Deferred,
@@ -46,6 +47,7 @@ pub struct Engine {
     pub(crate) inbox: Inbox,
     pub(crate) peers: Peers,
     pub(crate) events: Events,
+    pub(crate) insight: Insight,
     pub(crate) net: Net,
     pub(crate) heap: Heap,
     pub(crate) rma: Rma,
@@ -80,13 +82,14 @@ impl Engine {
         let waker = providers.iter().find_map(|provider| provider.waker());
         let peers = Peers::new(admission.id, size, stamp);
         Ok(Self {
-            ops: Ops::new(stamp.into()),
+            ops: Ops::new(stamp.into(), config.traces),
             posted: Posted::default(),
             inbox: Inbox::new(admission.budget),
             groups: Groups::new(peers.me, size),
             runs: Runs::default(),
             peers,
             events: Events::default(),
+            insight: Insight::default(),
             net: Net::new(providers, unavailable),
             heap: Heap::default(),
             rma: Rma::default(),

@@ -27,8 +27,8 @@ pub(crate) struct Net {
     pub(crate) held: Option<(usize, Event)>,
     /// Whether closing last found that a provider had frames left to send.
     pub(crate) is_unflushed: bool,
-    /// The outsiders that were cut off while a call to them was under way.
-    pub(crate) unwanted: hashbrown::HashSet<EndpointId>,
+    /// The outsiders whose calls have lately come to nothing, and until when that counts.
+    pub(crate) unwanted: hashbrown::HashMap<EndpointId, std::time::Instant>,
     pub(crate) unavailable: Vec<Error>,
     pub(crate) providers: Vec<Box<dyn Provider>>,
     /// For each provider, the peer behind each of its links, or the null peer.
@@ -49,7 +49,7 @@ impl Net {
             lulls: 0,
             held: None,
             is_unflushed: false,
-            unwanted: hashbrown::HashSet::new(),
+            unwanted: hashbrown::HashMap::new(),
             unavailable,
             routes: vec![Vec::new(); providers.len()],
             providers,

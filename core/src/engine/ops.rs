@@ -9,6 +9,7 @@ use super::counters::{Counter, Counters};
 use crate::{
     Envelope, Error, ErrorKind, Level, Peer, Result,
     collective::Fusion,
+    insight::trace::{Role, Trace},
     memory::{Bytes, Cursor, Held, Owned, Shape, Span},
     provider::Region,
 };
@@ -116,6 +117,7 @@ pub(crate) struct Slot {
     pub(crate) owner: Owner,
     /// Whether its end is reported to `counter`.
     pub(crate) is_counted: bool,
+    is_traced: bool,
     /// The neighbours in the completion queue or the free list. In a scope, `before` is the
     /// operation's position in the scope's list.
     before: u32,
@@ -206,10 +208,11 @@ pub(crate) struct Ops {
     pub(crate) stirred_runs: VecDeque<(usize, Option<u32>)>,
     /// The keys of the futures to wake.
     pub(crate) stirred_tasks: Vec<usize>,
+    pub(crate) trace: Option<Box<Trace>>,
 }
 
 impl Ops {
-    pub(super) fn new(serial: u64) -> Self {
+    pub(super) fn new(serial: u64, traces: bool) -> Self {
         Self {
             slots: Vec::new(),
             free: NONE,
@@ -221,6 +224,7 @@ impl Ops {
             scoped: Vec::new(),
             stirred_runs: VecDeque::new(),
             stirred_tasks: Vec::new(),
+            trace: traces.then(|| Trace::new().into()),
             counters: Counters::new(serial as u32),
         }
     }
@@ -241,7 +245,7 @@ impl Ops {
         self.free = slot.after;
         self.serial = self.serial.wrapping_add(1 << INDEX_BITS);
         (slot.id, slot.owner, slot.span) = (OpId(self.serial | u64::from(index)), owner, span);
-        slot.is_counted = false;
+        (slot.is_counted, slot.is_traced) = (false, false);
         // A free slot holds nothing, so there is nothing to drop.
         std::mem::forget(held.map(|held| slot.held.replace(held)));
         self.queue_bound += usize::from(matches!(owner, Owner::Queue | Owner::Event));
@@ -261,6 +265,7 @@ impl Ops {
             envelope: Envelope::NULL,
             token: 0,
             is_counted: false,
+            is_traced: false,
             counter: None,
             error: None,
             held: None,
@@ -275,7 +280,7 @@ impl Ops {
         let slot = &mut self.slots[index as usize];
         slot.state = State::Finished;
         self.endings += 1;
-        if (slot.owner != Owner::Private) | slot.is_counted {
+        if (slot.owner != Owner::Private) | slot.is_counted | slot.is_traced {
             self.hand_over(index);
         }
     }
@@ -288,6 +293,7 @@ impl Ops {
     #[inline(never)]
     fn hand_over(&mut self, index: u32) {
         let slot = &self.slots[index as usize];
+        self.trace.iter_mut().filter(|_| slot.is_traced).for_each(|trace| trace.end(slot));
         if let Some(counter) = slot.counter.filter(|_| slot.is_counted) {
             self.counters.record(counter, slot.error.as_ref().map_or(Ok(slot.envelope.len), Err));
         }
@@ -306,6 +312,12 @@ impl Ops {
             NONE => self.oldest = index,
             _ => self[before].after = index,
         }
+    }
+
+    /// Adds an operation that is about to start to the trace, if there is one.
+    #[inline(never)]
+    pub(crate) fn record(&mut self, index: u32, label: (&'static str, Role)) {
+        self[index].is_traced = self.trace.as_mut().is_some_and(|trace| trace.begin(index, label));
     }
 
     /// Has an operation wake the future with this key.

@@ -12,6 +12,8 @@ pub(crate) enum Orphan {
     Claim(u32),
     Group(GroupId),
     Operation(OpId),
+    /// Not a handle, but a request for a stall report.
+    Report,
     Segment(Weak<Store>),
 }
 

@@ -51,9 +51,12 @@ impl Peers {
         peer.index() >= self.ranks
     }
 
-    /// Who an outsider that has its entry is.
-    pub(crate) fn id_of(&self, outsider: Peer) -> EndpointId {
-        self.ids[(outsider.index() - self.ranks) as usize]
+    /// Who a peer is, if it has its entry.
+    pub(crate) fn id_of(&self, peer: Peer) -> Option<EndpointId> {
+        self.has_entry(peer).then(|| match peer.index().checked_sub(self.ranks) {
+            Some(outsider) => self.ids[outsider as usize],
+            None => EndpointId { rank: peer.index(), ..self.id },
+        })
     }
 
     /// Gives an outsider a new handle. Returns it, and the lost peer whose entry it takes.
@@ -151,6 +154,14 @@ impl Peers {
     pub(crate) fn link(&mut self, peer: Peer) -> Option<&mut Link> {
         let entry = self.entries.get_mut(peer.index() as usize)?;
         entry.link.as_deref_mut().filter(|_| entry.handle == peer)
+    }
+
+    pub(crate) fn peek_link(&self, peer: Peer) -> Option<&Link> {
+        self.entries
+            .get(peer.index() as usize)
+            .filter(|entry| entry.handle == peer)?
+            .link
+            .as_deref()
     }
 
     /// Gives a peer that is not lost a link, unless it has one.

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::{Deadline, Engine, progress};
 use crate::{
+    insight::report::Stall,
     provider::NAP,
     setup::{Host, WaitMode},
 };
@@ -75,13 +76,14 @@ pub(crate) fn until(
     }
     let end = deadline.moment(&*e.host);
     let (mut passes, mut idle, mut yielding_since) = (0u32, 0, None);
+    let mut stall = Stall::Unset;
     loop {
         if progress::advance(e) {
             (idle, yielding_since) = (0, None);
         } else if idle < e.pace.spins {
             idle += 1;
         } else {
-            match pause(e, end, &mut yielding_since) {
+            match pause(e, end, &mut yielding_since, &mut stall) {
                 Pause::Over => {}
                 Pause::Late => return done(e),
                 Pause::Sleep(timeout, nap) => {
@@ -116,7 +118,13 @@ enum Pause {
 
 /// Gives up the core for a while.
 #[inline(never)]
-fn pause(e: &mut Engine, end: Option<Instant>, yielding_since: &mut Option<Instant>) -> Pause {
+fn pause(
+    e: &mut Engine,
+    end: Option<Instant>,
+    yielding_since: &mut Option<Instant>,
+    stall: &mut Stall,
+) -> Pause {
+    let until_report = stall.check(e);
     if e.config.wait == WaitMode::Spin {
         return Pause::Over;
     }
@@ -127,7 +135,10 @@ fn pause(e: &mut Engine, end: Option<Instant>, yielding_since: &mut Option<Insta
     let idle = now - *yielding_since.get_or_insert(now);
     if e.config.wait == WaitMode::Sleep || idle >= YIELDING || e.pace.wary_waits > 0 {
         e.pace.wary_waits = e.pace.wary_waits.saturating_sub(1);
-        return Pause::Sleep(end.map(|end| end - now), nap_after(idle));
+        return Pause::Sleep(
+            end.map(|end| end - now).into_iter().chain(until_report).min(),
+            nap_after(idle),
+        );
     }
     e.host.yield_now();
     e.pace.learn(e.host.now() - now);

@@ -131,6 +131,21 @@ impl Groups {
         self.by_number.iter().flatten()
     }
 
+    /// What a stall report calls a group.
+    pub(crate) fn name(e: &Engine, id: GroupId) -> String {
+        match e.groups.find(id) {
+            _ if id.number() == 0 => "the world".to_owned(),
+            Some(state) => format!("group {} ({} ranks)", id.number(), state.members.size),
+            None => format!("group {} (which this rank does not have)", id.number()),
+        }
+    }
+
+    /// The name of the group that has a channel, and whether that is for its collectives.
+    pub(crate) fn owner_of(e: &Engine, Channel(bits): Channel) -> Option<(String, bool)> {
+        let id = GroupId { stamp: e.peers.me.stamp(), name: bits & !(OF_A_GROUP | OF_COLLECTIVES) };
+        (bits & OF_A_GROUP != 0).then(|| (Self::name(e, id), bits & OF_COLLECTIVES != 0))
+    }
+
     /// Notes that the program has dropped a group. It is freed once its collectives have ended.
     pub(crate) fn dropped(e: &mut Engine, id: GroupId) {
         e.groups[id].is_dropped = id.number() != 0;

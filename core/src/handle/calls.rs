@@ -4,8 +4,8 @@ use std::{net::SocketAddr, ops::RangeBounds, task::Poll};
 
 use super::{Handle, waiter::closed};
 use crate::{
-    Address, Buf, Claim, Count, Counter, Deadline, Envelope, Flush, Key, Match, Op, Peer, Refused,
-    Remote, Result, Rights, Segment, Sharing, Unit,
+    Address, Buf, Claim, Count, Counter, Deadline, Envelope, Flush, Key, Match, Op, Peer,
+    ProviderInfo, Refused, Remote, Result, Rights, Segment, Sharing, Statistics, Unit,
     endpoint::{self, dial::Dial},
     protocol::{closing::Closing, receive},
     rma::{flush, remote},
@@ -27,6 +27,9 @@ impl Handle {
         visit fn address() -> Address;
         visit fn listening() -> Option<SocketAddr>;
         visit fn provider(peer: Peer) -> Option<&'static str>;
+        visit fn providers() -> Vec<ProviderInfo>;
+        visit fn statistics() -> Statistics;
+        visit fn stall_report() -> String;
         enter fn connect(address: &Address) -> Peer;
         enter fn watch(peer: Peer) -> Result<()>;
         enter fn disconnect(peer: Peer) -> Result<()>;

@@ -13,7 +13,7 @@ use super::{
     waiter::SPINNING,
 };
 use crate::{
-    Endpoint, Result,
+    Endpoint, Error, Result,
     engine::{progress, wait},
     provider::Sleep,
     setup::WaitMode,
@@ -36,6 +36,13 @@ pub struct Driver {
 
 impl Driver {
     pub(super) fn new(mut endpoint: Endpoint) -> Result<(Arc<Shared>, Self)> {
+        let e = endpoint.engine();
+        if e.ops.expected_completions() > 0 {
+            return Err(Error::invalid(
+                "a handle has no completion queue; collect the posted operations first",
+            ));
+        }
+        e.events.own.take().inspect(|&reader| e.events.unsubscribe(reader));
         let (timer, last_moved) = (Arc::new(Timer::new()?), endpoint.engine().host.now());
         let shared = Arc::new(Shared::new(endpoint, timer.clone()));
         let driver = Self { shared: Arc::downgrade(&shared), timer, last_moved, is_serving: false };

@@ -5,6 +5,7 @@
 
 mod calls;
 mod driver;
+mod foreign;
 mod run;
 mod shared;
 mod sleepers;
@@ -15,6 +16,7 @@ mod waiter;
 use std::{fmt, sync::Arc, thread::JoinHandle};
 
 pub use driver::Driver;
+pub(crate) use foreign::Foreign;
 pub use run::Run;
 use shared::{Guard, Shared};
 pub use streams::{Messages, PeerEvents};
@@ -50,6 +52,8 @@ struct Core {
 
 impl Endpoint {
     /// Turns it into a handle with a progress thread, which serves peers while the program computes.
+    ///
+    /// Fails, and drops the endpoint, if a [posted](Self::post) operation has not been collected.
     pub fn into_handle(self) -> Result<Handle> {
         let (shared, driver) = Driver::new(self)?;
         let thread = spawn("progress", move || driver.run())

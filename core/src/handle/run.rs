@@ -49,8 +49,8 @@ pub(super) fn start<A: Single, B: OwnedBuffer>(
         return Stage::Ended(Err(closed()), op.into_buffer().give_back());
     }
     match op.accept(e, Caller::Task) {
-        // SAFETY: these are the buffer's parts, and its operation has ended.
         Ok((Accepted::Done(envelope, held), ())) => {
+            // SAFETY: these are the buffer's parts, and its operation has ended.
             Stage::Ended(Ok(envelope), unsafe { B::reclaim((), held) })
         }
         Ok((Accepted::Started(id), ())) => Stage::Running(Pending {

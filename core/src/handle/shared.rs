@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{sleepers::Sleepers, timer::Timer};
+use super::{foreign, sleepers::Sleepers, timer::Timer};
 use crate::{Endpoint, engine::Engine};
 
 /// How long the driver leaves progress to tasks that have been making it. It is also the most that
@@ -83,8 +83,11 @@ impl Shared {
     /// For the driver, or a look that changes nothing in the endpoint.
     #[inline]
     pub(super) fn visit(&self) -> Guard<'_> {
+        let (address, outer) =
+            (std::ptr::from_ref(self).addr(), foreign::hold(std::ptr::from_ref(self).addr()));
+        assert!(outer != address, "a reduction's function cannot use the handle that runs it");
         let state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
-        Guard { state: ManuallyDrop::new(state), timer: &self.timer, stirs: false }
+        Guard { state: ManuallyDrop::new(state), timer: &self.timer, outer, stirs: false }
     }
 
     #[inline]
@@ -98,6 +101,8 @@ impl Shared {
 pub(super) struct Guard<'a> {
     state: ManuallyDrop<MutexGuard<'a, State>>,
     timer: &'a Timer,
+    /// The lock that this thread held before.
+    outer: usize,
     /// Whether what the driver has asked to be woken for may no longer be enough.
     pub(super) stirs: bool,
 }
@@ -129,9 +134,9 @@ impl Drop for Guard<'_> {
     fn drop(&mut self) {
         // SAFETY: it is not used again.
         let mut state = unsafe { ManuallyDrop::take(&mut self.state) };
-        if self.stirs && (state.settle() || state.duty == Duty::Armed)
-            || !state.sleepers.wakeups.is_empty()
-        {
+        let has_news = self.stirs && (state.settle() || state.duty == Duty::Armed);
+        foreign::hold(self.outer);
+        if has_news | !state.sleepers.wakeups.is_empty() | foreign::has_postponed() {
             unlock_and_wake(state, self.stirs.then_some(self.timer));
         }
     }
@@ -144,6 +149,7 @@ fn unlock_and_wake(mut state: MutexGuard<'_, State>, timer: Option<&Timer>) {
     let wakeups = std::mem::take(&mut state.sleepers.wakeups);
     drop(state);
     drop(wakeups);
+    foreign::drop_postponed();
 }
 
 impl Deref for Guard<'_> {

@@ -5,6 +5,7 @@ use std::{any::Any, collections::BTreeSet, task::Waker, time::Instant};
 use slab::Slab;
 use smallvec::SmallVec;
 
+use super::foreign;
 use crate::engine::Engine;
 
 pub(super) type Found = Box<dyn Any + Send>;
@@ -24,7 +25,9 @@ impl Wakeups {
 
 impl Drop for Wakeups {
     fn drop(&mut self) {
-        self.0.drain(..).filter(|(_, wakes)| *wakes).for_each(|(waker, _)| waker.wake());
+        for (waker, wakes) in self.0.drain(..) {
+            foreign::contain(|| if wakes { waker.wake() } else { drop(waker) });
+        }
     }
 }
 

@@ -231,7 +231,9 @@ impl Drop for PeerEvents {
 impl Handle {
     /// Receives one matching message after another, each into a vector like `sink`.
     pub fn messages<T: Pod>(&self, selector: Match, sink: Fresh<T>) -> Messages<T> {
-        let (receives, waiter) = Default::default();
+        let receives =
+            Receives { is_over: selector.source == Some(Peer::NULL), ..Receives::default() };
+        let waiter = Waiter::default();
         Messages { handle: self.clone(), selector, sink, receives, waiter }
     }
 

@@ -36,6 +36,11 @@ impl Pattern {
         Self { key: Key::new(channel, source.unwrap_or(0), bits).masked(mask), mask }
     }
 
+    /// Its channel, its bits, and those that it ignores.
+    pub(crate) fn parts(&self) -> (u32, u64, u64) {
+        ((self.key.origin >> 32) as u32, self.key.bits, !self.mask.bits)
+    }
+
     /// The one key that matches, if there is no wildcard.
     #[inline(always)]
     pub(crate) fn only_key(&self) -> Option<Key> {

@@ -102,6 +102,15 @@ impl Posted {
         Some(entry.id)
     }
 
+    /// The pattern of an entry, by a slow search.
+    pub(crate) fn pattern_of(&self, id: u32) -> Option<Pattern> {
+        let indexed = self.nodes.get(id as usize).filter(|node| node.place != Place::Unindexed);
+        let entry = indexed
+            .map(|node| &node.entry)
+            .or_else(|| self.recent.iter().find(|entry| entry.id == id));
+        entry.map(|entry| entry.pattern)
+    }
+
     /// Removes an entry, which must be present.
     pub fn remove(&mut self, id: u32) {
         if self.nodes.get(id as usize).is_none_or(|node| node.place == Place::Unindexed) {

@@ -13,6 +13,9 @@ pub struct Unexpected<T> {
     oldest: u32,
     newest: u32,
     next_age: u64,
+    /// How many there are, and the most that there have been.
+    pub(crate) len: usize,
+    pub(crate) most: usize,
     /// The first `active` tables are in use; the rest are empty, and kept for their memory.
     tables: Vec<Table>,
     active: usize,
@@ -46,6 +49,8 @@ impl<T> Default for Unexpected<T> {
             oldest: NONE,
             newest: NONE,
             next_age: 0,
+            len: 0,
+            most: 0,
             tables,
             active: 0,
             searches: 0,
@@ -73,6 +78,8 @@ impl<T> Unexpected<T> {
         }
         self.newest = id;
         self.next_age += 1;
+        self.len += 1;
+        self.most = self.most.max(self.len);
         id
     }
 
@@ -153,7 +160,7 @@ impl<T> Unexpected<T> {
         let node = &mut self.nodes[id as usize];
         let message = node.message.take().expect("the message is in the queue");
         let (before, after) = (node.before, std::mem::replace(&mut node.after, self.free));
-        self.free = id;
+        (self.free, self.len) = (id, self.len - 1);
         for table in self.tables[..self.active].iter_mut().filter(|table| node.age < table.horizon)
         {
             table.chains.remove(id, node.key);
@@ -170,6 +177,13 @@ impl<T> Unexpected<T> {
             self.active = 0;
         }
         message
+    }
+
+    /// The messages, oldest first.
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &T> {
+        let node = |id: u32| self.nodes.get(id as usize);
+        std::iter::successors(node(self.oldest), move |last| node(last.after))
+            .filter_map(|node| node.message.as_ref())
     }
 
     /// The oldest message.

@@ -9,6 +9,7 @@ use crate::{
     collective::run,
     engine::{Engine, Orphan, Owner, Place, State, wait},
     group::Groups,
+    insight::report,
     memory::Span,
     rma::{
         access,
@@ -134,6 +135,7 @@ fn adopt(e: &mut Engine, orphan: Orphan) {
     match orphan {
         // The weak reference keeps any other segment from having the same id.
         Orphan::Segment(store) => grants::revoke(e, Some(Keys::Of(store.as_ptr().addr()))),
+        Orphan::Report => report::print(&report::write(e, None)),
         Orphan::Group(id) => Groups::dropped(e, id),
         Orphan::Claim(_) if e.closing => {}
         Orphan::Claim(number) => {

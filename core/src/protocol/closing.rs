@@ -5,6 +5,7 @@ use crate::{
     Deadline, Error, ErrorKind, OpId,
     collective::run,
     engine::{Engine, Owner, Slot, State, progress, wait},
+    insight::Insight,
     rma::grants,
 };
 
@@ -58,6 +59,7 @@ impl Closing {
         run::resume(e);
         grants::abandon(e);
         e.events.stir();
+        Insight::sign_off(e);
         report(e, &self.0, is_flushed)
     }
 }

@@ -1,8 +1,8 @@
 //! A peer's life: connected on first use, then lost, and what that does to its operations.
 
-use std::fmt::Display;
+use std::{fmt::Display, time::Duration};
 
-use super::{Fault, Window, arrival, cancel, receive, transmit};
+use super::{Fault, MAX_OPEN_SENDS, Window, arrival, cancel, receive, transmit};
 use crate::{
     Address, Error, ErrorKind, Peer, PeerEvent, Result,
     engine::{Engine, State},
@@ -14,6 +14,9 @@ use crate::{
 
 /// More passes than it takes to empty a full lane.
 const LAST_DRAINS: usize = 2048;
+/// For this long after a call has failed or been cut off, a connection with its peer is taken to be that
+/// call, or one that crossed it. It is refused, so that the peer too hears of the failure.
+const CROSSING: Duration = Duration::from_secs(30);
 
 /// Makes sure that a valid peer is being connected to, and so that its loss would be noticed.
 /// Fails if it is lost.
@@ -37,7 +40,10 @@ fn meet(e: &mut Engine, id: EndpointId) -> Peer {
     let stands = |&peer: &Peer| !e.peers.is_outsider(peer) || e.peers.lost(peer).is_none();
     e.peers.find(id).filter(stands).unwrap_or_else(|| {
         let (peer, forgotten) = e.peers.admit(id);
-        forgotten.inspect(|&forgotten| e.rma.loads.forget(forgotten));
+        if let Some(forgotten) = forgotten {
+            e.rma.loads.forget(forgotten);
+            e.insight.forget(forgotten);
+        }
         peer
     })
 }
@@ -84,7 +90,8 @@ pub(crate) fn established(e: &mut Engine, provider: usize, made: Connection) {
         take_last_frames(e, old);
         disconnect(e, old, "it has connected again");
     }
-    let is_wanted = !e.net.unwanted.remove(&made.peer) && !e.is_closed;
+    let is_wanted =
+        e.net.unwanted.remove(&made.peer).is_none_or(|until| e.host.now() > until) && !e.is_closed;
     let peer = if is_wanted { meet(e, made.peer) } else { e.peers.me };
     if peer == e.peers.me || is_connected(e, peer) || e.peers.lost(peer).is_some() {
         made.lane.inspect(|lane| close_lane(e, lane, false));
@@ -100,13 +107,18 @@ pub(crate) fn established(e: &mut Engine, provider: usize, made: Connection) {
         link.hot = true;
         e.net.hot.push(peer);
     }
+    tracing::debug!(
+        at = e.peers.me.index(),
+        provider = e.net.providers[provider].name(),
+        "{} is connected",
+        e.peers.name(peer)
+    );
     e.events.announce(&PeerEvent::Joined(peer));
     poison::tell_newcomer(e, peer);
     transmit::flush(e, peer);
 }
 
 pub(crate) fn unreachable(e: &mut Engine, id: EndpointId, reason: &str) {
-    e.net.unwanted.remove(&id);
     let Some(peer) = e.peers.find(id) else { return };
     if e.peers.link(peer).is_some_and(|link| link.route.is_none()) {
         lose(e, peer, format_args!("cannot be reached: {reason}"), true);
@@ -130,6 +142,7 @@ pub(crate) fn take_last_frames(e: &mut Engine, peer: Peer) {
 
 #[cold]
 pub(super) fn cut(e: &mut Engine, peer: Peer, Fault(reason): Fault) {
+    tracing::warn!(at = e.peers.me.index(), "{} broke the protocol: {reason}", e.peers.name(peer));
     disconnect(e, peer, reason);
 }
 
@@ -161,7 +174,16 @@ fn lose(e: &mut Engine, peer: Peer, fate: impl Display, has_stopped: bool) {
         fail_operations(e, has_stopped);
         if e.peers.is_outsider(peer) {
             remote::release(e, peer);
+            discard_headers(e, peer);
         }
+    }
+}
+
+/// Drops the messages whose data went with a lost outsider, if the inbox holds more headers than one peer
+/// may send. Otherwise clients that come and go could leave any number.
+fn discard_headers(e: &mut Engine, peer: Peer) {
+    if e.inbox.headers() > MAX_OPEN_SENDS {
+        e.inbox.announced_by(peer).into_iter().for_each(|place| _ = e.inbox.remove(place));
     }
 }
 
@@ -169,12 +191,16 @@ fn lose(e: &mut Engine, peer: Peer, fate: impl Display, has_stopped: bool) {
 fn unlink(e: &mut Engine, peer: Peer, fate: impl Display, has_stopped: bool) -> bool {
     let text = format_args!("{} {fate}", e.peers.name(peer));
     let error = Error::new(ErrorKind::PeerLost, text).with_peer(peer);
+    tracing::info!(at = e.peers.me.index(), "{error}");
     flush::lost(e, peer, &error);
     let Some(link) = e.peers.lose(peer, error.clone()) else { return false };
     if link.route.is_some() {
+        e.insight.departed.insert(peer, link.traffic.clone());
         e.events.announce(&PeerEvent::Left(peer, error));
-    } else if !has_stopped && e.peers.is_outsider(peer) {
-        e.net.unwanted.insert(e.peers.id_of(peer));
+    } else if e.peers.is_outsider(peer) {
+        let now = e.host.now();
+        e.net.unwanted.retain(|_, until| *until > now);
+        e.net.unwanted.extend(e.peers.id_of(peer).map(|id| (id, now + CROSSING)));
     }
     link.lane.as_ref().inspect(|lane| close_lane(e, lane, has_stopped));
     let loose = e.net.detach(peer, &link);

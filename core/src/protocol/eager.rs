@@ -8,7 +8,7 @@ use super::{
     receive, transmit,
 };
 use crate::{
-    Envelope, Level, Peer,
+    Envelope, Level, Peer, Protocol,
     engine::{Assembly, Body, Engine, Message},
     memory::{Bytes, copy},
 };
@@ -20,6 +20,7 @@ fn admit(e: &mut Engine, envelope: &Envelope) -> Result<(), Fault> {
         return Err(Fault("it started a message in the middle of another"));
     }
     let paid = link.window.spend(charge(envelope.len));
+    link.traffic.incoming(Protocol::Eager).add(1, envelope.len);
     if paid { Ok(()) } else { Err(Fault("it sent more than its credit")) }
 }
 
@@ -103,7 +104,9 @@ fn accept(
         }
     } else {
         let payload = e.inbox.payloads.take(len).ok_or(Fault::NO_MEMORY)?;
-        e.peers.open_link(peer).window.pass_on(charge(len));
+        let link = e.peers.open_link(peer);
+        link.window.pass_on(charge(len));
+        link.traffic.extra_copies += 1;
         extend(e, Assembly { envelope, send, level, payload, filled: 0 }, bytes)?;
     }
     supply_credit(e, peer, None);

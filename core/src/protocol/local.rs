@@ -2,7 +2,7 @@
 
 use super::{cancel, charge, receive};
 use crate::{
-    Envelope, Error, ErrorKind, Level,
+    Envelope, Error, ErrorKind, Level, Protocol,
     engine::{Body, Engine, Message, Place, State},
     memory::Cursor,
 };
@@ -11,6 +11,7 @@ pub(super) fn send(e: &mut Engine, index: u32) {
     cancel::adopt_orphans(e);
     let slot = &mut e.ops[index];
     slot.state = State::Local;
+    e.insight.own.outgoing(Protocol::Eager).add(1, slot.span.len);
     let message = Message {
         envelope: Envelope { len: slot.span.len, ..slot.envelope },
         body: Body::Local(index),

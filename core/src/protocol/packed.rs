@@ -6,6 +6,7 @@ use super::receive;
 use crate::{
     Envelope, Error, Match, OpId, Peer,
     engine::{Engine, Owner, Place, State, Transfer},
+    insight::trace::Role,
     memory::{Shape, Span},
 };
 
@@ -55,6 +56,9 @@ pub(super) fn open_event(e: &mut Engine, entry: u32, len: usize) -> (u32, Option
     let (is_counted, counter) = (slot.is_counted, slot.counter);
     let owner = if slot.owner == Owner::Queue { Owner::Event } else { Owner::Abandoned };
     let event = e.ops.open(owner, span, None);
+    if e.ops.trace.is_some() {
+        e.ops.record(event, ("recv", Role::Receives));
+    }
     let slot = &mut e.ops[event];
     (slot.token, slot.is_counted, slot.counter) = (token, is_counted, counter);
     let limit = e.ops.check_room().err();

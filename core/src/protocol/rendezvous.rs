@@ -12,7 +12,7 @@ use super::{
     transmit::{self, Blocked},
 };
 use crate::{
-    Peer,
+    Peer, Protocol,
     engine::{Engine, Link, Net, Offer, Slot, State},
     memory::{Bytes, Cursor, Shape, copy_past_cache},
     provider::{Mapped, Purpose, Token, Work},
@@ -62,6 +62,8 @@ fn fetch(e: &mut Engine, index: u32) {
         }
         Mapped::No if route.limits.transfer > 0 && !matches!(slot.span.shape, Shape::Slices(_)) => {
             slot.state = State::Reading;
+            link.traffic.incoming(Protocol::Read).add(1, slot.transfer.total);
+            link.traffic.extra_copies += u64::from(slot.span.registered().is_none());
             link.outbox.streams.push_back(slot.id);
             transmit::flush(e, peer);
         }
@@ -110,7 +112,9 @@ fn pull(e: &mut Engine, index: u32) {
     slot.state = State::Pulling;
     let header = Header::new(Kind::Pull, slot.transfer.other, slot.id.0);
     let (peer, field) = (slot.envelope.peer, Some(slot.transfer.total as u64));
-    e.peers.open_link(peer).inbound += slot.transfer.total as u128;
+    let link = e.peers.open_link(peer);
+    link.inbound += slot.transfer.total as u128;
+    link.traffic.incoming(Protocol::Streamed).add(1, slot.transfer.total);
     transmit::control(e, peer, Control { header, field });
 }
 
@@ -124,7 +128,9 @@ pub(super) fn pulled(e: &mut Engine, mut frame: Frame) -> Result<(), Fault> {
     }
     (slot.state, slot.transfer.total, slot.transfer.other) =
         (State::Streaming, len as usize, receive);
-    e.peers.open_link(frame.peer).outbox.streams.push_back(slot.id);
+    let link = e.peers.open_link(frame.peer);
+    link.outbox.streams.push_back(slot.id);
+    link.traffic.outgoing(Protocol::Streamed).add(1, len as usize);
     transmit::flush(e, frame.peer);
     Ok(())
 }

@@ -6,7 +6,7 @@ use super::{
     local, transmit,
 };
 use crate::{
-    Envelope, Error, ErrorKind, Level, Peer, Result,
+    Envelope, Error, ErrorKind, Level, Peer, Protocol, Result,
     engine::{Engine, Link, State, Transfer, progress},
     memory::{Cursor, Span, copy},
 };
@@ -42,6 +42,7 @@ fn into_ring(e: &mut Engine, envelope: &Envelope, span: &Span) -> bool {
         unsafe { copy(span.ptr, room, len) };
         lane.commit_inline(Header::of(Kind::Message, envelope).0, len);
         link.allowance.spend(len);
+        link.traffic.outgoing(Protocol::Eager).add(1, len);
         return true;
     }
     false
@@ -79,6 +80,7 @@ pub(crate) fn if_clear(e: &mut Engine, envelope: &Envelope, span: &Span) -> bool
     };
     if sent {
         link.allowance.spend(span.len);
+        link.traffic.outgoing(Protocol::Eager).add(1, span.len);
     }
     sent
 }
@@ -154,6 +156,11 @@ pub(super) fn end(e: &mut Engine, index: u32, error: Option<Error>) {
 pub(super) fn answered(e: &mut Engine, peer: Peer, header: Header) -> Result<(), Fault> {
     let index = e.ops.named(header.0[1], peer, &[State::Offered, State::Sent]);
     let index = index.ok_or(Fault::UNKNOWN_OPERATION)?;
+    if header.is(Kind::Done) && e.ops[index].state == State::Offered {
+        let link = e.peers.open_link(peer);
+        let protocol = if link.lane.is_some() { Protocol::Mapped } else { Protocol::Read };
+        link.traffic.outgoing(protocol).add(1, e.ops[index].span.len);
+    }
     let error = match () {
         _ if header.is(Kind::Done) => None,
         _ if header.has(REFUSED) => {

@@ -5,6 +5,7 @@
 
 use super::{Fault, Header, arrival::Frame, frame::Kind, rendezvous, transmit};
 use crate::{
+    Protocol,
     collective::Fusion,
     engine::{Engine, Link, Net, Owner, Slot, State},
     lane::Lane,
@@ -33,6 +34,7 @@ pub(super) unsafe fn copy_in(e: &mut Engine, index: u32, source: Bytes) {
     if link.lane.as_ref().is_some_and(Lane::is_peer_gone) {
         return;
     }
+    link.traffic.incoming(Protocol::Mapped).add(1, source.len);
     let shared = source.len >= WORTH_SHARING && invite(&mut e.net, link, slot).is_some();
     let first = if shared { middle(source.len) } else { source.len };
     let second = Bytes { ptr: source.ptr.wrapping_add(first), len: source.len - first };

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 
 use super::{Header, charge, frame::Kind};
 use crate::{
-    Envelope, Match, Peer,
+    Envelope, Match, Peer, Protocol,
     engine::{Engine, Link, progress},
     matching::Pattern,
     memory::{Bytes, Span, copy},
@@ -25,8 +25,8 @@ fn fits(span: &Span, len: usize) -> bool {
 /// Completes receives for as long as each message meets the oldest entry.
 #[inline(always)]
 pub(super) fn take_expected(e: &mut Engine, peer: Peer) {
-    let Some(Link { lane: Some(lane), window, .. }) = e.peers.link(peer) else { return };
-    let (mut burst, mut slack, mut taken) = (lane.burst(), window.slack(), 0);
+    let Some(Link { lane: Some(lane), window, traffic, .. }) = e.peers.link(peer) else { return };
+    let (mut burst, mut slack, mut taken, mut all) = (lane.burst(), window.slack(), 0, 0);
     for entry in e.posted.oldest() {
         let Some(frame) = burst.peek() else { break };
         let header = Header(frame.words);
@@ -43,11 +43,12 @@ pub(super) fn take_expected(e: &mut Engine, peer: Peer) {
         unsafe { copy(bytes.ptr, slot.span.ptr, bytes.len) };
         burst.pass(&frame);
         e.ops.finish(index);
-        taken += 1;
+        (taken, all) = (taken + 1, all + bytes.len);
     }
     if taken > 0 {
         burst.end();
         window.spend(window.slack() - slack);
+        traffic.incoming(Protocol::Eager).add(taken, all);
         e.posted.use_oldest(taken);
     }
 }
@@ -70,7 +71,7 @@ pub(crate) fn receive_directly(e: &mut Engine, selector: &Match, span: &Span) ->
     let looks = if e.net.hot.len() == 1 { LOOKS } else { 1 };
     for _ in 0..=e.pace.spins {
         for &peer in &e.net.hot {
-            let Some(Link { lane: Some(lane), window, .. }) = e.peers.link(peer) else {
+            let Some(Link { lane: Some(lane), window, traffic, .. }) = e.peers.link(peer) else {
                 return None;
             };
             let Some(frame) = (0..looks).find_map(|_| lane.peek()) else { continue };
@@ -88,6 +89,7 @@ pub(crate) fn receive_directly(e: &mut Engine, selector: &Match, span: &Span) ->
             // SAFETY: the payload is readable until it is consumed, and the sink has room for it.
             unsafe { copy(bytes.ptr, span.ptr, bytes.len) };
             lane.consume(&frame);
+            traffic.incoming(Protocol::Eager).add(1, bytes.len);
             return Some(envelope);
         }
         if progress::has_chores(e) {
@@ -172,6 +174,7 @@ unsafe fn land(link: &mut Link, sink: &Span, bytes: Bytes) -> bool {
         && link.assembly.is_none();
     if is_plain {
         link.window.spend(charge(bytes.len));
+        link.traffic.incoming(Protocol::Eager).add(1, bytes.len);
         // SAFETY: the caller vouches for the bytes, and the sink has room for them.
         unsafe { copy(bytes.ptr, sink.ptr, bytes.len) };
     }

@@ -7,7 +7,7 @@ use super::{
     rendezvous,
 };
 use crate::{
-    Level, Peer,
+    Level, Peer, Protocol,
     engine::{Engine, Link, Net, Ops, Slot, State},
     lane::Lane,
     memory::Bytes,
@@ -153,6 +153,7 @@ impl Pump<'_> {
         match self.link.allowance.recourse(self.link.outbox.heads.len()) {
             Recourse::Announce => return self.announce(index),
             Recourse::Ask => {
+                self.link.traffic.credit_stalls += 1;
                 let ask = Header::new(Kind::AskCredit, charge(len), 0);
                 self.link.outbox.control.push_back(ask.into());
             }
@@ -179,6 +180,7 @@ impl Pump<'_> {
         }
         self.net.commit(self.link, room, Header::of(kind, envelope).until(transfer.level));
         self.link.allowance.spend(len);
+        self.link.traffic.outgoing(Protocol::Eager).add(1, len);
         *state = State::Opening;
         Ok(())
     }

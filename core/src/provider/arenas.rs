@@ -7,11 +7,15 @@ use hashbrown::HashMap;
 use super::Arena;
 
 /// Registrations by the arena's id. An arena that could not be registered is not tried again.
-pub struct Arenas<R>(HashMap<u64, (Weak<Arena>, Option<R>)>);
+pub struct Arenas<R> {
+    by_id: HashMap<u64, (Weak<Arena>, Option<R>)>,
+    /// How many have been made.
+    pub registered: u64,
+}
 
 impl<R> Default for Arenas<R> {
     fn default() -> Self {
-        Self(HashMap::new())
+        Self { by_id: HashMap::new(), registered: 0 }
     }
 }
 
@@ -19,20 +23,28 @@ impl<R> Arenas<R> {
     /// An arena's registration, which `register` makes the first time.
     #[inline]
     pub fn get(&mut self, arena: &Arc<Arena>, register: impl FnOnce() -> Option<R>) -> Option<&R> {
-        if !self.0.contains_key(&arena.id()) {
+        if !self.by_id.contains_key(&arena.id()) {
             self.sweep();
-            self.0.insert(arena.id(), (Arc::downgrade(arena), register()));
+            let registration = register();
+            if registration.is_none() {
+                tracing::warn!(
+                    bytes = arena.bytes().len,
+                    "an arena cannot be registered, so its transfers are copied"
+                );
+            }
+            self.registered += u64::from(registration.is_some());
+            self.by_id.insert(arena.id(), (Arc::downgrade(arena), registration));
         }
-        self.0[&arena.id()].1.as_ref()
+        self.by_id[&arena.id()].1.as_ref()
     }
 
     /// Every registration.
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut R> {
-        self.0.values_mut().filter_map(|(_, registration)| registration.as_mut())
+        self.by_id.values_mut().filter_map(|(_, registration)| registration.as_mut())
     }
 
     /// Drops the registrations of arenas that have been freed, which unpins their pages.
     pub fn sweep(&mut self) {
-        self.0.retain(|_, (arena, _)| arena.strong_count() > 0);
+        self.by_id.retain(|_, (arena, _)| arena.strong_count() > 0);
     }
 }

@@ -1,4 +1,4 @@
-//! What the network providers ask of the machine: its addresses, and its limit on locked memory.
+//! What the network providers ask of the machine: its addresses, its ports' speeds, and its limit on locked memory.
 
 use std::net::IpAddr;
 
@@ -21,6 +21,17 @@ pub fn ip_addresses() -> Result<Vec<(String, IpAddr)>> {
         Some((at.interface_name, ip))
     });
     Ok(addresses.collect())
+}
+
+/// The bits a second of an RDMA device's port, or else of the network interface with that name.
+pub fn line_rate(device: &str, port: u8) -> Option<u64> {
+    let read = |path: String, unit: f64| {
+        let number: f64 =
+            std::fs::read_to_string(path).ok()?.split_whitespace().next()?.parse().ok()?;
+        (number > 0.0).then_some((number * unit) as u64)
+    };
+    read(format!("/sys/class/infiniband/{device}/ports/{port}/rate"), 1e9)
+        .or_else(|| read(format!("/sys/class/net/{device}/speed"), 1e6))
 }
 
 /// The error for a registration of `len` bytes that failed, with the cure if it met the limit.

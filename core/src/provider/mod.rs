@@ -6,6 +6,7 @@
 mod alarm;
 mod arenas;
 mod fork;
+mod info;
 mod lines;
 mod machine;
 mod thread;
@@ -15,8 +16,9 @@ use std::{fmt, os::fd::BorrowedFd, ptr::NonNull, sync::Arc, time::Duration};
 pub use alarm::Alarm;
 pub use arenas::Arenas;
 pub use fork::ParentOnly;
+pub use info::ProviderInfo;
 pub use lines::Lines;
-pub use machine::{ip_addresses, registration_failed};
+pub use machine::{ip_addresses, line_rate, registration_failed};
 pub use thread::{ControlThread, Orders, spawn};
 
 use crate::{
@@ -229,6 +231,11 @@ pub enum Mapped<'a> {
 pub unsafe trait Provider: Send {
     /// The name by which users choose it.
     fn name(&self) -> &'static str;
+
+    /// What it runs on, for a person.
+    fn describe(&self) -> ProviderInfo {
+        ProviderInfo::new(self.name(), "memory", None, [])
+    }
 
     /// Its limits and abilities.
     fn limits(&self) -> Limits;

@@ -7,8 +7,9 @@ use super::{
     remote::{self, Attachment, Direct},
 };
 use crate::{
-    Envelope, Error, ErrorKind, Level, Peer, Result,
+    Envelope, Error, ErrorKind, Level, Peer, Protocol, Result,
     engine::{Engine, Slot, State, Transfer},
+    insight::Insight,
     memory::{Cursor, Plan, Span, misaligned, out_of_range},
     protocol::{connection, send, transmit},
     reduce::{Operator, Type, Update},
@@ -222,6 +223,15 @@ pub(crate) fn start(e: &mut Engine, index: u32, access: Access) {
         (!access.target.remote.needs_progress(access.verb.right()), attachment.terms.by_device);
     let (window, is_direct) =
         (attachment.window.filter(|_| is_unaided), is_unaided && attachment.direct.is_some());
+    let protocol = match window {
+        None if is_direct => Protocol::Direct,
+        None => Protocol::Emulated,
+        Some(_) => Protocol::Device,
+    };
+    let is_staged = window.is_some() && e.ops[index].span.registered().is_none();
+    let traffic = Insight::traffic(e, owner);
+    traffic.outgoing(protocol).add(1, len);
+    traffic.extra_copies += u64::from(is_staged);
     if let (true, true, Verb::Atomic(update)) = (is_direct, by_device, access.verb) {
         let offset = access.target.span(std::ptr::null_mut(), len).block_at(0, len).ptr.addr();
         match native::update_own(e, access.target.remote.name, offset, &update, access.operand) {

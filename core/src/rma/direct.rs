@@ -9,8 +9,9 @@ use super::{
     site::{HOLD, Locker, Obstacle, Site},
 };
 use crate::{
-    Envelope, Error, ErrorKind, Level,
+    Envelope, Error, ErrorKind, Level, Protocol,
     engine::{Engine, Link, Net, Peers, State},
+    insight::Insight,
     lane::Lane,
     memory::{Bytes, Cursor, Span, copy},
 };
@@ -114,7 +115,9 @@ pub(crate) fn at_once(
         }
     };
     visit.leave(must_publish(access));
-    Some(Envelope { data: fetched.ok()?, ..access.envelope(len) })
+    let data = fetched.ok()?;
+    Insight::traffic(e, access.owner()).outgoing(Protocol::Direct).add(1, len);
+    Some(Envelope { data, ..access.envelope(len) })
 }
 
 /// Does a put or a get.

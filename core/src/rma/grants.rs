@@ -117,6 +117,7 @@ pub(crate) fn grant(e: &mut Engine, range: &SegmentRange, rights: Rights) -> Res
         // SAFETY: the grant keeps the segment until it has closed the window.
         unsafe { e.net.providers[at].open_window(bytes, device_rights) }.map(|window| (at, window))
     });
+    e.insight.windows_opened += u64::from(matches!(window, Some(Ok(_))));
     let (site, window) = (Site { base: bytes.ptr, lock }, window.transpose()?);
     let grant =
         Grant { terms, site, record, window, holders: HashSet::new(), revoked_at: 0, store };

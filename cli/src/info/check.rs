@@ -1,0 +1,232 @@
+//! `matchwire info --check`: what would break or slow a job here, each with its cure.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use matchwire::{Builder, ErrorKind, Level, Match, Op, Rights, Sharing};
+use rustix::{
+    event::{EventfdFlags, eventfd},
+    fs::{MemfdFlags, memfd_create},
+    process::{PidfdFlags, Resource, getpid, getrlimit, pidfd_open},
+    thread::{CapabilitySet, MembarrierCommand, capabilities, membarrier},
+};
+use serde_json::{Value, json};
+
+use super::ports::{self, Port};
+use crate::table::align;
+
+/// Below the first, an endpoint cannot register its own buffers. Below the second, few of a program's.
+const LOCKED_MEMORY: [u64; 2] = [4 << 20, 1 << 30];
+/// Below the first, a job of a few ranks runs out. Below the second, one of a few hundred on a node.
+const DESCRIPTORS: [u64; 2] = [128, 1024];
+const PATIENCE: Duration = Duration::from_secs(20);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Verdict {
+    Ok,
+    /// Jobs run, but not as well as they might.
+    Warning,
+    Problem,
+}
+
+struct Finding {
+    verdict: Verdict,
+    subject: String,
+    text: String,
+    cure: String,
+}
+
+#[derive(Default)]
+struct Findings(Vec<Finding>);
+
+impl Findings {
+    fn add(&mut self, verdict: Verdict, subject: &str, text: impl ToString, cure: &str) {
+        let cure = if verdict == Verdict::Ok { "" } else { cure }.to_owned();
+        self.0.push(Finding { verdict, subject: subject.to_owned(), text: text.to_string(), cure });
+    }
+}
+
+fn severity(is_problem: bool) -> Verdict {
+    if is_problem { Verdict::Problem } else { Verdict::Warning }
+}
+
+/// Of locked memory in bytes, and of descriptors.
+pub(super) fn limits() -> [Option<u64>; 2] {
+    [Resource::Memlock, Resource::Nofile].map(|resource| getrlimit(resource).current)
+}
+
+fn check_limits(findings: &mut Findings, has_rdma: bool) {
+    let grade = |limit: Option<u64>, [least, ample]: [u64; 2]| match limit {
+        Some(limit) if limit < ample => severity(limit < least),
+        _ => Verdict::Ok,
+    };
+    let [memory, descriptors] = limits();
+    let is_exempt =
+        capabilities(None).is_ok_and(|own| own.effective.contains(CapabilitySet::IPC_LOCK));
+    let (verdict, note) = match () {
+        _ if is_exempt => (Verdict::Ok, ", which does not bind this user"),
+        _ if !has_rdma => (Verdict::Ok, ", which only RDMA needs"),
+        _ => (grade(memory, LOCKED_MEMORY), ""),
+    };
+    let text = memory
+        .map_or("unlimited".to_owned(), |bytes| format!("the limit is {} KiB{note}", bytes / 1024));
+    let cure = "run `ulimit -l unlimited`; allow it with memlock in /etc/security/limits.conf, LimitMEMLOCK in slurmd's unit, or --ulimit memlock=-1 for a container";
+    findings.add(verdict, "locked memory", text, cure);
+    let text = descriptors.map_or("unlimited".to_owned(), |count| {
+        format!("the limit is {count}, and each peer on the node takes 3")
+    });
+    findings.add(
+        grade(descriptors, DESCRIPTORS),
+        "descriptors",
+        text,
+        "raise it with `ulimit -n 65536`",
+    );
+}
+
+fn check_calls(findings: &mut Findings) {
+    let calls = [
+        (
+            "memfd_create",
+            memfd_create("matchwire", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).map(drop),
+            None,
+        ),
+        ("eventfd2", eventfd(0, EventfdFlags::CLOEXEC).map(drop), None),
+        (
+            "membarrier",
+            membarrier(MembarrierCommand::RegisterGlobalExpedited),
+            Some("each message over shared memory costs a fence"),
+        ),
+        (
+            "pidfd_open",
+            pidfd_open(getpid(), PidfdFlags::empty()).map(drop),
+            Some("a child that a peer has forked can hide its death"),
+        ),
+    ];
+    let denied = Vec::from_iter(
+        calls.iter().filter_map(|(name, outcome, cost)| Some((name, outcome.err()?, cost))),
+    );
+    if denied.is_empty() {
+        findings.add(Verdict::Ok, "system calls", "all are allowed", "");
+    }
+    for (name, cause, cost) in denied {
+        let text = format!("{name} fails, so {}: {cause}", cost.unwrap_or("no endpoint can open"));
+        findings.add(
+            severity(cost.is_none()),
+            "system calls",
+            text,
+            &format!("allow {name} in the seccomp profile, or use a newer kernel"),
+        );
+    }
+}
+
+/// An unused port is no problem beside one that works, unless the settings name it.
+fn check_ports(findings: &mut Findings, ports: &[Port]) -> Result<()> {
+    let (wanted, works) =
+        (super::setting("device")?, |port: &Port| port.state == "active" && port.has_address());
+    for port in ports {
+        let serious = severity(!ports.iter().any(works) || wanted == port.device.to_lowercase());
+        let (subject, interface) =
+            (format!("port {}", port.name()), port.interface().unwrap_or("INTERFACE"));
+        if port.state != "active" {
+            let cure = match &*port.link_layer {
+                "Ethernet" => format!("check the cable, and run `ip link set {interface} up`"),
+                _ => "check the cable, and that a subnet manager such as opensm is running"
+                    .to_owned(),
+            };
+            findings.add(serious, &subject, format!("its state is {}", port.state), &cure);
+        } else if !port.has_address() {
+            let cure = format!(
+                "run `ip address add ADDRESS/PREFIX dev {interface}`; on InfiniBand, that is the IPoIB interface"
+            );
+            findings.add(serious, &subject, "it has no IP address, which rdma_cm needs", &cure);
+        } else {
+            findings.add(Verdict::Ok, &subject, "active, with an address", "");
+        }
+    }
+    Ok(())
+}
+
+/// A long message and a put, between two endpoints of this process.
+fn transfer(builder: Builder) -> Result<String> {
+    let builder = builder.set("linger", "0").secret(format!("{:x}", getrandom::u64()?));
+    let (mut a, mut b) = (builder.clone().open()?, builder.open()?);
+    let (peer, bytes) =
+        (a.connect(&b.address()), Vec::from_iter((0..100_000u32).map(|n| (n % 251) as u8)));
+    let (mut source, segment) = (a.alloc(bytes.len())?, b.alloc_segment(8, Sharing::new())?);
+    source.copy_from_slice(&bytes);
+    let (key, b) = (b.grant(&segment, .., Rights::WRITE)?, b.into_handle()?);
+    let mut arrival = b.run(Op::recv(Match::any(), vec![0u8; bytes.len()]));
+    a.run_timeout(Op::send(peer, 1, &source).until(Level::Matched), PATIENCE)
+        .0
+        .context("a message failed")?;
+    let remote = a.attach_timeout(&key, PATIENCE)?;
+    a.run_timeout(Op::put(remote.at(0), &[7u64]), PATIENCE).0.context("a put failed")?;
+    let arrived = std::pin::Pin::new(&mut arrival)
+        .poll(&mut std::task::Context::from_waker(std::task::Waker::noop()));
+    ensure!(
+        matches!(arrived, std::task::Poll::Ready((Ok(_), found)) if found == bytes),
+        "a message arrived damaged"
+    );
+    ensure!(segment.load::<u64>(0)? == 7, "a put arrived damaged");
+    let info = a.providers().remove(0);
+    Ok(format!("a message and a put went through {} on {}", info.name(), info.device()))
+}
+
+fn check_providers(findings: &mut Findings, has_rdma: bool) -> Result<()> {
+    let wanted = super::setting("provider")?;
+    for name in super::provider_names()? {
+        let is_needed =
+            wanted == name || wanted == "auto" && (name == "shm" || name == "verbs" && has_rdma);
+        match transfer(super::builder(&name)) {
+            Ok(text) => findings.add(Verdict::Ok, &name, text, ""),
+            Err(_) if name == "verbs" && !has_rdma && !is_needed => {
+                findings.add(Verdict::Ok, &name, "there is no RDMA device", "")
+            }
+            Err(error) => {
+                let is_absent = error
+                    .downcast_ref::<matchwire::Error>()
+                    .is_some_and(|error| error.kind() == ErrorKind::Unavailable);
+                let text = format!("{error:#}");
+                // The library's errors end with their cure.
+                let (text, cure) = text.rsplit_once("; ").unwrap_or((&text, ""));
+                findings.add(
+                    severity(is_needed || !is_absent && wanted == "auto"),
+                    &name,
+                    text,
+                    cure,
+                );
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The findings as JSON and as text, and the exit status.
+pub(super) fn run() -> Result<(Value, String, u8)> {
+    Builder::new().check()?;
+    let (mut findings, ports) = (Findings::default(), ports::all());
+    check_limits(&mut findings, !ports.is_empty());
+    check_calls(&mut findings);
+    check_ports(&mut findings, &ports)?;
+    check_providers(&mut findings, !ports.is_empty())?;
+    let (mut rows, mut values) = (Vec::new(), Vec::new());
+    for Finding { verdict, subject, text, cure } in &findings.0 {
+        let verdict = ["ok", "warning", "problem"][*verdict as usize];
+        rows.push([verdict.to_owned(), subject.clone(), text.clone()]);
+        rows.extend(
+            (!cure.is_empty()).then(|| [String::new(), String::new(), format!("Cure: {cure}")]),
+        );
+        values.push(json!({ "verdict": verdict, "subject": subject, "text": text, "cure": (!cure.is_empty()).then_some(cure) }));
+    }
+    let (problems, host) = (
+        findings.0.iter().filter(|finding| finding.verdict == Verdict::Problem).count(),
+        crate::bench::host_name(),
+    );
+    let summary = match problems {
+        0 => "is ready".to_owned(),
+        1 => "has a problem".to_owned(),
+        count => format!("has {count} problems"),
+    };
+    let value = json!({ "host": host, "problems": problems, "findings": values });
+    Ok((value, format!("{}{host} {summary}\n", align("", rows)?), (problems > 0).into()))
+}
