@@ -86,7 +86,7 @@ fn all_pairs_names_a_rank_that_has_been_slowed() {
             .unwrap()
             .success()
     );
-    let script = r#"[ "$PMI_RANK" = 2 ] && export LD_PRELOAD="$1" MATCHWIRE_WAIT=sleep; exec "$0" bench --all-pairs --duration 1ms --json --plot "$2""#;
+    let script = r#"[ "$PMI_RANK" = 2 ] && export LD_PRELOAD="$1" MATCHWIRE_TRACE=/dev/null; exec "$0" bench --all-pairs --duration 1ms --json --plot "$2""#;
     let mut job = matchwire();
     job.args(["run", "-n", "4", "sh", "-c", script, env!("CARGO_BIN_EXE_matchwire")])
         .args([&library, &picture]);

@@ -36,6 +36,8 @@ fn both_ends_count_each_protocol(mut r: Rank) {
         r.progress_until("put");
     }
     let (after, side) = (with_other(&mut r), [Traffic::sent, Traffic::received][r.rank]);
+    r.stage.raise(&format!("again-{}", r.rank));
+    r.stage.await_flag(&format!("again-{}", 1 - r.rank));
     let grown = |protocols: &[Protocol]| {
         let each =
             protocols.iter().map(|&protocol| [side(&before, protocol), side(&after, protocol)]);

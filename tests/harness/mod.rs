@@ -8,6 +8,7 @@ pub mod network;
 pub mod processes;
 mod rank;
 pub mod simulation;
+mod symbols;
 
 use std::time::Duration;
 

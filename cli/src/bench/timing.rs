@@ -67,7 +67,7 @@ fn sample<P: Party>(
     steps: u64,
 ) -> Result<[f64; 4]> {
     let mut times = Histogram::<u64>::new_with_max(1 << 42, 3)?;
-    let reading = (0..1000).map(|_| Instant::now().elapsed()).min().unwrap_or_default();
+    let reading = (0..50).map(|_| Instant::now().elapsed()).min().unwrap_or_default();
     party.meet()?;
     for _ in (0..steps).take(if party.leads() { usize::MAX } else { 0 }) {
         let start = Instant::now();
