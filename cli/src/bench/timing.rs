@@ -46,7 +46,10 @@ pub(super) struct Timing {
 
 #[inline(never)]
 fn repeat<P>(party: &mut P, step: &mut impl FnMut(&mut P) -> Result<()>, steps: u64) -> Result<()> {
-    (0..steps).try_for_each(|_| step(party))
+    for _ in 0..steps {
+        step(party)?;
+    }
+    Ok(())
 }
 
 fn batch<P: Party>(

@@ -67,9 +67,9 @@ impl Endpoint {
         // The conversion is the caller's code, and must not panic while the buffer is lent.
         let (e, deadline) = (self.engine(), deadline.into());
         let ((result, held), loan) = match op.accept(e, Caller::Blocking) {
-            Ok((Accepted::Done(envelope, held), loan)) => {
-                // SAFETY: these are the buffer's parts, and its operation has ended.
-                return (Ok(envelope), unsafe { B::reclaim(loan, held) });
+            Ok((Accepted::Done(envelope), loan)) => {
+                // SAFETY: this is the whole of a borrowed buffer, and its operation has ended.
+                return (Ok(envelope), unsafe { B::reclaim(loan, None) });
             }
             Ok((Accepted::Started(id), loan)) => (see_through(e, id.index(), deadline), loan),
             Err(refused) => return (Err(refused.error), refused.op.buffer.give_back()),

@@ -120,16 +120,15 @@ pub(crate) enum Caller {
 
 /// What became of an operation that was accepted.
 pub(crate) enum Accepted {
-    /// It is over, and took no slot. Only a blocking call, a task, or a scope that lent its buffer
-    /// is told so.
-    Done(Envelope, Option<Held>),
+    /// It is over, and took no slot. Only a blocking call, a scope or a task is told so.
+    Done(Envelope),
     Started(OpId),
 }
 
 impl Accepted {
     pub(super) fn id(self) -> OpId {
         match self {
-            Self::Done(..) => OpId::NONE,
+            Self::Done(_) => OpId::NONE,
             Self::Started(id) => id,
         }
     }
@@ -177,6 +176,18 @@ impl<A: Action, B: Buffer> Op<A, B> {
         e: &mut Engine,
         caller: Caller,
     ) -> Result<(Accepted, B::Loan), Refused<Self>> {
+        self.accept_keeping(e, caller, None)
+    }
+
+    /// The same. If there is a `keeper`, an owned buffer that is done with at once goes there, and not
+    /// through a slot.
+    #[inline(always)]
+    pub(crate) fn accept_keeping(
+        self,
+        e: &mut Engine,
+        caller: Caller,
+        keeper: Option<&mut Option<Held>>,
+    ) -> Result<(Accepted, B::Loan), Refused<Self>> {
         // Nothing is in unwinding's sight, so that the operation can live in registers.
         let op = ManuallyDrop::new(self);
         let checked = match op.await_room(e, caller) {
@@ -198,14 +209,15 @@ impl<A: Action, B: Buffer> Op<A, B> {
             }
             _ => None,
         };
-        let takes_it_back = match caller {
-            Caller::Blocking | Caller::Task => true,
-            Caller::Scope => held.is_none(),
-            Caller::Prepared | Caller::Queue | Caller::Counter => false,
-        };
-        if let (Some(envelope), None, true) = (done, counter, takes_it_back) {
+        if let (Some(envelope), None, Caller::Blocking | Caller::Scope | Caller::Task) =
+            (done, counter, caller)
+            && (keeper.is_some() || held.is_none())
+        {
             drop(ManuallyDrop::into_inner(action));
-            return Ok((Accepted::Done(envelope, ManuallyDrop::into_inner(held)), loan));
+            if let Some(keeper) = keeper {
+                *keeper = ManuallyDrop::into_inner(held);
+            }
+            return Ok((Accepted::Done(envelope), loan));
         }
         let owner = match caller {
             Caller::Blocking | Caller::Scope | Caller::Prepared | Caller::Task => Owner::Private,

@@ -130,7 +130,7 @@ impl<'scope, 'env> Scope<'scope, 'env> {
         let e = &mut *self.engine;
         let (accepted, loan) = op.accept(e, Caller::Scope)?;
         let (id, done) = match accepted {
-            Accepted::Done(envelope, _) => (OpId::NONE, envelope),
+            Accepted::Done(envelope) => (OpId::NONE, envelope),
             Accepted::Started(id) => (e.ops.enlist(id.index()), Envelope::NULL),
         };
         Ok(Ticket { id, done, loan, brand: PhantomData })

@@ -315,7 +315,7 @@ impl Ops {
     }
 
     /// Adds an operation that is about to start to the trace, if there is one.
-    #[inline(never)]
+    #[cold]
     pub(crate) fn record(&mut self, index: u32, label: (&'static str, Role)) {
         self[index].is_traced = self.trace.as_mut().is_some_and(|trace| trace.begin(index, label));
     }

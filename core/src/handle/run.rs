@@ -48,8 +48,9 @@ pub(super) fn start<A: Single, B: OwnedBuffer>(
     if e.closing {
         return Stage::Ended(Err(closed()), op.into_buffer().give_back());
     }
-    match op.accept(e, Caller::Task) {
-        Ok((Accepted::Done(envelope, held), ())) => {
+    let mut held = None;
+    match op.accept_keeping(e, Caller::Task, Some(&mut held)) {
+        Ok((Accepted::Done(envelope), ())) => {
             // SAFETY: these are the buffer's parts, and its operation has ended.
             Stage::Ended(Ok(envelope), unsafe { B::reclaim((), held) })
         }

@@ -9,9 +9,8 @@ use super::{
     site::{HOLD, Locker, Obstacle, Site},
 };
 use crate::{
-    Envelope, Error, ErrorKind, Level, Protocol,
+    Envelope, Error, ErrorKind, Level, Protocol, Traffic,
     engine::{Engine, Link, Net, Peers, State},
-    insight::Insight,
     lane::Lane,
     memory::{Bytes, Cursor, Span, copy},
 };
@@ -30,23 +29,24 @@ struct Visit<'a> {
 }
 
 impl<'a> Visit<'a> {
+    /// Also gives the counters of an owner that is another endpoint.
     #[inline(always)]
     fn enter(
         peers: &'a mut Peers,
         net: &'a Net,
         remote: Remote,
         direct: Direct,
-    ) -> Result<Self, Hindrance> {
+    ) -> Result<(Self, Option<&'a mut Traffic>), Hindrance> {
         let is_own = remote.owner == peers.me;
-        let (is_there, visit) = match peers.link(remote.owner) {
-            Some(Link { lane: Some(lane), .. }) => {
+        let (is_there, visit, traffic) = match peers.link(remote.owner) {
+            Some(Link { lane: Some(lane), traffic, .. }) => {
                 let locker = Locker { signature: lane.signature, graves: Some(lane.peer_graves()) };
-                (lane.enter(remote.name), Self { lane: Some(lane), locker })
+                (lane.enter(remote.name), Self { lane: Some(lane), locker }, Some(traffic))
             }
-            _ => (is_own, Self { lane: None, locker: Locker::owner(net.hub.graves()) }),
+            _ => (is_own, Self { lane: None, locker: Locker::owner(net.hub.graves()) }, None),
         };
         if is_there && direct.is_valid(remote.name) {
-            return Ok(visit);
+            return Ok((visit, traffic));
         }
         visit.leave(false);
         Err(if is_there { Hindrance::Revoked } else { Hindrance::Gone })
@@ -88,7 +88,8 @@ pub(crate) fn at_once(
     if !in_one_step || access.notice.is_some() || access.ordered && !e.rma.stalled.is_empty() {
         return None;
     }
-    let Ok(visit) = Visit::enter(&mut e.peers, &e.net, access.target.remote, direct) else {
+    let Ok((visit, traffic)) = Visit::enter(&mut e.peers, &e.net, access.target.remote, direct)
+    else {
         return None;
     };
     // SAFETY: the access has been checked against the site, and the span is of the same length.
@@ -116,7 +117,7 @@ pub(crate) fn at_once(
     };
     visit.leave(must_publish(access));
     let data = fetched.ok()?;
-    Insight::traffic(e, access.owner()).outgoing(Protocol::Direct).add(1, len);
+    traffic.unwrap_or(&mut e.insight.own).outgoing(Protocol::Direct).add(1, len);
     Some(Envelope { data, ..access.envelope(len) })
 }
 
@@ -174,7 +175,7 @@ fn advance(e: &mut Engine, index: u32) -> bool {
     let remote = access.target.remote;
     let direct = e.rma.attachments.direct(&remote).ok_or(Hindrance::Detached);
     let outcome = direct.and_then(|direct| {
-        let (site, visit) = (direct.site, Visit::enter(&mut e.peers, &e.net, remote, direct)?);
+        let (site, visit) = (direct.site, Visit::enter(&mut e.peers, &e.net, remote, direct)?.0);
         let (target, cursor) = (access.target.span(site.base, total), &mut slot.transfer.cursor);
         // SAFETY: the access has been checked against the site, and the span is of the same length.
         let outcome = unsafe {
