@@ -136,9 +136,9 @@ fn churn() -> Result<()> {
             me.status()?.rssanon.context("the kernel gave no size")?,
         ))
     };
-    let (before, after) = (cycles(1000)?, cycles(10_000)?);
+    let counts = [cycles(1000)?, cycles(5000)?, cycles(5000)?];
     println!(
-        "descriptors, mappings and KiB of heap: {before:?} after 1,000 clients, {after:?} after 10,000 more"
+        "descriptors, mappings and KiB of heap after 1,000, 6,000 and 11,000 clients: {counts:?}"
     );
     Ok(())
 }
