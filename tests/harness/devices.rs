@@ -81,6 +81,7 @@ pub fn has_fabric(path: &str) -> bool {
 pub fn on_fabric(path: &str, mut job: Job, body: fn(Rank)) {
     let interface = if chosen_fabric() == "verbs" { "auto" } else { "lo" };
     job.settings.insert(0, (None, "interface", interface));
+    job.settings.append(&mut job.fabric_settings);
     if processes::is_rank() || has_fabric(path) {
         job.libraries = (chosen_fabric() == "strict" && !processes::is_rank()).then(strict);
         processes::run(path, spread(job), body);

@@ -83,6 +83,8 @@ pub struct Job {
     pub ranks: usize,
     /// Each with the one rank that it is for, if it is not for all.
     settings: Vec<(Option<usize>, &'static str, &'static str)>,
+    /// Those that apply only to a test over libfabric.
+    fabric_settings: Vec<(Option<usize>, &'static str, &'static str)>,
     /// The rank that is meant to die.
     pub victim: Option<usize>,
     /// Runs in each real process before it joins.
@@ -104,6 +106,7 @@ impl Job {
         Self {
             ranks,
             settings,
+            fabric_settings: Vec::new(),
             victim: None,
             prelude: |_| {},
             libraries: None,
@@ -120,6 +123,11 @@ impl Job {
 
     pub fn set_on(mut self, rank: usize, name: &'static str, value: &'static str) -> Self {
         self.settings.push((Some(rank), name, value));
+        self
+    }
+
+    pub fn set_on_fabric(mut self, name: &'static str, value: &'static str) -> Self {
+        self.fabric_settings.push((None, name, value));
         self
     }
 

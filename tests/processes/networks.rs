@@ -18,10 +18,14 @@ use crate::{
 on_networks! {
     a_forked_child_neither_breaks_its_parent_nor_hides_its_death: Job::of(2).losing(1),
     a_put_passes_an_accumulate_and_a_detached_key_delays_nothing: Job::of(2),
-    a_forged_place_costs_only_its_own_connection: Job::of(3).set("keepalive", "2s"),
     a_wrong_secret_and_a_restarted_peer_are_refused: Job::of(1),
     calls_that_cross_make_one_connection: Job::of(1),
-    whichever_system_call_fails_both_sides_hear_and_nothing_leaks: Job::of(4).set("keepalive", "1s"),
+}
+
+// Only libfabric needs `keepalive` to notice these, and an emulated device cannot keep up with a short one.
+on_networks! {
+    a_forged_place_costs_only_its_own_connection: Job::of(3).set_on_fabric("keepalive", "2s"),
+    whichever_system_call_fails_both_sides_hear_and_nothing_leaks: Job::of(4).set_on_fabric("keepalive", "1s"),
 }
 
 on! { [verbs]

@@ -39,7 +39,8 @@ pub(super) fn greet(client: &mut Endpoint, peer: Peer, server: &mut Endpoint) ->
 }
 
 fn a_restarted_server_is_reached_at_the_same_place(r: Rank) {
-    let (mut place, mut client, mut peers) = ("127.0.0.1:0".to_owned(), r.open("s"), Vec::new());
+    // No other test could take the port at this address while it is free.
+    let (mut place, mut client, mut peers) = ("127.0.0.77:0".to_owned(), r.open("s"), Vec::new());
     for _ in 0..2 {
         let mut server = r.outsider("s").listen(&place).open().unwrap();
         place = server.listening().unwrap().to_string();

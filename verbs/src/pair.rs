@@ -185,3 +185,22 @@ impl Pair {
         more
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn the_tries_of_the_slowest_device_fit_in_half_of_keepalive() {
+        for keepalive in [1, 2, 7, 8, 3600].map(Duration::from_secs) {
+            let all =
+                Duration::from_nanos(4096 << ack_timeout(keepalive)) * 4 * (u32::from(RETRIES) + 1);
+            assert!(
+                all <= keepalive / 2
+                    && (all > keepalive / 4 || ack_timeout(keepalive) == ACK_TIMEOUT)
+            );
+        }
+    }
+}

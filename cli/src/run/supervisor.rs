@@ -92,7 +92,7 @@ pub(super) fn supervise(options: &Options, orders: PipeReader) -> Result<u8> {
     copiers.into_iter().for_each(|copier| drop(copier.join()));
     let blamed = job.failures.iter().min_by_key(|failure| failure.innocence());
     let is_news = |failure: &&Failure| {
-        !failure.was_asked_for(job.interrupted) && Some(failure.status()) != options.explained
+        !failure.was_asked_for() && Some(failure.status()) != options.explained
     };
     blamed.filter(|_| !job.keep_going).filter(is_news).inspect(|failure| complain(failure));
     Ok(blamed.map_or(0, Failure::status))

@@ -31,10 +31,9 @@ impl Failure {
     }
 
     /// Whether the user brought it about, with Ctrl-C or by closing the job's output.
-    pub(super) fn was_asked_for(&self, interrupted: bool) -> bool {
+    pub(super) fn was_asked_for(&self) -> bool {
         let Cause::Exit(exit) = self.cause else { return false };
-        exit.signal() == Some(Signal::SIGPIPE as i32)
-            || interrupted && exit.signal() == Some(Signal::SIGINT as i32)
+        [Signal::SIGINT, Signal::SIGPIPE].iter().any(|&signal| exit.signal() == Some(signal as i32))
     }
 
     /// The least is blamed. No rank is killed by another's failure, though one may abort over it.

@@ -17,6 +17,8 @@ use crate::{
 
 /// The most operations that are recorded, which take about 100 MB.
 const MOST: usize = 1 << 20;
+/// Readers take times for doubles, which tell nanoseconds apart only this far: 26 days.
+const ERA: u64 = 1 << 51;
 
 /// Which end of a message an operation is.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -26,7 +28,7 @@ pub enum Role {
     Neither,
 }
 
-/// Times are in nanoseconds since 1970, which is what different machines can agree on.
+/// Times are nanoseconds of the wall clock, which is what different machines can agree on.
 #[derive(Clone, Copy)]
 struct Record {
     name: &'static str,
@@ -53,7 +55,7 @@ impl Trace {
     pub(crate) fn new() -> Self {
         let epoch = (
             Instant::now(),
-            SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_nanos() as u64),
+            SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_nanos() as u64 % ERA),
         );
         Self { epoch, records: Vec::new(), open: HashMap::new(), left_out: 0 }
     }
