@@ -136,7 +136,7 @@ impl<'a> Report<'a> {
             outcome.spread.map(|spread| Unit::Time.show(spread.0[at])).unwrap_or_default()
         });
         let share =
-            outcome.share_of_line(self.options).map(|share| format!("{}%", digits(100.0 * share)));
+            outcome.share_of_line(self.options).map(|share| format!("{:.1}%", 100.0 * share));
         let speeds = [outcome.gigabits().map(digits), share].map(Option::unwrap_or_default);
         let change =
             ratio.map(|ratio| format!("{:+.0}%", 100.0 * (ratio - 1.0))).unwrap_or_default();

@@ -32,15 +32,18 @@ impl Unit {
             (Self::Time, 1e9..) => (value / 1e9, "s"),
             (Self::Time, 1e6..) => (value / 1e6, "ms"),
             (Self::Time, 1e3..) => (value / 1e3, "µs"),
+            (Self::Bandwidth, ..1e-3) => (value * 1e6, "kB/s"),
+            (Self::Bandwidth, ..1.0) => (value * 1e3, "MB/s"),
+            (Self::Rate, ..1.0) => (value * 1e3, "kmsg/s"),
             _ => (value, self.symbol()),
         };
         format!("{} {symbol}", digits(value))
     }
 }
 
-/// With three significant digits, or more if they are whole.
+/// With three significant digits, or more if they are whole, and at most four decimals.
 pub(super) fn digits(value: f64) -> String {
-    let decimals = if value > 0.0 { (2.0 - value.log10().floor()).clamp(0.0, 9.0) } else { 0.0 };
+    let decimals = if value > 0.0 { (2.0 - value.log10().floor()).clamp(0.0, 4.0) } else { 0.0 };
     format!("{value:.*}", decimals as usize)
 }
 
