@@ -92,7 +92,8 @@ pub(crate) fn open_all(
         if providers.iter().all(|provider| provider.name() != name) {
             match open(name, admission.clone(), &values) {
                 Ok(provider) => {
-                    tracing::debug!(
+                    matchwire_core::log!(
+                        debug,
                         provider = provider.name(),
                         device = provider.describe().device(),
                         "opened"
@@ -102,7 +103,7 @@ pub(crate) fn open_all(
                 Err(error) if providers.is_empty() => return Err(error),
                 // The peers that would have needed it get the reason in their error.
                 Err(error) => {
-                    tracing::info!("{error}");
+                    matchwire_core::log!(info, "{error}");
                     failures.push(error);
                 }
             }

@@ -37,6 +37,8 @@ pub use endpoint::{
 pub use engine::{Count, Counter, Deadline, MAX_OPERATIONS, OpId, PeerEvent, Unit};
 pub use error::{Error, ErrorKind, Result};
 pub use group::{Group, Lock, LockGuard, MAX_GROUPS, Window};
+#[doc(hidden)]
+pub use handle::contain;
 pub use handle::{Driver, Handle, Messages, PeerEvents, Run};
 pub use insight::{Protocol, Statistics, Tally, Traffic};
 pub use memory::{

@@ -78,7 +78,7 @@ impl Stranger {
             Ok(None) => return true,
             Ok(Some(nonces)) => self.send(&nonces.welcome(address, secret)),
             Err(reason) => {
-                tracing::info!(caller = ?self.stream.peer_addr().ok(), "a caller was refused: {reason}");
+                matchwire_core::log!(info, caller = ?self.stream.peer_addr().ok(), "a caller was refused: {reason}");
                 self.send(&wire::refusal(&reason));
             }
         }

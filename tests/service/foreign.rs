@@ -1,8 +1,11 @@
-//! The program's own code, where an endpoint runs or drops it: reductions and wakers.
+//! The program's own code, where an endpoint runs or drops it: reductions, wakers and subscribers.
 
 use std::{
     panic::resume_unwind,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     task::{Context, Wake, Waker},
 };
 
@@ -14,6 +17,7 @@ in_processes! {
     a_reduction_that_panics_when_dropped_unwinds_no_call: Job::of(2),
     a_reduction_can_own_its_handle_but_not_use_it: Job::of(2),
     a_waker_that_panics_stops_no_other_task: Job::of(1).set("wait", "sleep"),
+    a_subscriber_that_panics_unwinds_no_call: Job::of(2),
     posted_operations_do_not_pass_into_a_handle: Job::of(1),
     lost_clients_leave_a_bounded_number_of_headers: Job::of(1).set("eager_limit", "0"),
 }
@@ -66,6 +70,20 @@ fn a_waker_that_panics_stops_no_other_task(r: Rank) {
     assert!(
         block_on(h.messages(Match::any().from(Peer::NULL), Fresh::<u8>::new()).recv()).is_none()
     );
+}
+
+fn a_subscriber_that_panics_unwinds_no_call(mut r: Rank) {
+    static HAS_LOGGED: AtomicBool = AtomicBool::new(false);
+    let writer = || -> std::io::Sink {
+        HAS_LOGGED.store(true, Ordering::Relaxed);
+        resume_unwind(Box::new(()))
+    };
+    tracing_subscriber::fmt()
+        .with_max_level(tracing_subscriber::filter::LevelFilter::DEBUG)
+        .with_writer(writer)
+        .init();
+    r.barrier();
+    assert!(HAS_LOGGED.load(Ordering::Relaxed));
 }
 
 fn posted_operations_do_not_pass_into_a_handle(mut r: Rank) {

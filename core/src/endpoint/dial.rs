@@ -104,7 +104,7 @@ impl Dial {
     }
 
     fn pass_over(&mut self, e: &mut Engine, mut offer: Offer, cause: &Error) -> Result<Stage> {
-        tracing::info!(place = self.place, provider = offer.name(), "{cause}");
+        crate::log!(info, place = self.place, provider = offer.name(), "{cause}");
         self.reasons.push(format!("over {}, {cause}", offer.name()));
         offer.address.parts.remove(0);
         self.attempt(e, offer)

@@ -1,4 +1,4 @@
-//! The program's own destructors, which must neither unwind through an endpoint nor run under its lock.
+//! The program's own code, which must neither unwind through an endpoint nor run under its lock.
 
 use std::{
     cell::{Cell, RefCell},
@@ -13,7 +13,7 @@ thread_local! {
 }
 
 /// Runs some of the program's code. A panic has been reported by its hook, and goes no further.
-pub(super) fn contain(code: impl FnOnce()) {
+pub fn contain(code: impl FnOnce()) {
     std::mem::forget(catch_unwind(AssertUnwindSafe(code)));
 }
 

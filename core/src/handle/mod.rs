@@ -17,6 +17,7 @@ use std::{fmt, sync::Arc, thread::JoinHandle};
 
 pub use driver::Driver;
 pub(crate) use foreign::Foreign;
+pub use foreign::contain;
 pub use run::Run;
 use shared::{Guard, Shared};
 pub use streams::{Messages, PeerEvents};

@@ -9,6 +9,13 @@ pub use statistics::{Protocol, Statistics, Tally, Traffic};
 
 use crate::{Endpoint, Match, Peer, engine::Engine, provider::ProviderInfo};
 
+/// Logs through `tracing`. A subscriber is the program's code, and must not unwind through an endpoint.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! log {
+    ($level:ident, $($event:tt)*) => { $crate::contain(|| tracing::$level!($($event)*)) };
+}
+
 #[derive(Default)]
 pub(crate) struct Insight {
     /// That with the peers which are lost, and with those that have also lost their entries.

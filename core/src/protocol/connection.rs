@@ -107,7 +107,8 @@ pub(crate) fn established(e: &mut Engine, provider: usize, made: Connection) {
         link.hot = true;
         e.net.hot.push(peer);
     }
-    tracing::debug!(
+    crate::log!(
+        debug,
         at = e.peers.me.index(),
         provider = e.net.providers[provider].name(),
         "{} is connected",
@@ -142,7 +143,12 @@ pub(crate) fn take_last_frames(e: &mut Engine, peer: Peer) {
 
 #[cold]
 pub(super) fn cut(e: &mut Engine, peer: Peer, Fault(reason): Fault) {
-    tracing::warn!(at = e.peers.me.index(), "{} broke the protocol: {reason}", e.peers.name(peer));
+    crate::log!(
+        warn,
+        at = e.peers.me.index(),
+        "{} broke the protocol: {reason}",
+        e.peers.name(peer)
+    );
     disconnect(e, peer, reason);
 }
 
@@ -191,7 +197,7 @@ fn discard_headers(e: &mut Engine, peer: Peer) {
 fn unlink(e: &mut Engine, peer: Peer, fate: impl Display, has_stopped: bool) -> bool {
     let text = format_args!("{} {fate}", e.peers.name(peer));
     let error = Error::new(ErrorKind::PeerLost, text).with_peer(peer);
-    tracing::info!(at = e.peers.me.index(), "{error}");
+    crate::log!(info, at = e.peers.me.index(), "{error}");
     flush::lost(e, peer, &error);
     let Some(link) = e.peers.lose(peer, error.clone()) else { return false };
     if link.route.is_some() {
@@ -199,7 +205,9 @@ fn unlink(e: &mut Engine, peer: Peer, fate: impl Display, has_stopped: bool) -> 
         e.events.announce(&PeerEvent::Left(peer, error));
     } else if e.peers.is_outsider(peer) {
         let now = e.host.now();
-        e.net.unwanted.retain(|_, until| *until > now);
+        if e.net.unwanted.len() == e.net.unwanted.capacity() {
+            e.net.unwanted.retain(|_, until| *until > now);
+        }
         e.net.unwanted.extend(e.peers.id_of(peer).map(|id| (id, now + CROSSING)));
     }
     link.lane.as_ref().inspect(|lane| close_lane(e, lane, has_stopped));

@@ -27,7 +27,8 @@ impl<R> Arenas<R> {
             self.sweep();
             let registration = register();
             if registration.is_none() {
-                tracing::warn!(
+                crate::log!(
+                    warn,
                     bytes = arena.bytes().len,
                     "an arena cannot be registered, so its transfers are copied"
                 );
