@@ -159,7 +159,7 @@ impl Combiner {
             // It runs in the middle of the endpoint's progress, which must not unwind.
             Self::Function { function, .. } => {
                 catch_unwind(AssertUnwindSafe(|| function(left, right))).map_err(|payload| {
-                    std::mem::forget(payload);
+                    crate::contain(|| drop(payload));
                     Error::invalid("the reduction's function panicked")
                 })?
             }

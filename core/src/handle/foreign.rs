@@ -14,7 +14,9 @@ thread_local! {
 
 /// Runs some of the program's code. A panic has been reported by its hook, and goes no further.
 pub fn contain(code: impl FnOnce()) {
-    std::mem::forget(catch_unwind(AssertUnwindSafe(code)));
+    if let Err(payload) = catch_unwind(AssertUnwindSafe(code)) {
+        std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(payload))));
+    }
 }
 
 /// A value of the program's that the endpoint may come to drop.
