@@ -11,7 +11,14 @@ use crate::{
 fn forcing(job: Job, number: usize) -> Job {
     Kind::ALL.iter().fold(job, |job, kind| {
         let algorithm = kind.algorithms()[number % kind.algorithms().len()];
-        job.set(format!("coll_{}", kind.name()).leak(), algorithm.name())
+        job.set(
+            matchwire::SETTINGS
+                .iter()
+                .map(|setting| setting.name())
+                .find(|name| name.strip_prefix("coll_") == Some(kind.name()))
+                .unwrap(),
+            algorithm.name(),
+        )
     })
 }
 
