@@ -67,7 +67,7 @@ impl Endpoint {
     /// Cuts `peer` off, and fails the operations that name it. What has arrived from it can still be
     /// received. An endpoint outside the job can then connect again, as a new peer.
     ///
-    /// A [`Buf`] that the peer is in the middle of writing to is withheld: its receive says so, and
+    /// A [`Buf`](crate::Buf) that the peer is in the middle of writing to is withheld: its receive says so, and
     /// gives back an empty one.
     pub fn disconnect(&mut self, peer: Peer) -> Result<()> {
         let e = self.engine();
