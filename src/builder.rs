@@ -18,9 +18,8 @@ use matchwire_core::{
 use crate::{
     Address, Endpoint, Error, ErrorKind, Group, Result,
     door::{self, Caller, Door},
-    host::System,
+    host::{System, observing::TraceFile},
     launcher::{Placement, Seed, Session, hold},
-    observing::TraceFile,
     providers::{self, Reach},
     settings::{self, Choice, PMIX_LIBRARY, Values},
 };

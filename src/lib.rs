@@ -24,10 +24,8 @@ mod host;
 mod launcher;
 #[cfg(doctest)]
 mod misuse;
-mod observing;
 mod providers;
 mod settings;
-mod tuning;
 
 pub use builder::Builder;
 #[cfg(fuzzing)]

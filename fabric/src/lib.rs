@@ -7,7 +7,6 @@ mod calls;
 mod choice;
 mod control;
 mod flow;
-mod life;
 mod link;
 mod memory;
 mod packet;
@@ -16,7 +15,6 @@ mod port;
 #[doc(hidden)]
 pub mod sys;
 mod traffic;
-mod transfers;
 
 use std::{
     net::{IpAddr, SocketAddr, TcpListener},

@@ -6,7 +6,7 @@ use super::{
     op::Caller,
 };
 use crate::{
-    Count, Counter, Deadline, Error, OpId, OwnedBuffer, Result, Unit,
+    Count, Counter, Deadline, OpId, OwnedBuffer, Result, Unit,
     engine::{Engine, progress, wait},
     protocol::trigger,
 };
@@ -47,12 +47,7 @@ pub(super) fn wait_count(
     threshold: u64,
     deadline: Deadline,
 ) -> Result<()> {
-    let mut outcome = None;
-    wait::until(e, deadline, |e| {
-        outcome = e.ops.counters.outcome(counter, threshold);
-        outcome.is_some()
-    });
-    outcome.unwrap_or(Err(Error::TIMED_OUT))
+    wait::for_outcome(e, deadline, |e| e.ops.counters.outcome(counter, threshold))
 }
 
 impl Endpoint {

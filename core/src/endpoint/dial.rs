@@ -161,11 +161,7 @@ impl Endpoint {
         place: impl std::fmt::Display,
         deadline: impl Into<Deadline>,
     ) -> Result<Peer> {
-        let (mut dial, mut outcome) = (Dial::start(self.engine(), &place.to_string())?, None);
-        wait::until(self.engine(), deadline.into(), |e| {
-            outcome = dial.advance(e);
-            outcome.is_some()
-        });
-        outcome.unwrap_or(Err(Error::TIMED_OUT))
+        let mut dial = Dial::start(self.engine(), &place.to_string())?;
+        wait::for_outcome(self.engine(), deadline.into(), |e| dial.advance(e))
     }
 }

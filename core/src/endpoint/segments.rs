@@ -3,7 +3,6 @@
 use std::{
     ops::RangeBounds,
     sync::{Arc, atomic::Ordering},
-    task::Poll,
 };
 
 use super::{
@@ -128,13 +127,7 @@ impl Endpoint {
 
     /// Like [`attach`](Self::attach), with a deadline.
     pub fn attach_timeout(&mut self, key: &Key, deadline: impl Into<Deadline>) -> Result<Remote> {
-        let mut outcome = Err(Error::TIMED_OUT);
-        wait::until(self.engine(), deadline.into(), |e| match remote::attach(e, key) {
-            Ok(Poll::Pending) => false,
-            Ok(Poll::Ready(remote)) => std::mem::replace(&mut outcome, Ok(remote)).is_err(),
-            Err(error) => std::mem::replace(&mut outcome, Err(error)).is_err(),
-        });
-        outcome
+        wait::for_outcome(self.engine(), deadline.into(), |e| remote::attach(e, key).transpose())
     }
 
     /// Frees what attaching took. Operations on it that have not finished may fail.

@@ -6,7 +6,7 @@ use super::{OpId, payload::Payload};
 use crate::{
     Envelope, Level, Traffic,
     lane::Lane,
-    protocol::{Allowance, Control, Header, Window},
+    protocol::{Allowance, Control, Header, Ledger},
     provider::{Limits, LinkId},
     rma::service::Request,
 };
@@ -17,7 +17,7 @@ pub(crate) struct Link {
     /// no lane, or when something must go first.
     pub(crate) quick_limit: usize,
     pub(crate) allowance: Allowance,
-    pub(crate) window: Window,
+    pub(crate) ledger: Ledger,
     pub(crate) lane: Option<Lane>,
     pub(crate) traffic: Traffic,
     /// Absent until the connection is made.

@@ -11,6 +11,7 @@ mod orphans;
 mod payload;
 mod peers;
 pub(crate) mod progress;
+mod slot;
 pub(crate) mod wait;
 
 use std::sync::Arc;
@@ -22,10 +23,11 @@ pub use events::PeerEvent;
 pub(crate) use inbox::{Body, Inbox, Message, Offer, Place};
 pub(crate) use link::{Assembly, Link, Route};
 pub(crate) use net::Net;
+pub(crate) use ops::Ops;
 pub use ops::{MAX_OPERATIONS, OpId};
-pub(crate) use ops::{Ops, Owner, Slot, State, Transfer};
 pub(crate) use orphans::{Orphan, Orphans};
 pub(crate) use peers::Peers;
+pub(crate) use slot::{Owner, Slot, State, Transfer};
 
 use crate::{
     Result,

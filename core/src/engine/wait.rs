@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::{Deadline, Engine, progress};
 use crate::{
+    Error, Result,
     insight::report::Stall,
     provider::NAP,
     setup::{Host, WaitMode},
@@ -106,6 +107,21 @@ pub(crate) fn until(
         }
         passes = passes.wrapping_add(1);
     }
+}
+
+/// Makes progress until `look` finds an outcome, or times out.
+#[inline]
+pub(crate) fn for_outcome<T>(
+    e: &mut Engine,
+    deadline: Deadline,
+    mut look: impl FnMut(&mut Engine) -> Option<Result<T>>,
+) -> Result<T> {
+    let mut outcome = None;
+    until(e, deadline, |e| {
+        outcome = look(e);
+        outcome.is_some()
+    });
+    outcome.unwrap_or(Err(Error::TIMED_OUT))
 }
 
 enum Pause {

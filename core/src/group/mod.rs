@@ -1,6 +1,7 @@
 //! Groups of ranks: who is in one, how new ones are agreed, and how one fails.
 
 pub(crate) mod division;
+mod lock;
 pub(crate) mod poison;
 mod shape;
 mod table;
@@ -8,10 +9,11 @@ mod window;
 
 use std::{fmt, sync::Arc};
 
+pub use lock::{Lock, LockGuard};
 pub(crate) use shape::Shape;
 pub use table::MAX_GROUPS;
 pub(crate) use table::{GroupId, Groups};
-pub use window::{Lock, LockGuard, Window};
+pub use window::Window;
 
 use crate::{
     Channel, Peer,

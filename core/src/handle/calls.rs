@@ -1,6 +1,6 @@
 //! The calls of an endpoint that are not operations, for a handle.
 
-use std::{net::SocketAddr, ops::RangeBounds, task::Poll};
+use std::{net::SocketAddr, ops::RangeBounds};
 
 use super::{Handle, waiter::closed};
 use crate::{
@@ -91,12 +91,7 @@ impl Handle {
     /// for as long as its owner is connected.
     pub async fn attach(&self, key: &Key) -> Result<Remote> {
         let key = key.clone();
-        self.until(None, move |e| match remote::attach(e, &key) {
-            Ok(Poll::Pending) => None,
-            Ok(Poll::Ready(remote)) => Some(Ok(remote)),
-            Err(error) => Some(Err(error)),
-        })
-        .await
+        self.until(None, move |e| remote::attach(e, &key).transpose()).await
     }
 
     /// See [`Endpoint::reclaim`](crate::Endpoint::reclaim). Dropping it drops the segment.

@@ -2,7 +2,7 @@
 
 use std::{fmt::Display, time::Duration};
 
-use super::{Fault, MAX_OPEN_SENDS, Window, arrival, cancel, receive, transmit};
+use super::{Fault, Ledger, MAX_OPEN_SENDS, arrival, cancel, receive, transmit};
 use crate::{
     Address, Error, ErrorKind, Peer, PeerEvent, Result,
     engine::{Engine, State},
@@ -100,7 +100,7 @@ pub(crate) fn established(e: &mut Engine, provider: usize, made: Connection) {
     }
     let link = e.peers.open_link(peer);
     link.route = Some(e.net.attach(provider, made.link, made.limits, peer));
-    link.window = Window::new(made.granted);
+    link.ledger = Ledger::new(made.granted);
     link.allowance.add(made.credit);
     link.lane = made.lane;
     if link.lane.is_some() {
@@ -219,7 +219,7 @@ fn unlink(e: &mut Engine, peer: Peer, fate: impl Display, has_stopped: bool) -> 
         }
     }
     e.rma.native.forget(peer);
-    e.inbox.purse.give_back(link.window.reserved());
+    e.inbox.purse.give_back(link.ledger.reserved());
     if let Some(assembly) = link.assembly {
         e.inbox.recycle(assembly.payload, assembly.envelope.len);
     }

@@ -11,9 +11,9 @@ use std::sync::{
 /// What a message costs beyond its bytes: its place in the queue and in the tables.
 const HEADER_CHARGE: u64 = 256;
 /// The credit that a busy peer is kept supplied with.
-const WINDOW: u64 = 1 << 20;
+const FULL_CREDIT: u64 = 1 << 20;
 /// The credit that a new peer starts with.
-const FIRST_WINDOW: u64 = 256 << 10;
+const FIRST_CREDIT: u64 = 256 << 10;
 
 /// The credit that a message of `len` bytes takes. The quarter covers the rounding of its storage.
 #[inline(always)]
@@ -37,7 +37,7 @@ impl Budget {
 
     /// Sets aside a new peer's first credit.
     pub fn grant(self: &Arc<Self>) -> Grant {
-        Grant { bytes: self.take(0, FIRST_WINDOW), budget: self.clone() }
+        Grant { bytes: self.take(0, FIRST_CREDIT), budget: self.clone() }
     }
 
     /// Takes at least `need` or nothing, and up to `want` if plenty is left. Credit beyond the need
@@ -87,7 +87,7 @@ impl Purse {
 
     pub(crate) fn give_back(&mut self, bytes: u64) {
         self.returned += bytes;
-        if self.returned > WINDOW {
+        if self.returned > FULL_CREDIT {
             self.settle();
         }
     }
@@ -111,7 +111,7 @@ impl Purse {
 
 /// The receiver's account of one peer's credit.
 #[derive(Default)]
-pub(crate) struct Window {
+pub(crate) struct Ledger {
     /// What the peer holds or has in flight.
     outstanding: u64,
     /// More is sent when `outstanding` falls below this.
@@ -123,7 +123,7 @@ pub(crate) struct Window {
     is_recalled: bool,
 }
 
-impl Window {
+impl Ledger {
     pub(crate) fn new(mut grant: Grant) -> Self {
         let bytes = std::mem::take(&mut grant.bytes);
         Self {
@@ -158,13 +158,13 @@ impl Window {
         self.reserved -= charge;
     }
 
-    /// Tops the window up, to at least `need` if the budget allows. Returns the new credit.
+    /// Tops the credit up, to at least `need` if the budget allows. Returns the new credit.
     pub(crate) fn refill(&mut self, purse: &mut Purse, need: u64) -> u64 {
-        if self.reserved < WINDOW.max(need) {
+        if self.reserved < FULL_CREDIT.max(need) {
             let short = |of: u64| of.saturating_sub(self.reserved);
-            self.reserved += purse.take(short(need), short(WINDOW));
+            self.reserved += purse.take(short(need), short(FULL_CREDIT));
         }
-        purse.shortfalls += usize::from(self.reserved < FIRST_WINDOW);
+        purse.shortfalls += usize::from(self.reserved < FIRST_CREDIT);
         (self.low, self.is_active) = (self.reserved / 2, true);
         self.reserved - std::mem::replace(&mut self.outstanding, self.reserved)
     }

@@ -19,19 +19,19 @@ fn admit(e: &mut Engine, envelope: &Envelope) -> Result<(), Fault> {
     if link.assembly.is_some() {
         return Err(Fault("it started a message in the middle of another"));
     }
-    let paid = link.window.spend(charge(envelope.len));
+    let paid = link.ledger.spend(charge(envelope.len));
     link.traffic.incoming(Protocol::Eager).add(1, envelope.len);
     if paid { Ok(()) } else { Err(Fault("it sent more than its credit")) }
 }
 
 /// Sends more credit if the peer is running low, or has asked for `need`.
 pub(super) fn supply_credit(e: &mut Engine, peer: Peer, need: Option<u64>) {
-    let window = &mut e.peers.open_link(peer).window;
-    if need.is_none() && !window.is_low() {
+    let ledger = &mut e.peers.open_link(peer).ledger;
+    if need.is_none() && !ledger.is_low() {
         return;
     }
-    let credit = window.refill(&mut e.inbox.purse, need.unwrap_or(0));
-    let refused = need.is_some_and(|need| window.reserved() < need);
+    let credit = ledger.refill(&mut e.inbox.purse, need.unwrap_or(0));
+    let refused = need.is_some_and(|need| ledger.reserved() < need);
     if credit > 0 || need.is_some() {
         let header = Header::new(Kind::Credit, credit, 0);
         transmit::control(e, peer, header.flag(ANSWER, need.is_some()).flag(REFUSED, refused));
@@ -45,7 +45,7 @@ pub(super) fn supply_credit(e: &mut Engine, peer: Peer, need: Option<u64>) {
 fn recall_idle_credit(e: &mut Engine) {
     for index in 0..e.peers.len() {
         let peer = e.peers.handle(index);
-        if e.peers.link(peer).is_some_and(|link| link.window.recall_if_idle(&mut e.inbox.purse)) {
+        if e.peers.link(peer).is_some_and(|link| link.ledger.recall_if_idle(&mut e.inbox.purse)) {
             transmit::control(e, peer, Header::new(Kind::Recall, 0, 0));
         }
     }
@@ -60,7 +60,7 @@ pub(super) fn credit(e: &mut Engine, Frame { peer, header, .. }: Frame) -> Resul
             let answer = Header::new(Kind::Return, link.allowance.give_up(), 0);
             transmit::control(e, peer, answer);
         }
-        Some(Kind::Return) if link.window.take_back(&mut e.inbox.purse, bytes) => {}
+        Some(Kind::Return) if link.ledger.take_back(&mut e.inbox.purse, bytes) => {}
         Some(Kind::Return) => return Err(Fault("it gave back more credit than it had")),
         _ => {
             link.allowance.add(bytes);
@@ -105,7 +105,7 @@ fn accept(
     } else {
         let payload = e.inbox.payloads.take(len).ok_or(Fault::NO_MEMORY)?;
         let link = e.peers.open_link(peer);
-        link.window.pass_on(charge(len));
+        link.ledger.pass_on(charge(len));
         link.traffic.extra_copies += 1;
         extend(e, Assembly { envelope, send, level, payload, filled: 0 }, bytes)?;
     }

@@ -23,7 +23,7 @@ pub(crate) mod transmit;
 pub(crate) mod trigger;
 
 pub(crate) use arrival::Frame;
-pub(crate) use credit::{Allowance, Purse, Window, charge};
+pub(crate) use credit::{Allowance, Ledger, Purse, charge};
 pub use credit::{Budget, Grant};
 pub(crate) use frame::{Control, Header, Kind, LAST};
 

@@ -25,8 +25,8 @@ fn fits(span: &Span, len: usize) -> bool {
 /// Completes receives for as long as each message meets the oldest entry.
 #[inline(always)]
 pub(super) fn take_expected(e: &mut Engine, peer: Peer) {
-    let Some(Link { lane: Some(lane), window, traffic, .. }) = e.peers.link(peer) else { return };
-    let (mut burst, mut slack, mut taken, mut all) = (lane.burst(), window.slack(), 0, 0);
+    let Some(Link { lane: Some(lane), ledger, traffic, .. }) = e.peers.link(peer) else { return };
+    let (mut burst, mut slack, mut taken, mut all) = (lane.burst(), ledger.slack(), 0, 0);
     for entry in e.posted.oldest() {
         let Some(frame) = burst.peek() else { break };
         let header = Header(frame.words);
@@ -47,7 +47,7 @@ pub(super) fn take_expected(e: &mut Engine, peer: Peer) {
     }
     if taken > 0 {
         burst.end();
-        window.spend(window.slack() - slack);
+        ledger.spend(ledger.slack() - slack);
         traffic.incoming(Protocol::Eager).add(taken, all);
         e.posted.use_oldest(taken);
     }
@@ -71,7 +71,7 @@ pub(crate) fn receive_directly(e: &mut Engine, selector: &Match, span: &Span) ->
     let looks = if e.net.hot.len() == 1 { LOOKS } else { 1 };
     for _ in 0..=e.pace.spins {
         for &peer in &e.net.hot {
-            let Some(Link { lane: Some(lane), window, traffic, .. }) = e.peers.link(peer) else {
+            let Some(Link { lane: Some(lane), ledger, traffic, .. }) = e.peers.link(peer) else {
                 return None;
             };
             let Some(frame) = (0..looks).find_map(|_| lane.peek()) else { continue };
@@ -80,12 +80,12 @@ pub(crate) fn receive_directly(e: &mut Engine, selector: &Match, span: &Span) ->
             if !header.is(Kind::Message)
                 || !pattern.matches(envelope.key())
                 || !fits(span, bytes.len)
-                || window.slack() < charge(bytes.len)
+                || ledger.slack() < charge(bytes.len)
                 || pattern.only_key().is_none() && e.posted.wants(envelope.key())
             {
                 return None;
             }
-            window.spend(charge(bytes.len));
+            ledger.spend(charge(bytes.len));
             // SAFETY: the payload is readable until it is consumed, and the sink has room for it.
             unsafe { copy(bytes.ptr, span.ptr, bytes.len) };
             lane.consume(&frame);
@@ -170,10 +170,10 @@ pub(super) unsafe fn take_frame(
 #[inline(always)]
 unsafe fn land(link: &mut Link, sink: &Span, bytes: Bytes) -> bool {
     let is_plain = fits(sink, bytes.len)
-        && link.window.slack() >= charge(bytes.len)
+        && link.ledger.slack() >= charge(bytes.len)
         && link.assembly.is_none();
     if is_plain {
-        link.window.spend(charge(bytes.len));
+        link.ledger.spend(charge(bytes.len));
         link.traffic.incoming(Protocol::Eager).add(1, bytes.len);
         // SAFETY: the caller vouches for the bytes, and the sink has room for them.
         unsafe { copy(bytes.ptr, sink.ptr, bytes.len) };

@@ -207,13 +207,13 @@ pub(crate) fn detach(e: &mut Engine, remote: Remote) -> Result<()> {
 }
 
 /// Attaches a key, unless the connection or a mapping has yet to be made.
-pub(crate) fn attach(e: &mut Engine, key: &Key) -> Result<Poll<Remote>> {
+pub(crate) fn attach(e: &mut Engine, key: &Key) -> Result<Option<Remote>> {
     let unknown = || Error::invalid("the key is of an endpoint that this one has not met");
     let owner = e.peers.find(key.owner).ok_or_else(unknown)?;
     connection::watch(e, owner)?;
     let reached = match reach(e, owner, key) {
         Ok(Poll::Ready(reached)) => reached,
-        Ok(Poll::Pending) => return Ok(Poll::Pending),
+        Ok(Poll::Pending) => return Ok(None),
         Err(denial) => return Err(denial.error(&e.peers.name(owner)).with_peer(owner)),
     };
     let has_atomics = e
@@ -228,7 +228,7 @@ pub(crate) fn attach(e: &mut Engine, key: &Key) -> Result<Poll<Remote>> {
         Reached { direct: None, window: None, .. } => Rights::NONE,
         _ => Rights::READ | Rights::WRITE,
     };
-    Ok(Poll::Ready(e.rma.attachments.insert(owner, key.name, reached, unaided)))
+    Ok(Some(e.rma.attachments.insert(owner, key.name, reached, unaided)))
 }
 
 struct Reached {

@@ -1,5 +1,8 @@
 //! The real clock, scheduler, files, signal and door.
 
+pub(crate) mod observing;
+pub(crate) mod tuning;
+
 use std::{
     net::SocketAddr,
     sync::Arc,
@@ -12,11 +15,13 @@ use matchwire_core::{
 };
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use self::{
+    observing::{Listener, TraceFile},
+    tuning::Tuning,
+};
 use crate::{
     Result,
     door::{Caller, Door},
-    observing::{Listener, TraceFile},
-    tuning::Tuning,
 };
 
 pub(crate) struct System {

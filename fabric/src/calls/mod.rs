@@ -1,5 +1,8 @@
 //! A TCP connection beside each link: it admits the peer, and its end tells of the peer's death.
 
+mod handshake;
+mod parting;
+
 use std::{
     io,
     net::{SocketAddr, TcpListener},
@@ -10,17 +13,13 @@ use std::{
 use hashbrown::HashSet;
 use matchwire_core::{
     Error,
-    provider::{
-        Admission, Connection, EndpointId, Event, Grant, Limits, Lines, LinkId, MIN_FRAME,
-        ParentOnly, random,
-    },
+    provider::{Admission, EndpointId, Event, Grant, Limits, Lines, LinkId, ParentOnly, random},
 };
 use rustix::event::{Timespec, epoll};
 
 use crate::{
     link::{MAX_LINKS, TAKES_MARKS},
-    packet::{Challenge, End, Greeting, Packet, Socket},
-    port::NAME,
+    packet::{Challenge, End, Packet, Socket},
     traffic::Traffic,
 };
 
@@ -219,142 +218,6 @@ impl Calls {
         }
     }
 
-    fn greet(
-        &self,
-        traffic: &Traffic,
-        id: LinkId,
-        credit: u64,
-        to: EndpointId,
-        challenge: &Challenge,
-    ) {
-        let (Admission { id: me, secret, .. }, line, seal) =
-            (&self.admission, &self.lines[id], traffic.seals.place(id));
-        let greeting = Greeting {
-            job: me.job,
-            rank: me.rank,
-            process: std::process::id(),
-            credit,
-            ticket: line.ticket,
-            seal: [seal.key, seal.at],
-            protocol: traffic.port.can.protocol,
-            frame: self.limits.frame as u32,
-            transfer: self.limits.transfer as u32,
-            has_windows: self.limits.has_windows.into(),
-            has_atomics: self.limits.has_atomics.into(),
-            challenge: line.challenge,
-            name: traffic.port.name,
-            proof: [0; _],
-        };
-        self.send(id, &Packet::Greeting(greeting.sign(secret, to, challenge)));
-    }
-
-    fn verify(&self, traffic: &Traffic, id: LinkId, theirs: &Greeting) -> Result<(), End> {
-        let (Admission { id: me, secret, .. }, called) = (&self.admission, self.lines.peer(id));
-        Err(End::Broken(match () {
-            _ if !theirs.is_signed(secret, *me, &self.lines[id].challenge)
-                || theirs.from() == *me
-                || called.is_some_and(|peer| peer != theirs.from()) =>
-            {
-                "the secrets differ, or another endpoint is at that address".to_owned()
-            }
-            _ if theirs.protocol != traffic.port.can.protocol => {
-                format!(
-                    "libfabric has different protocols on the two sides; one is {}",
-                    traffic.port.choice.provider
-                )
-            }
-            // Each would use the other's mapping, even after that had been closed.
-            _ if traffic.port.choice.provider == "shm" && theirs.process == std::process::id() => {
-                "libfabric's shm cannot join two endpoints of one process; use the provider shm"
-                    .to_owned()
-            }
-            _ if (theirs.frame as usize) < MIN_FRAME || theirs.name[NAME - 1] != 0 => {
-                "a greeting was malformed".to_owned()
-            }
-            _ => return Ok(()),
-        }))
-    }
-
-    fn open(
-        &mut self,
-        traffic: &mut Traffic,
-        id: LinkId,
-        theirs: &Greeting,
-        granted: Grant,
-        has_called: bool,
-    ) -> Result<(), End> {
-        let transfer = self.limits.transfer.min(theirs.transfer as usize);
-        let limits = Limits {
-            frame: self.limits.frame.min(theirs.frame as usize),
-            transfer,
-            has_windows: self.limits.has_windows && theirs.has_windows != 0 && transfer > 0,
-            has_atomics: self.limits.has_atomics && theirs.has_atomics != 0,
-            ..self.limits
-        };
-        let connection = Connection {
-            peer: theirs.from(),
-            link: id,
-            limits,
-            granted,
-            credit: theirs.credit,
-            lane: None,
-        };
-        traffic
-            .add(connection, self.lines[id].ticket, theirs, has_called)
-            .map_err(|error| End::Broken(error.to_string()))?;
-        self.enter(id, Stage::Open(0, false));
-        Ok(())
-    }
-
-    fn handle(&mut self, traffic: &mut Traffic, id: LinkId, packet: Packet) -> Result<(), End> {
-        let peer = self.lines.peer(id);
-        match (packet, &mut self.lines[id].stage) {
-            (Packet::Challenge(challenge), Stage::Calling(grant)) => {
-                let credit = grant.bytes();
-                peer.inspect(|&peer| self.greet(traffic, id, credit, peer, &challenge));
-            }
-            (Packet::Greeting(theirs), Stage::Calling(_)) => {
-                self.verify(traffic, id, &theirs)?;
-                if let Stage::Calling(grant) = self.enter(id, Stage::Crossed(theirs.from())) {
-                    self.open(traffic, id, &theirs, grant, true)?;
-                }
-            }
-            (Packet::Greeting(theirs), Stage::Answering(_)) => {
-                self.verify(traffic, id, &theirs)?;
-                let (peer, grant) = (theirs.from(), self.admission.budget.grant());
-                if !self.lines.welcomes(self.admission.id, peer, |rival| {
-                    matches!(rival.stage, Stage::Calling(_))
-                }) {
-                    self.enter(id, Stage::Crossed(peer));
-                    return Ok(());
-                }
-                let credit = grant.bytes();
-                self.lines.assign(id, peer).inspect(|&loser| self.remove(loser));
-                self.open(traffic, id, &theirs, grant, false)?;
-                self.greet(traffic, id, credit, peer, &theirs.challenge);
-                self.listen(true);
-            }
-            (Packet::Refusal(reason), _) => {
-                return Err(End::Broken(format!("it refused: {reason}")));
-            }
-            (Packet::Ping, Stage::Open(..) | Stage::Closing(_)) => self.send(id, &Packet::Pong),
-            (Packet::Pong, Stage::Open(pongs, is_pinging)) => {
-                (*pongs, *is_pinging) = (*pongs + 1, false)
-            }
-            (Packet::Pong, Stage::Closing(_)) => _ = self.awaited.remove(&id),
-            (Packet::Farewell(frames), Stage::Open(..) | Stage::Closing(_)) => {
-                traffic
-                    .link(id)
-                    .into_iter()
-                    .for_each(|link| (link.last_words, link.has_hung_up) = (Some(frames), true));
-                traffic.end(id, "it closed its endpoint, or disconnected this one".to_owned());
-                self.release(id);
-            }
-            _ => return Err(End::Broken("a packet came out of turn".to_owned())),
-        }
-        Ok(())
-    }
-
     fn end(&mut self, traffic: &mut Traffic, id: LinkId, end: End) {
         let (has_hung_up, is_linked) = (
             matches!(end, End::HungUp),
@@ -376,59 +239,6 @@ impl Calls {
         }
         self.lines.peer(id).inspect(|&peer| traffic.report(None, Event::Unreachable(peer, reason)));
         self.remove(id);
-    }
-
-    /// Notes that the core has finished with a link.
-    pub(crate) fn close(&mut self, id: LinkId) {
-        self.release(id);
-        self.enter(id, Stage::Closing(false));
-        self.closing.push(id);
-    }
-
-    /// Takes leave of each closed link's peer once this side's writes have ended, and forgets the link
-    /// once the peer has done the same.
-    pub(crate) fn tidy(&mut self, traffic: &mut Traffic) {
-        for id in std::mem::take(&mut self.closing) {
-            let is_writing = traffic.is_writing(id);
-            let Some(link) = traffic.link(id) else { continue };
-            if !is_writing && matches!(self.enter(id, Stage::Closing(true)), Stage::Closing(false))
-            {
-                self.send(id, &Packet::Farewell(link.flow.sent));
-            }
-            if link.has_hung_up && !is_writing {
-                self.hang_up(id);
-            }
-            if self.lines[id].socket.is_none() && link.last_words.is_none() {
-                self.haunted.insert(id);
-            }
-            match self.lines[id].socket.is_none() && traffic.remove(id) {
-                true => self.remove(id),
-                false => self.closing.push(id),
-            }
-        }
-    }
-
-    pub(crate) fn has_closing(&self) -> bool {
-        !self.closing.is_empty()
-    }
-
-    /// Ends every line, and asks each peer to show that it has heard.
-    pub(crate) fn take_leave(&mut self, traffic: &mut Traffic) {
-        self.listen(false);
-        for id in self.lines.select(|line| matches!(line.stage, Stage::Open(..))) {
-            traffic.close(id);
-            self.close(id);
-        }
-        for id in self.lines.select(|line| !matches!(line.stage, Stage::Closing(_))) {
-            self.lines.get(id).is_some().then(|| self.remove(id));
-        }
-        self.tidy(traffic);
-        self.awaited.extend(self.lines.select(|line| line.socket.is_some()));
-        self.awaited.iter().for_each(|&id| self.send(id, &Packet::Ping));
-    }
-
-    pub(crate) fn has_left(&self) -> bool {
-        self.awaited.is_empty()
     }
 
     /// What is done once a second. A link is lost if it stays stuck while its peer's process runs.

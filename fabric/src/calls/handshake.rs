@@ -1,0 +1,155 @@
+//! What each packet does to a call, from the challenge to the open link.
+
+use matchwire_core::provider::{
+    Admission, Connection, EndpointId, Grant, Limits, LinkId, MIN_FRAME,
+};
+
+use super::{Calls, Stage};
+use crate::{
+    packet::{Challenge, End, Greeting, Packet},
+    port::NAME,
+    traffic::Traffic,
+};
+
+impl Calls {
+    fn greet(
+        &self,
+        traffic: &Traffic,
+        id: LinkId,
+        credit: u64,
+        to: EndpointId,
+        challenge: &Challenge,
+    ) {
+        let (Admission { id: me, secret, .. }, line, seal) =
+            (&self.admission, &self.lines[id], traffic.seals.place(id));
+        let greeting = Greeting {
+            job: me.job,
+            rank: me.rank,
+            process: std::process::id(),
+            credit,
+            ticket: line.ticket,
+            seal: [seal.key, seal.at],
+            protocol: traffic.port.can.protocol,
+            frame: self.limits.frame as u32,
+            transfer: self.limits.transfer as u32,
+            has_windows: self.limits.has_windows.into(),
+            has_atomics: self.limits.has_atomics.into(),
+            challenge: line.challenge,
+            name: traffic.port.name,
+            proof: [0; _],
+        };
+        self.send(id, &Packet::Greeting(greeting.sign(secret, to, challenge)));
+    }
+
+    fn verify(&self, traffic: &Traffic, id: LinkId, theirs: &Greeting) -> Result<(), End> {
+        let (Admission { id: me, secret, .. }, called) = (&self.admission, self.lines.peer(id));
+        Err(End::Broken(match () {
+            _ if !theirs.is_signed(secret, *me, &self.lines[id].challenge)
+                || theirs.from() == *me
+                || called.is_some_and(|peer| peer != theirs.from()) =>
+            {
+                "the secrets differ, or another endpoint is at that address".to_owned()
+            }
+            _ if theirs.protocol != traffic.port.can.protocol => {
+                format!(
+                    "libfabric has different protocols on the two sides; one is {}",
+                    traffic.port.choice.provider
+                )
+            }
+            // Each would use the other's mapping, even after that had been closed.
+            _ if traffic.port.choice.provider == "shm" && theirs.process == std::process::id() => {
+                "libfabric's shm cannot join two endpoints of one process; use the provider shm"
+                    .to_owned()
+            }
+            _ if (theirs.frame as usize) < MIN_FRAME || theirs.name[NAME - 1] != 0 => {
+                "a greeting was malformed".to_owned()
+            }
+            _ => return Ok(()),
+        }))
+    }
+
+    fn open(
+        &mut self,
+        traffic: &mut Traffic,
+        id: LinkId,
+        theirs: &Greeting,
+        granted: Grant,
+        has_called: bool,
+    ) -> Result<(), End> {
+        let transfer = self.limits.transfer.min(theirs.transfer as usize);
+        let limits = Limits {
+            frame: self.limits.frame.min(theirs.frame as usize),
+            transfer,
+            has_windows: self.limits.has_windows && theirs.has_windows != 0 && transfer > 0,
+            has_atomics: self.limits.has_atomics && theirs.has_atomics != 0,
+            ..self.limits
+        };
+        let connection = Connection {
+            peer: theirs.from(),
+            link: id,
+            limits,
+            granted,
+            credit: theirs.credit,
+            lane: None,
+        };
+        traffic
+            .add(connection, self.lines[id].ticket, theirs, has_called)
+            .map_err(|error| End::Broken(error.to_string()))?;
+        self.enter(id, Stage::Open(0, false));
+        Ok(())
+    }
+
+    pub(super) fn handle(
+        &mut self,
+        traffic: &mut Traffic,
+        id: LinkId,
+        packet: Packet,
+    ) -> Result<(), End> {
+        let peer = self.lines.peer(id);
+        match (packet, &mut self.lines[id].stage) {
+            (Packet::Challenge(challenge), Stage::Calling(grant)) => {
+                let credit = grant.bytes();
+                peer.inspect(|&peer| self.greet(traffic, id, credit, peer, &challenge));
+            }
+            (Packet::Greeting(theirs), Stage::Calling(_)) => {
+                self.verify(traffic, id, &theirs)?;
+                if let Stage::Calling(grant) = self.enter(id, Stage::Crossed(theirs.from())) {
+                    self.open(traffic, id, &theirs, grant, true)?;
+                }
+            }
+            (Packet::Greeting(theirs), Stage::Answering(_)) => {
+                self.verify(traffic, id, &theirs)?;
+                let (peer, grant) = (theirs.from(), self.admission.budget.grant());
+                if !self.lines.welcomes(self.admission.id, peer, |rival| {
+                    matches!(rival.stage, Stage::Calling(_))
+                }) {
+                    self.enter(id, Stage::Crossed(peer));
+                    return Ok(());
+                }
+                let credit = grant.bytes();
+                self.lines.assign(id, peer).inspect(|&loser| self.remove(loser));
+                self.open(traffic, id, &theirs, grant, false)?;
+                self.greet(traffic, id, credit, peer, &theirs.challenge);
+                self.listen(true);
+            }
+            (Packet::Refusal(reason), _) => {
+                return Err(End::Broken(format!("it refused: {reason}")));
+            }
+            (Packet::Ping, Stage::Open(..) | Stage::Closing(_)) => self.send(id, &Packet::Pong),
+            (Packet::Pong, Stage::Open(pongs, is_pinging)) => {
+                (*pongs, *is_pinging) = (*pongs + 1, false)
+            }
+            (Packet::Pong, Stage::Closing(_)) => _ = self.awaited.remove(&id),
+            (Packet::Farewell(frames), Stage::Open(..) | Stage::Closing(_)) => {
+                traffic
+                    .link(id)
+                    .into_iter()
+                    .for_each(|link| (link.last_words, link.has_hung_up) = (Some(frames), true));
+                traffic.end(id, "it closed its endpoint, or disconnected this one".to_owned());
+                self.release(id);
+            }
+            _ => return Err(End::Broken("a packet came out of turn".to_owned())),
+        }
+        Ok(())
+    }
+}

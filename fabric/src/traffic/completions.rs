@@ -1,0 +1,237 @@
+//! Reads the completion queue, and turns what it finds into events.
+
+use std::ffi::c_void;
+
+use matchwire_core::provider::{Bytes, Event, LinkId};
+
+use super::{News, Ready, Store, Traffic};
+use crate::{
+    flow::{Header, Item},
+    link::{Link, Phase, TAKES_MARKS},
+    pool::{Pool, RequestId, Role},
+    sys,
+};
+
+/// The most completions in one read, and so the most receives that wait for the core.
+const BATCH: usize = 8;
+const SPARE_COPIES: usize = 64;
+
+/// A frame of this length that a waiting core takes straight from its receive.
+type Arrival = (LinkId, RequestId, usize);
+
+impl Traffic {
+    #[inline(always)]
+    pub(super) fn repost(&mut self, id: RequestId) {
+        let request = &mut self.pool[id];
+        request.role = Role::Receive;
+        // SAFETY: the request keeps its buffer and its context until its completion.
+        if unsafe { self.port.receive(request.buffer, request.context()) }.is_err() {
+            self.unposted.push(id);
+        }
+    }
+
+    /// The next event for the core.
+    #[inline(always)]
+    pub(crate) fn next(&mut self) -> Option<Event> {
+        if !matches!(self.lent.1, Store::Nowhere) {
+            let store = std::mem::replace(&mut self.lent.1, Store::Nowhere);
+            self.recycle(self.lent.0, store);
+        }
+        if self.ready.is_empty() {
+            let mut first = None;
+            self.read_queue(Some(&mut first));
+            if let Some((link, request, len)) = first {
+                self.lent = (link, Store::Receive(request));
+                let ptr = self.pool[request].buffer.ptr.wrapping_add(Header::BYTES);
+                return Some(Event::Frame(link, Bytes { ptr, len }));
+            }
+        }
+        let Ready { link, news, mut store, len } = self.ready.pop_front()?;
+        let ptr = match &mut store {
+            Store::Nowhere => None,
+            Store::Receive(request) => {
+                Some(self.pool[*request].buffer.ptr.wrapping_add(Header::BYTES))
+            }
+            Store::Fetched(request) => Some(self.pool[*request].buffer.ptr),
+            Store::Copy(bytes) => Some(bytes.as_mut_ptr()),
+        };
+        let bytes = ptr.map(|ptr| Bytes { ptr, len });
+        self.lent = (link, store);
+        match news {
+            News::Frame => bytes.map(|bytes| Event::Frame(link, bytes)),
+            News::Done(token) => Some(Event::Done(link, token, bytes)),
+            News::Other(event) => Some(*event),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn recycle(&mut self, id: LinkId, store: Store) {
+        match store {
+            Store::Nowhere => return,
+            Store::Fetched(request) => return self.pool.give_back(request),
+            Store::Receive(request) => self.repost(request),
+            Store::Copy(bytes) if self.spare_copies.len() < SPARE_COPIES => {
+                self.spare_copies.push(bytes)
+            }
+            Store::Copy(_) => {}
+        }
+        let Some(link) = self.link(id) else { return };
+        link.flow.consume();
+        if link.flow.owes_note() {
+            self.push(id);
+        }
+    }
+
+    /// Lets the provider work on behalf of a core that is away, and returns whether anything completed.
+    /// Frames are copied, so that receives stay posted however long that lasts.
+    pub(crate) fn progress(&mut self) -> bool {
+        self.read_queue(None)
+    }
+
+    #[inline(always)]
+    fn read_queue(&mut self, mut first: Option<&mut Option<Arrival>>) -> bool {
+        if self.is_stalled() {
+            self.retry();
+        }
+        let mut entries = [std::mem::MaybeUninit::uninit(); BATCH];
+        match self.port.read(&mut entries[..BATCH.min(self.port.can.receives / 2).max(1)]) {
+            Ok([]) => return false,
+            Ok(entries) => {
+                for entry in entries {
+                    self.complete(entry, first.as_deref_mut());
+                }
+            }
+            Err(_) => {
+                return self
+                    .port
+                    .take_error()
+                    .map(|(context, number)| self.complete_badly(context, number))
+                    .is_some();
+            }
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn complete(&mut self, entry: &sys::fi_cq_data_entry, first: Option<&mut Option<Arrival>>) {
+        const MARK: u64 = (sys::FI_REMOTE_WRITE | sys::FI_REMOTE_CQ_DATA) as u64;
+        if entry.flags & MARK == MARK {
+            return self.marked(entry);
+        }
+        // SAFETY: every operation was posted with the context of a request.
+        let Some(request) = (unsafe { Pool::find(entry.op_context) }) else { return };
+        match self.pool[request].role {
+            Role::Receive => self.received(request, entry.len, first),
+            _ => self.ended(request, true),
+        }
+    }
+
+    #[cold]
+    fn complete_badly(&mut self, context: *mut c_void, number: i32) {
+        // SAFETY: as in `complete`.
+        let Some(request) = (unsafe { Pool::find(context) }) else { return };
+        match self.pool[request].role {
+            Role::Receive => return self.repost(request),
+            Role::Send(id) | Role::Transfer(id) => self.fail(id, number),
+            _ => {}
+        }
+        self.ended(request, false);
+    }
+
+    fn ended(&mut self, request: RequestId, has_succeeded: bool) {
+        let outcome = if has_succeeded { Role::Succeeded } else { Role::Failed };
+        let role = std::mem::replace(&mut self.pool[request].role, outcome);
+        let (Role::Send(id) | Role::Transfer(id)) = role else { return };
+        self.link(id).into_iter().for_each(|link| link.posted -= 1);
+        match role {
+            Role::Send(_) => self.pool.give_back(request),
+            _ => self.report_transfers(id),
+        }
+    }
+
+    /// Notes that a link's peer has been heard, and returns the link unless it is over.
+    #[inline(always)]
+    fn heard(&mut self, id: LinkId) -> Option<&mut Link> {
+        let link = self.link(id)?;
+        link.has_moved = true;
+        match link.phase {
+            Phase::Open => self.link(id),
+            _ => self.heard_unexpectedly(id),
+        }
+    }
+
+    #[inline(always)]
+    fn received(&mut self, request: RequestId, len: usize, first: Option<&mut Option<Arrival>>) {
+        let buffer = self.pool[request].buffer;
+        // SAFETY: the provider has finished with the buffer, which is aligned and has that many bytes.
+        let header = unsafe { buffer.ptr.cast::<Header>().read() };
+        let id = LinkId(u32::from(header.ticket as u16));
+        let is_ours = self.link(id).is_some_and(|link| link.ticket == header.ticket);
+        if is_ours
+            && (Header::BYTES..=buffer.len).contains(&len)
+            && let Some(link) = self.heard(id)
+        {
+            let len = len - Header::BYTES;
+            link.flow.hear(&header);
+            if let Some(first) = first.filter(|_| header.kind == Header::FRAME)
+                && link.flow.take_in_turn(header.sequence)
+            {
+                let owes_note = link.flow.owes_note();
+                if first.is_none() && self.ready.is_empty() {
+                    *first = Some((id, request, len));
+                } else {
+                    self.ready.push_back(Ready {
+                        link: id,
+                        news: News::Frame,
+                        store: Store::Receive(request),
+                        len,
+                    });
+                }
+                return if owes_note {
+                    self.push(id)
+                };
+            }
+            if header.kind == Header::FRAME {
+                let mut copy = self.spare_copies.pop().unwrap_or_default();
+                copy.clear();
+                // SAFETY: as above.
+                copy.extend_from_slice(unsafe {
+                    std::slice::from_raw_parts(buffer.ptr.add(Header::BYTES), len)
+                });
+                self.keep(id, header.sequence, Item::Frame(copy));
+            }
+            self.push(id);
+        }
+        self.repost(request);
+    }
+
+    /// A peer's write has landed.
+    #[cold]
+    fn marked(&mut self, entry: &sys::fi_cq_data_entry) {
+        let id = LinkId(u32::from(entry.data as u16));
+        if self.link(id).is_some_and(|link| link.ticket & TAKES_MARKS != 0)
+            && self.heard(id).is_some()
+        {
+            self.keep(id, (entry.data >> 16) as u16, Item::Mark);
+            self.push(id);
+        }
+        // SAFETY: it has a context only with `FI_RX_CQ_DATA`, when it has used up a receive.
+        unsafe { Pool::find(entry.op_context) }.inspect(|&request| self.repost(request));
+    }
+
+    #[inline(never)]
+    fn keep(&mut self, id: LinkId, sequence: u16, item: Item) {
+        let Some(Some(link)) = self.links.get_mut(id.0 as usize) else { return };
+        if !link.flow.keep(sequence, item) {
+            return self.end(id, "it sent a frame twice, or without credit".to_owned());
+        }
+        while let Some(bytes) = link.flow.next() {
+            self.ready.push_back(Ready {
+                link: id,
+                news: News::Frame,
+                len: bytes.len(),
+                store: Store::Copy(bytes),
+            });
+        }
+    }
+}

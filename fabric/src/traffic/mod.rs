@@ -1,0 +1,142 @@
+//! The state of the data path, which both threads use under one lock.
+
+mod completions;
+mod life;
+mod sending;
+mod transfers;
+
+use std::collections::VecDeque;
+
+use hashbrown::HashMap;
+use life::Seals;
+use matchwire_core::{
+    Result,
+    provider::{Arenas, Event, LinkId, Region, Token},
+};
+
+use crate::{
+    link::Link,
+    memory::Registration,
+    pool::{Pool, RequestId},
+    port::Port,
+    sys,
+};
+
+/// The receives that all links share. A provider keeps whatever finds none posted.
+const RECEIVES: usize = 31;
+
+/// Where the bytes of an event are.
+pub(crate) enum Store {
+    Nowhere,
+    Receive(RequestId),
+    Fetched(RequestId),
+    /// A frame that had to wait, and so gave up its receive.
+    Copy(Vec<u8>),
+}
+
+pub(crate) enum News {
+    Frame,
+    Done(Token),
+    Other(Box<Event>),
+}
+
+pub(crate) struct Ready {
+    pub(crate) link: LinkId,
+    pub(crate) news: News,
+    pub(crate) store: Store,
+    pub(crate) len: usize,
+}
+
+pub(crate) struct Traffic {
+    pub(crate) links: Vec<Option<Link>>,
+    pub(crate) ready: VecDeque<Ready>,
+    /// The bytes that the core may be reading.
+    pub(crate) lent: (LinkId, Store),
+    /// Links with something that the provider has yet to take.
+    stalled: Vec<LinkId>,
+    pub(crate) ending: Vec<LinkId>,
+    pub(crate) unposted: Vec<RequestId>,
+    /// Whether the core has been refused for a reason that no completion will announce the end of.
+    pub(crate) is_congested: bool,
+    /// Where the next frame is put together.
+    draft: RequestId,
+    spare_copies: Vec<Vec<u8>>,
+    pub(crate) own_address: Option<sys::fi_addr_t>,
+    /// Each peer's place in the address vector, and how many links have it.
+    pub(crate) names: HashMap<[u8; crate::port::NAME], (sys::fi_addr_t, usize)>,
+    pub(crate) seals: Seals,
+    pub(crate) arenas: Arenas<Registration>,
+    /// A provider that caches registrations gives the same bytes the same key.
+    pub(crate) windows: HashMap<Region, Vec<Registration>>,
+    pub(crate) pool: Pool,
+    pub(crate) port: Port,
+}
+
+// SAFETY: it owns all that it points to, and its domain lets one thread at a time in.
+unsafe impl Send for Traffic {}
+
+impl Traffic {
+    pub(crate) fn new(port: Port) -> Result<Self> {
+        let (seals, mut pool) = (Seals::new(&port)?, Pool::default());
+        let unposted = (0..port.can.receives.clamp(2, RECEIVES))
+            .map(|_| pool.demand(&port))
+            .collect::<Result<_>>()?;
+        let (draft, lent) = (pool.demand(&port)?, (LinkId(0), Store::Nowhere));
+        let (links, ready, stalled, ending, is_congested) = Default::default();
+        let (spare_copies, own_address, names, arenas, windows) = Default::default();
+        let mut traffic = Self {
+            links,
+            ready,
+            lent,
+            stalled,
+            ending,
+            unposted,
+            is_congested,
+            draft,
+            spare_copies,
+            own_address,
+            names,
+            seals,
+            arenas,
+            windows,
+            pool,
+            port,
+        };
+        traffic.retry();
+        Ok(traffic)
+    }
+
+    #[inline(always)]
+    pub(crate) fn link(&mut self, id: LinkId) -> Option<&mut Link> {
+        self.links.get_mut(id.0 as usize)?.as_mut()
+    }
+
+    /// Whether something waits for the provider to have room, which nothing will announce.
+    #[inline(always)]
+    pub(crate) fn is_stalled(&self) -> bool {
+        !self.stalled.is_empty() || !self.unposted.is_empty()
+    }
+
+    pub(crate) fn stall(&mut self, id: LinkId) {
+        if self.link(id).is_some_and(|link| !std::mem::replace(&mut link.is_stalled, true)) {
+            self.stalled.push(id);
+        }
+    }
+
+    #[cold]
+    fn retry(&mut self) {
+        std::mem::take(&mut self.unposted).into_iter().for_each(|request| self.repost(request));
+        for _ in 0..self.stalled.len() {
+            let id = self.stalled.remove(0);
+            self.link(id).into_iter().for_each(|link| link.is_stalled = false);
+            self.push(id);
+        }
+    }
+}
+
+impl Drop for Traffic {
+    /// Most providers want the endpoint closed before the memory that it uses, and the rest refuse.
+    fn drop(&mut self) {
+        self.port.endpoint.close();
+    }
+}

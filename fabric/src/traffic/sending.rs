@@ -1,0 +1,118 @@
+//! Frames on their way out, and the notes that `flow` owes a peer.
+
+use matchwire_core::provider::LinkId;
+
+use super::Traffic;
+use crate::{flow::Header, pool::Role, port::Refusal};
+
+impl Traffic {
+    /// Where to put a frame of `len` bytes for `commit`, if the link can take one.
+    #[inline(always)]
+    pub(crate) fn reserve(&mut self, id: LinkId, len: usize) -> Option<*mut u8> {
+        let link = self.links.get(id.0 as usize)?.as_ref().filter(|link| link.takes_frames())?;
+        // `commit` will want another buffer if this one stays with the provider.
+        if Header::BYTES + len > self.port.can.inject {
+            let next = self.pool.take(&self.port, link.posted);
+            self.is_congested |= next.is_none();
+            self.pool.give_back(next?);
+        }
+        Some(self.pool[self.draft].buffer.ptr.wrapping_add(Header::BYTES))
+    }
+
+    #[inline(always)]
+    pub(crate) fn commit(&mut self, id: LinkId, len: usize) {
+        let Some(Some(link)) = self.links.get_mut(id.0 as usize) else { return };
+        if !link.is_open() {
+            return;
+        }
+        let message = self.pool[self.draft].first(Header::BYTES + len);
+        // SAFETY: a buffer is aligned, and has room for the header before the frame.
+        unsafe {
+            message.ptr.cast::<Header>().write(link.flow.frame(link.their_ticket));
+            if message.len <= self.port.can.inject
+                && self.port.inject(link.address, message).is_ok()
+            {
+                return;
+            }
+        }
+        self.send_draft(id, message.len);
+    }
+
+    #[inline(never)]
+    fn send_draft(&mut self, id: LinkId, len: usize) {
+        match self.pool.demand(&self.port) {
+            Ok(next) => {
+                let unsent = Some((std::mem::replace(&mut self.draft, next), len));
+                self.link(id).into_iter().for_each(|link| link.unsent = unsent);
+                self.push(id);
+            }
+            Err(cause) => self.end(id, cause.to_string()),
+        }
+    }
+
+    /// Offers the provider what a link has waiting: a frame, a note, and confirmations.
+    #[inline(never)]
+    pub(crate) fn push(&mut self, id: LinkId) {
+        let pushed = self
+            .push_unsent(id)
+            .and_then(|()| self.push_note(id))
+            .and_then(|()| self.post_confirmation(id));
+        match pushed {
+            Ok(()) => {}
+            Err(Refusal::Again) => self.stall(id),
+            Err(Refusal::Failed(number)) => self.fail(id, number),
+        }
+    }
+
+    fn push_unsent(&mut self, id: LinkId) -> Result<(), Refusal> {
+        let Some(Some(link)) = self.links.get_mut(id.0 as usize) else { return Ok(()) };
+        let Some((request, len)) = link.unsent.filter(|_| link.is_live()) else { return Ok(()) };
+        let message = self.pool[request].first(len);
+        // SAFETY: the request keeps its buffer and its context until its completion.
+        unsafe {
+            if len <= self.port.can.inject {
+                self.port.inject(link.address, message)?;
+                self.pool.give_back(request);
+            } else {
+                self.port.send(link.address, message, self.pool[request].context())?;
+                (self.pool[request].role, link.posted) = (Role::Send(id), link.posted + 1);
+            }
+        }
+        link.unsent = None;
+        Ok(())
+    }
+
+    fn push_note(&mut self, id: LinkId) -> Result<(), Refusal> {
+        let Some(Some(link)) = self.links.get_mut(id.0 as usize) else { return Ok(()) };
+        if !link.is_live() || !link.flow.owes_note() {
+            return Ok(());
+        }
+        let request = self.pool.demand(&self.port).map_err(|_| Refusal::Again)?;
+        // SAFETY: a buffer is aligned, and is longer than a header.
+        unsafe {
+            self.pool[request].buffer.ptr.cast::<Header>().write(link.flow.note(link.their_ticket))
+        };
+        link.unsent = Some((request, Header::BYTES));
+        let pushed = self.push_unsent(id);
+        // A note that was refused is made afresh, since a frame may need its place meanwhile.
+        if let Some(Some(link)) = self.links.get_mut(id.0 as usize) {
+            match link.unsent.take() {
+                Some((request, _)) => self.pool.give_back(request),
+                None => link.flow.noted(),
+            }
+        }
+        pushed
+    }
+
+    /// Whether every frame is with its peer. Peers that have not said so are asked.
+    pub(crate) fn is_flushed(&mut self) -> bool {
+        let mut is_flushed = true;
+        for id in (0..self.links.len() as u32).map(LinkId) {
+            if let Some(link) = self.link(id).filter(|link| link.is_open()) {
+                is_flushed &= link.flow.confirm(link.flow.sent) && link.transfers.is_empty();
+                self.push(id);
+            }
+        }
+        is_flushed
+    }
+}
