@@ -53,7 +53,7 @@ fn job(ranks: u32, name: &str) -> Result<Duration> {
 fn alltoall(ep: &mut Endpoint, world: &Group) -> Result<()> {
     let (ranks, mut blocks) = (world.size(), vec![1u8; 4096 * world.size()]);
     let source = blocks.clone();
-    ep.run(Op::alltoall(world, &mut blocks).from(&source)).0?;
+    ep.run(Op::alltoall(world, &mut blocks).source(&source)).0?;
     ep.barrier(world)?;
     let rollup = Process::myself()?.smaps_rollup()?.memory_map_rollup.0.remove(0);
     let mut bytes = [*rollup.extension.map.get("Pss").context("the kernel gave no size")?];
@@ -120,7 +120,7 @@ fn flood(ep: &mut Endpoint, world: &Group) -> Result<()> {
 fn peers(ep: &mut Endpoint, world: &Group) -> Result<()> {
     let resident = || Process::myself()?.status()?.vmrss.context("the kernel gave no size");
     if world.rank() != 0 {
-        let source = ep.recv(Match::tag(1), &mut [0u8; 0])?.source();
+        let source = ep.recv(Match::tag(1), &mut [0u8; 0])?.peer();
         ep.send(source, 1, &NOTHING)?;
         return Ok(ep.recv(Match::tag(2), &mut [0u8; 0]).map(drop)?);
     }

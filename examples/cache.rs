@@ -34,11 +34,11 @@ fn contents(page: usize) -> Vec<u8> {
 
 /// Serves one client until it is lost, or asks for something impossible.
 async fn attend(handle: &Handle, client: Peer, cache: SegmentRange) -> Outcome {
-    let hello = Op::recv(Match::tag(HELLO).from(client), Fresh::<u8>::up_to(256));
+    let hello = Op::recv(Match::tag(HELLO).from(client), Fresh::<u8>::up_to_bytes(256));
     let (result, key) = handle.run(hello).await;
     let slots = handle.attach(&result.and(Key::from_bytes(&key))?).await?;
     let mut requests =
-        handle.messages(Match::tag(FETCH).from(client), Fresh::<[u32; 2]>::up_to(8 * SLOTS));
+        handle.messages(Match::tag(FETCH).from(client), Fresh::<[u32; 2]>::up_to_bytes(8 * SLOTS));
     while let Some(request) = requests.recv().await {
         let (pairs, envelope) = request?;
         let side = |n: usize| {

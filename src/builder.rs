@@ -35,7 +35,8 @@ struct Membership {
     placement: Option<Placement>,
 }
 
-/// Opens an endpoint with [settings](crate::SETTINGS) that override those of the environment.
+/// Opens an endpoint with settings that override those of the environment. `matchwire info --settings`
+/// lists them.
 ///
 /// ```
 /// let (ep, world) = matchwire::Builder::new().set("eager_limit", "64 KiB").init()?;
@@ -144,11 +145,13 @@ impl Builder {
     }
 
     /// Reports a bad setting, here or in the environment, without opening anything.
+    #[doc(hidden)]
     pub fn check(&self) -> Result<()> {
         self.values().map(drop)
     }
 
     /// Every setting, with the value that an endpoint would get and where that comes from.
+    #[doc(hidden)]
     pub fn settings(&self) -> Result<Vec<Choice>> {
         Ok(self.values()?.choices)
     }

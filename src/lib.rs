@@ -13,8 +13,18 @@
 //! # Ok::<(), matchwire::Error>(())
 //! ```
 //!
-//! Start it with `matchwire run -n 4 PROGRAM`. [`Endpoint`] lists the ways to run an [`Op`], and
-//! [`SETTINGS`] what can be tuned.
+//! Start it with `matchwire run -n 4 PROGRAM`. The manual, in `docs/`, has a guide and the settings.
+//!
+//! | For | Start at |
+//! |---|---|
+//! | Opening an endpoint | [`init`], [`Builder`] |
+//! | Running operations | [`Endpoint`], [`Op`], [`Scope`], [`Completion`], [`Counter`] |
+//! | Messages | [`Match`], [`Envelope`], [`Claim`], [`Level`] |
+//! | Memory | [`Buf`], [`Layout`], [`Cells`], [`buffer`] |
+//! | One-sided operations | [`Segment`], [`Key`], [`Remote`], [`Window`] |
+//! | Collectives | [`Group`], [`Reduce`], [`Reduction`], [`Schedule`] |
+//! | Threads and async | [`Handle`], [`task`] |
+//! | Failures | [`Error`], [`ErrorKind`], [`PeerEvent`] |
 
 #![deny(unsafe_code)]
 
@@ -28,21 +38,46 @@ mod providers;
 mod settings;
 
 pub use builder::Builder;
+/// Its `Pod` marks the plain data that can be sent.
+pub use bytemuck;
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub use launcher::fuzzing;
 pub use launcher::{abort, is_launched};
 pub use matchwire_core::{
-    Address, Atomics, Buf, Buffer, Cells, Channel, Claim, Completion, Complex32, Complex64, Count,
-    Counter, Deadline, Driver, Elements, Endpoint, Envelope, Error, ErrorKind, Flush, Fresh,
-    Gather, Group, Handle, Key, Layout, Level, Lock, LockGuard, MAX_GROUPS, MAX_OPEN_SENDS,
-    MAX_OPERATIONS, Match, Messages, NewGroup, Number, Op, OpId, OwnedBuffer, Part, Peer,
-    PeerEvent, PeerEvents, Prepared, Protocol, ProviderInfo, Reduce, Reduction, Refused, Remote,
-    Result, Rights, Run, Scatter, Schedule, Scope, Segment, SegmentRange, Shaped, SharedBuf,
-    Sharing, Sink, Source, Statistics, Tag, Tally, Target, Ticket, Traffic, Undelivered, Unit,
-    Window, WithSource, Word, action,
+    Address, Atomics, Buf, Cells, Channel, Claim, Completion, Complex32, Complex64, Count,
+    CountUnit, Counter, Deadline, Endpoint, Envelope, Error, ErrorKind, Flush, Fresh, Group,
+    Handle, Key, Layout, Level, LockGuard, LockMode, Match, Number, Op, OpId, Part, Peer,
+    PeerEvent, Prepared, Reduce, Reduction, Refused, Remote, Result, Rights, Schedule, Scope,
+    Segment, SegmentRange, SharedBuf, Sharing, Slices, SlicesMut, Tag, Target, Ticket, Undelivered,
+    Window, Word, action,
 };
-pub use settings::{Choice, Origin, SETTINGS, Setting, algorithms, parse_size};
+
+/// The traits that say which memory an operation can use, and the wrappers that options put on it.
+pub mod buffer {
+    pub use matchwire_core::{
+        BorrowedSink, Buffer, Elements, NewGroup, OwnedBuffer, Shaped, Sink, Source, Typed, Values,
+        WithSource,
+    };
+}
+
+/// What an endpoint tells about itself.
+pub mod insight {
+    pub use matchwire_core::{Protocol, ProviderInfo, Statistics, Tally, Traffic};
+}
+
+/// The futures, streams and driver of a [`Handle`].
+pub mod task {
+    pub use matchwire_core::{Driver, Messages, PeerEvents, Run};
+}
+
+/// For the `matchwire` command and the tests, and outside the compatibility promise.
+#[doc(hidden)]
+pub mod internal {
+    pub use matchwire_core::{MAX_GROUPS, MAX_OPEN_SENDS, MAX_OPERATIONS};
+
+    pub use crate::settings::{Choice, Origin, SETTINGS, Setting, algorithms, parse_size};
+}
 
 /// Joins the job that a launcher started this process in, or else forms a job of one rank. Settings
 /// come from the environment; [`Builder`] can override them.

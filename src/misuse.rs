@@ -86,8 +86,8 @@ case!(
 case!(
     a_posted_collective_cannot_borrow_its_source,
     "let (world, source) = (init()?.1, [0u8; 8]); let op = Op::allgather(&world, bytes);",
-    "ep.run(op.from(&source)).0?;",
-    "ep.post(op.from(&source))?;",
+    "ep.run(op.source(&source)).0?;",
+    "ep.post(op.source(&source))?;",
     ""
 );
 

@@ -6,6 +6,7 @@
 #[macro_use]
 mod harness;
 
+mod auto_traits;
 mod command;
 mod conformance;
 mod processes;

@@ -8,7 +8,7 @@ use crate::{Envelope, Peer};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, for a program to act on. The [`Error`] itself explains it to a person.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// The operation was cancelled.
@@ -16,31 +16,35 @@ pub enum ErrorKind {
     /// A deadline passed.
     TimedOut,
     /// The message was longer than the buffer. It filled the buffer, and is consumed.
-    Truncated {
-        /// The message's length in bytes.
-        message: usize,
-        /// The buffer's length in bytes.
-        buffer: usize,
-    },
-    /// The peer died, closed, was disconnected or could not be reached.
+    /// [`Error::lengths`] has both lengths.
+    Truncated,
+    /// The peer died, closed, was disconnected or could not be connected to.
     PeerLost,
+    /// Nothing answered a [dial](crate::Endpoint::dial), or no provider connected. That may pass.
+    Unreachable,
     /// What answered a [dial](crate::Endpoint::dial) has another secret or version, or is no endpoint.
     Rejected,
     /// The endpoint has been closed, through another clone of its [`Handle`](crate::Handle).
     Closed,
-    /// A one-sided access reaches outside its key's range or its segment.
+    /// An access, a range or a layout reaches outside its key, segment or buffer.
     OutOfRange,
-    /// An atomic or accumulate would touch elements that are not whole and aligned.
+    /// Bytes that are to be taken as elements are not whole, aligned ones.
     Misaligned,
     /// The key or its segment does not allow the access.
     Forbidden,
     /// The key has been revoked.
     Revoked,
-    /// A peer was lost while it held a segment's or a window's lock, so some elements may be half
-    /// updated; or a member failed or gave up a collective, so its group can run no more.
+    /// A peer was lost while it held a segment's or a window's lock, so some elements may be half updated.
     Poisoned,
+    /// Another member failed or gave up a collective, so its group can run no more.
+    GroupFailed,
+    /// The members called a collective with different lengths, roots or reductions, or called different
+    /// ones. Their group can run no more.
+    Mismatch,
     /// What a triggered operation waited for failed, so it never started.
     NotTriggered,
+    /// Something is still in use. The call can succeed once it is not.
+    Busy,
     /// The call cannot work with these arguments.
     InvalidInput,
     /// A setting has a value that it does not accept.
@@ -57,7 +61,19 @@ pub enum ErrorKind {
     Undelivered,
 }
 
-/// An error that names what failed, with which peer, and where possible the cure.
+/// An error that names what failed, with which peer, and where possible the cure. Its wording may
+/// change, so act on its [`kind`](Self::kind).
+///
+/// ```
+/// # use matchwire::*;
+/// # let (mut ep, world) = init()?;
+/// # let peer = ep.me();
+/// ep.send(peer, 1, b"too long")?;
+/// let error = ep.recv(Match::tag(1), &mut [0u8; 3]).unwrap_err();
+/// assert_eq!(error.kind(), ErrorKind::Truncated);
+/// assert_eq!((error.peer(), error.lengths()), (Some(peer), Some((8, 3))));
+/// # Ok::<(), matchwire::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Error(Repr);
 
@@ -75,6 +91,8 @@ struct Detail {
     text: String,
     peer: Option<Peer>,
     envelope: Option<Envelope>,
+    /// For a truncation, the bytes that the buffer took.
+    kept: usize,
 }
 
 impl Error {
@@ -85,7 +103,7 @@ impl Error {
     #[cold]
     pub fn new(kind: ErrorKind, text: impl fmt::Display) -> Self {
         let text = text.to_string();
-        Self(Repr::Detailed(Arc::new(Detail { kind, text, peer: None, envelope: None })))
+        Self(Repr::Detailed(Arc::new(Detail { kind, text, peer: None, envelope: None, kept: 0 })))
     }
 
     /// A failed system call, with the cure for the usual shortages.
@@ -108,6 +126,16 @@ impl Error {
         Self::new(ErrorKind::InvalidInput, text)
     }
 
+    #[cold]
+    pub(crate) fn truncated(envelope: Envelope, kept: usize, source: &str) -> Self {
+        let (tag, len) = (envelope.tag, envelope.len);
+        let text = format!(
+            "the message from {source} with tag {tag} has {len} bytes, and the buffer took {kept}"
+        );
+        let (kind, peer, envelope) = (ErrorKind::Truncated, Some(envelope.peer), Some(envelope));
+        Self(Repr::Detailed(Arc::new(Detail { kind, text, peer, envelope, kept })))
+    }
+
     pub(crate) fn with_peer(mut self, peer: Peer) -> Self {
         if let Repr::Detailed(detail) = &mut self.0 {
             Arc::make_mut(detail).peer = Some(peer);
@@ -119,7 +147,7 @@ impl Error {
         if let Repr::Detailed(detail) = &mut self.0 {
             Arc::make_mut(detail).envelope = Some(envelope);
         }
-        self.with_peer(envelope.source())
+        self.with_peer(envelope.peer())
     }
 
     /// What went wrong.
@@ -136,9 +164,15 @@ impl Error {
         self.detail()?.peer
     }
 
-    /// The message that a receive consumed without having room for it.
+    /// The message that a failed receive had matched, and has consumed.
     pub fn envelope(&self) -> Option<Envelope> {
         self.detail()?.envelope
+    }
+
+    /// For a truncation, the bytes of the message and those of the buffer.
+    pub fn lengths(&self) -> Option<(usize, usize)> {
+        let detail = self.detail().filter(|detail| detail.kind == ErrorKind::Truncated)?;
+        Some((detail.envelope?.len, detail.kept))
     }
 
     fn detail(&self) -> Option<&Detail> {
@@ -167,3 +201,15 @@ impl fmt::Debug for Error {
 }
 
 impl std::error::Error for Error {}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match error.kind() {
+            ErrorKind::TimedOut => io::ErrorKind::TimedOut,
+            ErrorKind::PeerLost => io::ErrorKind::ConnectionAborted,
+            ErrorKind::InvalidInput | ErrorKind::InvalidSetting => io::ErrorKind::InvalidInput,
+            _ => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}

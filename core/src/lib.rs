@@ -5,6 +5,8 @@
 //! One-sided operations go through `rma` instead, which uses `reduce`. A `collective` of a `group` is
 //! made of messages. `handle` shares an endpoint among threads and tasks, and `insight` tells what
 //! it is doing.
+//!
+//! Only what `matchwire` re-exports is covered by its compatibility promise.
 
 mod address;
 mod collective;
@@ -34,16 +36,17 @@ pub use collective::{Part, Reduction, Schedule};
 pub use endpoint::{
     Claim, Completion, Endpoint, Op, Prepared, Refused, Scope, Ticket, Undelivered, action,
 };
-pub use engine::{Count, Counter, Deadline, MAX_OPERATIONS, OpId, PeerEvent, Unit};
+pub use engine::{Count, CountUnit, Counter, Deadline, MAX_OPERATIONS, OpId, PeerEvent};
 pub use error::{Error, ErrorKind, Result};
-pub use group::{Group, Lock, LockGuard, MAX_GROUPS, Window};
+pub use group::{Group, LockGuard, LockMode, MAX_GROUPS, Window};
 #[doc(hidden)]
 pub use handle::contain;
 pub use handle::{Driver, Handle, Messages, PeerEvents, Run};
 pub use insight::{Protocol, Statistics, Tally, Traffic};
 pub use memory::{
-    Atomics, Buf, Buffer, Cells, Elements, Fresh, Gather, Layout, NewGroup, OwnedBuffer, Scatter,
-    Segment, SegmentRange, Shaped, SharedBuf, Sharing, Sink, Source, WithSource,
+    Atomics, BorrowedSink, Buf, Buffer, Cells, Elements, Fresh, Layout, NewGroup, OwnedBuffer,
+    Segment, SegmentRange, Shaped, SharedBuf, Sharing, Sink, Slices, SlicesMut, Source, Typed,
+    Values, WithSource,
 };
 pub use message::{Channel, Envelope, Level, Match, Peer, Tag};
 pub use protocol::MAX_OPEN_SENDS;

@@ -5,7 +5,7 @@ use std::fmt;
 use crate::matching::{Key, Pattern};
 
 /// Another endpoint, from when it is met until it is lost; or this one. One that comes back is a new
-/// peer. It means nothing to any other endpoint.
+/// peer. It means nothing to any other endpoint, and its order is arbitrary.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Peer(u64);
 
@@ -38,6 +38,16 @@ impl Peer {
 
     pub(crate) fn stamp(self) -> u32 {
         self.number().wrapping_sub(self.index())
+    }
+}
+
+/// For a rank, the number is its rank in the job.
+impl fmt::Display for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::NULL => f.write_str("the null peer"),
+            _ => write!(f, "peer {}", self.index()),
+        }
     }
 }
 
@@ -75,6 +85,19 @@ impl From<u64> for Tag {
     }
 }
 
+impl From<Tag> for u64 {
+    #[inline]
+    fn from(tag: Tag) -> Self {
+        tag.0
+    }
+}
+
+impl fmt::Display for Tag {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
 /// A separate space of messages. No wildcard reaches from one channel into another.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Channel(pub(crate) u32);
@@ -88,7 +111,9 @@ impl Channel {
 }
 
 /// How far a send must get before it completes. Each level implies those before it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+///
+/// For a put or an accumulate, the last two both mean that it is visible at its target.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Level {
     /// The buffer can be used again.
@@ -103,11 +128,16 @@ pub enum Level {
 /// Selects messages by channel, source and tag.
 ///
 /// ```
-/// # use matchwire_core::Match;
-/// // Tags 0x0007, 0x0107, ... 0xff07, from any source.
-/// let selector = Match::tag(7).ignore(0xff00);
+/// # use matchwire::*;
+/// # let (mut ep, world) = init()?;
+/// # let peer = ep.me();
+/// ep.send(peer, 0x0307, b"hello")?;
+/// // Tags 0x0007, 0x0107, ... 0xff07.
+/// let (_, envelope) = ep.recv_vec::<u8>(Match::tag(7).ignore(0xff00).from(peer))?;
+/// assert_eq!(envelope.tag().bits(), 0x0307);
+/// # Ok::<(), matchwire::Error>(())
 /// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct Match {
     bits: u64,
@@ -154,6 +184,9 @@ impl Match {
 }
 
 /// Everything about a message but its bytes.
+///
+/// Other operations end with one too, of which only [`len`](Self::len) means anything, and for an atomic
+/// [`fetched`](Self::fetched).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Envelope {
     /// The other end: the source of a receive, the destination of a send.
@@ -169,9 +202,10 @@ impl Envelope {
     pub(crate) const NULL: Self =
         Self { peer: Peer::NULL, tag: Tag(0), data: 0, len: 0, channel: Channel(0) };
 
-    /// Who sent the message.
+    /// The other end: who sent a message that was received, or who one was sent to.
+    #[doc(alias = "source")]
     #[inline]
-    pub fn source(&self) -> Peer {
+    pub fn peer(&self) -> Peer {
         self.peer
     }
 
@@ -191,6 +225,12 @@ impl Envelope {
     #[inline]
     pub fn len(&self) -> usize {
         self.len
+    }
+
+    /// Its length in whole elements of `T`.
+    #[inline]
+    pub fn count<T>(&self) -> usize {
+        self.len.checked_div(size_of::<T>()).unwrap_or(0)
     }
 
     /// Whether it has no bytes.

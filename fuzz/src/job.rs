@@ -171,7 +171,7 @@ impl Job {
                 let (wanted, len) = (Match::tag(u64::from(tag % 8)), length(len));
                 match form % 6 {
                     0 => post!(Op::recv(wanted.from(peer), vec![0u8; len])),
-                    1 => post!(Op::recv(wanted, Fresh::<u8>::up_to(len))),
+                    1 => post!(Op::recv(wanted, Fresh::<u8>::up_to_bytes(len))),
                     2 => post!(Op::recv_many(wanted, vec![0u8; len], 64)),
                     3 => {
                         let buf = ep.alloc(len).unwrap();
@@ -228,7 +228,7 @@ impl Job {
         let id = receiver.ep.post(receive).unwrap();
         let done = (0..PASSES).find_map(|_| {
             sender.ep.progress();
-            receiver.ep.test(id).unwrap()
+            receiver.ep.try_wait(id).unwrap()
         });
         let mut done = done.expect("the honest link has stalled");
         assert_eq!(done.result().unwrap().len(), len);

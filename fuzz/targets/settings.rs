@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use matchwire::{Builder, SETTINGS};
+use matchwire::{Builder, internal::SETTINGS};
 
 libfuzzer_sys::fuzz_target!(|input: (u8, &str)| {
     let setting = &SETTINGS[usize::from(input.0) % SETTINGS.len()];

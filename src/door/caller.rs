@@ -84,7 +84,7 @@ impl Dialer for Caller {
             }
         }
         Err(Error::new(
-            ErrorKind::PeerLost,
+            ErrorKind::Unreachable,
             Error::system(format_args!("connect to {place}"), failure),
         ))
     }

@@ -29,7 +29,7 @@ fn resolve(place: &str) -> Result<Vec<SocketAddr>> {
     }
     let found = tidy.to_socket_addrs().map(Vec::from_iter);
     found.map_err(|cause| {
-        Error::new(ErrorKind::PeerLost, format_args!("cannot find {tidy}: {cause}"))
+        Error::new(ErrorKind::Unreachable, format_args!("cannot find {tidy}: {cause}"))
     })
 }
 

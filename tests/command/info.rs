@@ -61,7 +61,7 @@ fn settings_have_their_origins_and_the_secret_is_hidden() {
         [json!(["2s", "5s", "environment"]), json!(["auto", "auto", "default"])]
     );
     assert!(
-        found["settings"].as_array().unwrap().len() == matchwire::SETTINGS.len()
+        found["settings"].as_array().unwrap().len() == matchwire::internal::SETTINGS.len()
             && !found.to_string().contains("hush")
     );
     assert!(!format!("{:?}", matchwire::Builder::new().set("secret", "hush")).contains("hush"));

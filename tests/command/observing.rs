@@ -89,7 +89,7 @@ fn a_trace_joins_each_send_to_its_receive_and_counters_are_printed() {
         for len in [8, LONG, 8] {
             ep.send_recv(
                 Op::send(next, 1, pattern(len, 1)),
-                Op::recv(Match::any(), vec![0u8; LONG]),
+                Op::recv(Match::any(), &mut vec![0u8; LONG]),
             )
             .unwrap();
         }

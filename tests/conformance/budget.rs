@@ -1,6 +1,6 @@
 //! The memory that unexpected messages may take.
 
-use matchwire::{ErrorKind, MAX_OPEN_SENDS, Match, Op};
+use matchwire::{ErrorKind, Match, Op, internal::MAX_OPEN_SENDS};
 
 use crate::harness::*;
 

@@ -2,7 +2,7 @@
 
 use std::io::{IoSlice, IoSliceMut};
 
-use matchwire::{Cells, ErrorKind, Fresh, Gather, Layout, Match, Op, Scatter};
+use matchwire::{Cells, ErrorKind, Fresh, Layout, Match, Op, Slices, SlicesMut};
 
 use crate::harness::*;
 
@@ -48,9 +48,9 @@ fn gathered_slices_scatter_at_other_boundaries(mut r: Rank) {
         let slices: Vec<_> =
             source.chunks(len / 7).flat_map(|chunk| [chunk, &[]]).map(IoSlice::new).collect();
         let mut sinks: Vec<_> = sink.chunks_mut(33).map(IoSliceMut::new).collect();
-        let recv = Op::recv(Match::tag(1).from(peer), Scatter::new(&mut sinks));
+        let recv = Op::recv(Match::tag(1).from(peer), SlicesMut::new(&mut sinks));
         assert_eq!(
-            r.ep.send_recv(Op::send(peer, 1, Gather::new(&slices)), recv).unwrap().len(),
+            r.ep.send_recv(Op::send(peer, 1, Slices::new(&slices)), recv).unwrap().len(),
             len
         );
         assert!(sink == source);
@@ -119,8 +119,8 @@ fn a_fresh_buffer_has_the_length_and_type_asked_for(mut r: Rank) {
     r.ep.send(r.other, 3, &pattern(SHORT, 1)).unwrap();
     assert_eq!(r.ep.recv_vec::<f64>(r.from(1)).unwrap().0, [1.5, 2.5]);
     assert_eq!(r.ep.recv_vec::<[u8; 2]>(r.from(2)).unwrap().0, [*b"ab", *b"c\0"]);
-    let (result, bytes) = r.ep.run(Op::recv(r.from(3), Fresh::<u8>::up_to(10)));
-    assert_eq!(kind_of(result), ErrorKind::Truncated { message: SHORT, buffer: 10 });
+    let (result, bytes) = r.ep.run(Op::recv(r.from(3), Fresh::<u8>::up_to_bytes(10)));
+    assert_eq!(result.unwrap_err().lengths(), Some((SHORT, 10)));
     assert_eq!(bytes, pattern(SHORT, 1)[..10]);
 }
 

@@ -90,7 +90,7 @@ fn a_queued_send_is_cancelled_without_its_peer(mut r: Rank) {
     r.ep.post(Op::send(r.other, 2, pattern(8, 2))).unwrap();
     for id in ids {
         r.ep.cancel(id);
-        assert_eq!(kind_of(r.ep.test(id).unwrap().unwrap().result()), ErrorKind::Cancelled);
+        assert_eq!(kind_of(r.ep.try_wait(id).unwrap().unwrap().result()), ErrorKind::Cancelled);
     }
     r.stage.raise("cancelled");
 }

@@ -30,14 +30,14 @@ fn a_scope_gives_back_one_borrow_while_others_run(mut r: Rank) {
         let never = scope.post(Op::recv(from[2], &mut never))?;
         let early = scope.post(Op::recv(from[0], &mut first))?;
         scope.post(Op::send(other, 1, &source))?;
-        assert_eq!(scope.wait_any(&[never.id(), early.id()])?, 1);
+        assert_eq!(scope.select(&[never.id(), early.id()])?, 1);
         let (result, bytes) = scope.wait(early);
         assert_eq!(result?.len(), LONG);
         bytes[0] ^= 1;
         scope.post(Op::send(other, 2, &bytes[..8]))?;
         scope.wait(late).0?;
-        assert!(!scope.test(&never));
-        assert_eq!(kind_of(scope.wait_any_timeout(&[never.id()], SOON)), ErrorKind::TimedOut);
+        assert!(!scope.is_done(&never));
+        assert_eq!(kind_of(scope.select_timeout(&[never.id()], SOON)), ErrorKind::TimedOut);
         scope.cancel(&never);
         Ok(())
     })
@@ -53,7 +53,7 @@ fn a_scope_reports_a_failure_that_nobody_collected(mut r: Rank) {
         scope.post(Op::send(other, 1, b"abc"))?;
         Ok(())
     });
-    assert_eq!((kind_of(result), &small), (ErrorKind::Truncated { message: 3, buffer: 2 }, b"ab"));
+    assert_eq!((result.unwrap_err().lengths(), &small), (Some((3, 2)), b"ab"));
 }
 
 fn leaving_a_scope_early_cancels_what_is_left(mut r: Rank) {
@@ -61,7 +61,7 @@ fn leaving_a_scope_early_cancels_what_is_left(mut r: Rank) {
         let (source, mut sink, other, from) = (pattern(LONG, 1), [7u8; 8], r.other, r.from(2));
         r.barrier();
         let outcome = catch_unwind(AssertUnwindSafe(|| {
-            r.ep.try_scope(|scope| -> Result<(), Box<dyn std::error::Error>> {
+            r.ep.scope_with_error(|scope| -> Result<(), Box<dyn std::error::Error>> {
                 scope.post(Op::send(other, 1, &source)).map_err(Error::from)?;
                 scope.post(Op::recv(from, &mut sink)).map_err(Error::from)?;
                 if panics { resume_unwind(Box::new(())) } else { Err("early".into()) }
@@ -99,10 +99,10 @@ fn completions_come_once_and_only_to_whoever_asks(mut r: Rank) {
     [2, 0, 1].into_iter().for_each(|tag| r.ep.send(r.other, tag, &[tag]).unwrap());
     let mut done = r.ep.wait_any(&[ids[3], ids[1]]).unwrap();
     assert_eq!((done.take_vec::<u32>(), done.take_vec::<u64>()), (None, Some(vec![1])));
-    assert_eq!(r.ep.test(ids[0]).unwrap().unwrap().token(), 0);
+    assert_eq!(r.ep.try_wait(ids[0]).unwrap().unwrap().token(), 0);
     assert_eq!(r.ep.poll().unwrap().id(), ids[2]);
     assert!(r.ep.poll().is_none());
-    assert_eq!(kind_of(r.ep.test(ids[2])), ErrorKind::InvalidInput);
+    assert_eq!(kind_of(r.ep.try_wait(ids[2])), ErrorKind::InvalidInput);
     r.barrier();
 }
 
@@ -123,13 +123,13 @@ fn a_prepared_operation_runs_again_and_again(mut r: Rank) {
         let mut send = r.ep.prepare(Op::send(r.other, 1, source)).unwrap();
         let mut recv = r.ep.prepare(Op::recv(r.from(1), odd.over(vec![0u8; 2 * len]))).unwrap();
         for round in 0..4 {
-            send.buffer().unwrap().copy_from_slice(&pattern(len, round));
+            send.buffer_mut().unwrap().copy_from_slice(&pattern(len, round));
             r.ep.start(&mut recv).unwrap();
             r.ep.start(&mut send).unwrap();
-            assert!(send.buffer().is_none());
+            assert!(send.buffer_mut().is_none());
             r.ep.finish(&mut send).unwrap();
             assert_eq!(r.ep.finish(&mut recv).unwrap().len(), len);
-            assert!(recv.buffer().unwrap().iter().skip(1).step_by(2).eq(&pattern(len, round)));
+            assert!(recv.buffer_mut().unwrap().iter().skip(1).step_by(2).eq(&pattern(len, round)));
         }
         assert_eq!(send.into_buffer().unwrap().len(), len);
     }
@@ -142,7 +142,7 @@ fn a_prepared_operation_refuses_misuse_and_can_be_dropped(mut r: Rank) {
     r.ep.start(&mut recv).unwrap();
     assert_eq!(kind_of(r.ep.start(&mut recv)), ErrorKind::InvalidInput);
     assert_eq!(kind_of(r.ep.finish_timeout(&mut recv, SOON)), ErrorKind::TimedOut);
-    r.ep.stop(&recv);
+    r.ep.cancel_prepared(&recv);
     assert_eq!(kind_of(r.ep.finish(&mut recv)), ErrorKind::Cancelled);
     r.ep.start(&mut recv).unwrap();
     drop(recv);

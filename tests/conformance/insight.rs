@@ -1,6 +1,9 @@
 //! Counters and stall reports.
 
-use matchwire::{Channel, Match, Op, Protocol, Sharing, Traffic};
+use matchwire::{
+    Channel, Match, Op, Sharing,
+    insight::{Protocol, Traffic},
+};
 
 use crate::harness::*;
 

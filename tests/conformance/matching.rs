@@ -48,7 +48,7 @@ fn a_high_eager_limit_sends_in_fragments(mut r: Rank) {
 fn an_eager_limit_of_zero_announces_everything(mut r: Rank) {
     let send = r.ep.post(Op::send(r.other, 9, pattern(1, 1))).unwrap();
     r.barrier();
-    assert!(r.ep.test(send).unwrap().is_none());
+    assert!(r.ep.try_wait(send).unwrap().is_none());
     r.barrier();
     r.expect(r.from(9), 1, 1);
     r.ep.wait(send).unwrap().result().unwrap();
@@ -66,7 +66,7 @@ fn ignored_bits_and_header_data_play_no_part(mut r: Rank) {
     ] {
         let envelope = r.expect(selector, 0, 0);
         assert_eq!(
-            (envelope.tag(), envelope.data(), envelope.source()),
+            (envelope.tag(), envelope.data(), envelope.peer()),
             (Tag::new(tag), data, r.other)
         );
     }
@@ -76,7 +76,7 @@ fn no_wildcard_crosses_channels(mut r: Rank) {
     let wildcard = r.ep.post(Op::recv(Match::any(), Fresh::<u8>::new())).unwrap();
     r.ep.run(Op::send(r.other, 1, &pattern(5, 1)).channel(Channel::new(3))).0.unwrap();
     r.barrier();
-    assert!(r.ep.test(wildcard).unwrap().is_none());
+    assert!(r.ep.try_wait(wildcard).unwrap().is_none());
     assert!(r.ep.try_probe(Match::any().channel(Channel::new(2))).unwrap().is_none());
     assert_eq!(r.expect(Match::any().channel(Channel::new(3)), 5, 1).channel(), Channel::new(3));
 }
@@ -91,7 +91,7 @@ fn a_source_is_honoured_and_any_source_reports_it(mut r: Rank) {
         r.ep.recv(Match::tag(1).from(r.world.peer(2)), &mut value).unwrap();
         assert_eq!(value, [2]);
         let mut rest = [(); 2].map(|()| {
-            let source = r.ep.recv(Match::tag(1), &mut value).unwrap().source();
+            let source = r.ep.recv(Match::tag(1), &mut value).unwrap().peer();
             assert_eq!(r.world.rank_of(source), Some(value[0]));
             value[0]
         });
@@ -165,8 +165,8 @@ fn a_long_message_fills_the_buffer_and_is_consumed(mut r: Rank) {
             let mut sink = r.registered(&vec![0xaa; room + 64]);
             let guard = sink.split_off(room).unwrap();
             let error = r.ep.recv(Match::tag(1).from(peer), &mut sink).unwrap_err();
-            assert_eq!(error.kind(), ErrorKind::Truncated { message: len, buffer: room });
-            assert_eq!(error.envelope().map(|envelope| envelope.source()), Some(peer));
+            assert_eq!((error.kind(), error.lengths()), (ErrorKind::Truncated, Some((len, room))));
+            assert_eq!(error.envelope().map(|envelope| envelope.peer()), Some(peer));
             assert!(sink[..] == pattern(len, 1)[..room] && guard[..] == [0xaa; 64]);
             r.ep.wait(send).unwrap().result().unwrap();
         }
@@ -219,7 +219,7 @@ fn the_null_peer_completes_at_once(mut r: Rank) {
         r.ep.probe(nobody).unwrap(),
         r.ep.run(Op::recv_claimed(claim, &mut sink)).0.unwrap(),
     ] {
-        assert_eq!((envelope.source(), envelope.len()), (Peer::NULL, 0));
+        assert_eq!((envelope.peer(), envelope.len()), (Peer::NULL, 0));
     }
     assert_eq!(sink, [7; 4]);
 }

@@ -5,6 +5,7 @@ use matchwire::{ErrorKind, Fresh, Match, Op};
 use crate::harness::*;
 
 on_every_provider! {
+    a_full_buffer_takes_no_more: Job::of(1),
     each_packed_message_is_readable_at_once: Job::of(2),
     an_entry_takes_waiting_messages_until_it_is_nearly_full: Job::of(2),
     a_message_beyond_the_room_left_is_truncated: Job::of(2),
@@ -54,8 +55,12 @@ fn a_message_beyond_the_room_left_is_truncated(mut r: Rank) {
     [40, LONG].into_iter().for_each(|len| r.ep.send(r.other, 1, &pattern(len, 1)).unwrap());
     let [whole, cut, end] = [(); 3].map(|()| r.ep.wait_next().unwrap());
     assert!(whole.result().is_ok() && end.is_final());
-    assert_eq!(kind_of(cut.result()), ErrorKind::Truncated { message: LONG, buffer: 24 });
-    assert_eq!(r.ep.packed(&cut), None, "the buffer has been given back");
+    assert_eq!(cut.result().unwrap_err().lengths(), Some((LONG, 24)));
+    assert_eq!(
+        kind_of(r.ep.packed(&cut)),
+        ErrorKind::InvalidInput,
+        "the buffer has been given back"
+    );
     assert_eq!(
         { end }.take_vec::<u8>().unwrap()[cut.packed_range().unwrap()],
         pattern(LONG, 1)[..24]
@@ -65,4 +70,11 @@ fn a_message_beyond_the_room_left_is_truncated(mut r: Rank) {
 fn a_buffer_that_cannot_pack_is_refused(mut r: Rank) {
     assert!(r.ep.post(Op::recv_many(Match::any(), Fresh::<u8>::new(), 8)).is_err());
     assert!(r.ep.post(Op::recv_many(Match::any(), vec![0u8; 7], 8)).is_err());
+}
+
+fn a_full_buffer_takes_no_more(mut r: Rank) {
+    let id = r.ep.post(Op::recv_many(Match::tag(1), vec![0u64; 2], 0)).unwrap();
+    (1..=3u64).for_each(|n| r.ep.send(r.ep.me(), 1, &[n]).unwrap());
+    assert_eq!(r.ep.wait(id).unwrap().take_vec::<u64>().unwrap(), [1, 2]);
+    assert_eq!(r.ep.recv_vec::<u64>(Match::tag(1)).unwrap().0, [3]);
 }

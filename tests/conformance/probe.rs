@@ -41,7 +41,7 @@ fn a_claim_hides_its_message_until_it_is_received(mut r: Rank) {
             assert_eq!(claim.envelope().len(), len);
             r.expect(selector, 8, 2);
             r.barrier();
-            assert!(r.ep.test(first).unwrap().is_none(), "a claim is not a receive");
+            assert!(r.ep.try_wait(first).unwrap().is_none(), "a claim is not a receive");
             r.barrier();
             let (result, bytes) = r.ep.run(Op::recv_claimed(claim, Fresh::<u8>::new()));
             assert!(result.is_ok() && bytes == pattern(len, 1));

@@ -63,7 +63,7 @@ pub fn random_traffic_keeps_its_order_and_its_bytes(mut r: Rank) {
             done.take_vec().unwrap_or_else(|| done.take_buf().unwrap()[..envelope.len()].to_vec());
         assert!(bytes == pattern(envelope.len(), envelope.tag().bits()));
         if done.token() != 0 {
-            arrivals.push((envelope.source(), done.token(), envelope.tag().bits()));
+            arrivals.push((envelope.peer(), done.token(), envelope.tag().bits()));
         }
     }
     // Taken in the order in which the receives were posted, each source's tags count up.

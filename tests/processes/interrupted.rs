@@ -109,7 +109,7 @@ fn behind_the_lock(r: &mut Rank, signal: Signal) -> Option<matchwire::Result<u64
         return None;
     }
     r.stage.await_flag("stopped");
-    let id = r.ep.post(Op::fetch_op(remote.at(0), Reduce::Sum, 1u64 << 8)).unwrap();
+    let id = r.ep.post(Op::fetch_op(remote.at(0), 1u64 << 8, Reduce::Sum)).unwrap();
     assert_eq!(kind_of(r.ep.wait_timeout(id, SOON)), ErrorKind::TimedOut);
     if !remote.needs_progress(matchwire::Rights::ALL) {
         assert_eq!(

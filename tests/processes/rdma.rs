@@ -120,7 +120,7 @@ fn a_dead_port_unequal_mtus_and_a_lost_link_over_verbs() {
         for len in [900, 1100, 5000] {
             a.send(peer, 1, &pattern(len, 1)).unwrap();
             let (bytes, envelope) = b.recv_vec::<u8>(Match::any()).unwrap();
-            b.send(envelope.source(), 1, bytes).unwrap();
+            b.send(envelope.peer(), 1, bytes).unwrap();
             assert!(a.recv_vec::<u8>(Match::any()).unwrap().0 == pattern(len, 1));
         }
         ip("link set eth0 mtu 1500");

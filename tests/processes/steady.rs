@@ -1,6 +1,6 @@
 //! The steady state allocates nothing.
 
-use matchwire::{Flush, Layout, Level, Op, Reduce, Reduction, Sharing, Unit};
+use matchwire::{CountUnit, Flush, Layout, Level, Op, Reduce, Reduction, Sharing};
 
 use crate::harness::{allocations, *};
 
@@ -53,13 +53,14 @@ fn one_sided_operations_allocate_nothing_on_either_path(mut r: Rank) {
     let (segment, remote) = r.neighbours(2 * LONG, Sharing::new());
     let (mut values, layout) =
         (vec![1u32; LONG / 4], Layout::strided::<u32>(0, 5, &[(LONG / 20, 10)]).unwrap());
-    let (counter, range) = (r.ep.counter(Unit::Operations), segment.range(..LONG).unwrap());
+    let (counter, range) =
+        (r.ep.alloc_counter(CountUnit::Operations), segment.range(..LONG).unwrap());
     assert_steady(|| {
         r.ep.post_to(counter, Op::put(remote.at(0), range.clone()).after(counter, 1).notify(2, 0))
             .unwrap();
         r.ep.run(
             Op::get_accumulate(remote.at(0).layout(&layout), &mut values, Reduce::<u32>::Max)
-                .count(counter),
+                .report_to(counter),
         )
         .0
         .unwrap();
@@ -79,7 +80,7 @@ fn collectives_allocate_nothing(mut r: Rank) {
         assert_steady(|| {
             r.ep.barrier(&r.world).unwrap();
             r.ep.allreduce(&r.world, &mut sink, &greatest).unwrap();
-            r.ep.run(Op::alltoall(&r.world, &mut sink).from(&source)).0.unwrap();
+            r.ep.run(Op::alltoall(&r.world, &mut sink).source(&source)).0.unwrap();
             let id = r.ep.post(Op::broadcast(&r.world, 1, std::mem::take(&mut owned))).unwrap();
             owned = r.ep.wait(id).unwrap().take_vec().unwrap();
         });

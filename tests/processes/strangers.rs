@@ -22,7 +22,7 @@ fn endpoints_in_two_threads_meet_by_an_address_in_text() {
     let peer = client.connect(&server.address().to_string().parse::<Address>().unwrap());
     let echo = std::thread::spawn(move || {
         let (bytes, envelope) = server.recv_vec::<u8>(Match::any()).unwrap();
-        server.send(envelope.source(), 2, &bytes).unwrap();
+        server.send(envelope.peer(), 2, &bytes).unwrap();
     });
     client.send(peer, 1, &pattern(LONG, 1)).unwrap();
     assert!(client.recv_vec::<u8>(Match::tag(2).from(peer)).unwrap().0 == pattern(LONG, 1));
@@ -49,7 +49,7 @@ fn handles_mean_nothing_to_another_endpoint() {
         ErrorKind::InvalidInput
     );
     let [id, _] = [&mut a, &mut b].map(|ep| ep.post(Op::recv(Match::any(), vec![0u8])).unwrap());
-    assert_eq!(kind_of(b.test(id)), ErrorKind::InvalidInput);
+    assert_eq!(kind_of(b.try_wait(id)), ErrorKind::InvalidInput);
     let mut prepared = a.prepare(Op::recv(Match::any(), vec![0u8])).unwrap();
     assert_eq!(kind_of(b.start(&mut prepared)), ErrorKind::InvalidInput);
 }
@@ -67,7 +67,7 @@ fn a_buffer_that_a_cut_off_peer_may_be_writing_is_withheld() {
             let sending = threads.spawn(|| (0..10).all(|_| sender.send(to, 1, &source).is_ok()));
             let mut sink = receiver.alloc(LEN).unwrap();
             let from = (0..3)
-                .map(|_| receiver.recv(Match::any(), &mut sink).unwrap().source())
+                .map(|_| receiver.recv(Match::any(), &mut sink).unwrap().peer())
                 .last()
                 .unwrap();
             receiver.probe(Match::any()).unwrap();

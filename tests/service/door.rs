@@ -35,7 +35,7 @@ pub(super) fn greet(client: &mut Endpoint, peer: Peer, server: &mut Endpoint) ->
     client.send(peer, 1, "hello").unwrap();
     let (bytes, envelope) = server.recv_vec::<u8>(Match::tag(1)).unwrap();
     assert_eq!(bytes, b"hello");
-    envelope.source()
+    envelope.peer()
 }
 
 fn a_restarted_server_is_reached_at_the_same_place(r: Rank) {
@@ -51,7 +51,7 @@ fn a_restarted_server_is_reached_at_the_same_place(r: Rank) {
         assert_eq!(kind_of(r.open("t").dial(&place)), ErrorKind::Rejected);
         drop(server);
         assert_eq!(kind_of(client.probe(Match::any().from(peer))), ErrorKind::PeerLost);
-        assert_eq!(kind_of(client.dial(&place)), ErrorKind::PeerLost);
+        assert_eq!(kind_of(client.dial(&place)), ErrorKind::Unreachable);
     }
 }
 
@@ -170,7 +170,7 @@ fn what_is_no_endpoint_or_says_nothing_fails_a_dial() {
     assert_eq!(kind_of(client.dial_timeout(place, Duration::from_millis(5))), ErrorKind::TimedOut);
     assert_eq!(
         kind_of(builder().set("keepalive", "1s").open().unwrap().dial(place)),
-        ErrorKind::PeerLost
+        ErrorKind::Unreachable
     );
     assert_eq!(kind_of(client.dial("7000")), ErrorKind::InvalidInput);
 }

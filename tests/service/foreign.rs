@@ -9,7 +9,7 @@ use std::{
     task::{Context, Wake, Waker},
 };
 
-use matchwire::{ErrorKind, Fresh, MAX_OPEN_SENDS, Match, Op, Peer, Reduction};
+use matchwire::{ErrorKind, Fresh, Match, Op, Peer, Reduction, internal::MAX_OPEN_SENDS};
 
 use crate::harness::{executor::*, *};
 
@@ -87,8 +87,12 @@ fn a_subscriber_that_panics_unwinds_no_call(mut r: Rank) {
 }
 
 fn posted_operations_do_not_pass_into_a_handle(mut r: Rank) {
-    r.ep.post(Op::recv_many(Match::any(), vec![0u8; 64], 0)).unwrap();
-    assert_eq!(kind_of(r.ep.into_handle()), ErrorKind::InvalidInput);
+    let id = r.ep.post(Op::recv_many(Match::any(), vec![0u8; 64], 0)).unwrap();
+    let (mut ep, error) = r.ep.into_handle().unwrap_err().into_parts();
+    assert_eq!(error.kind(), ErrorKind::Busy);
+    ep.cancel(id);
+    assert_eq!(kind_of(ep.wait(id).unwrap().result()), ErrorKind::Cancelled);
+    ep.into_handle().unwrap();
 }
 
 fn lost_clients_leave_a_bounded_number_of_headers(r: Rank) {
@@ -102,7 +106,7 @@ fn lost_clients_leave_a_bounded_number_of_headers(r: Rank) {
             (0..100).for_each(|_| _ = client.progress() | server.progress());
             server.try_claim(Match::tag(2)).unwrap()
         });
-        server.disconnect(last.envelope().source()).unwrap();
+        server.disconnect(last.envelope().peer()).unwrap();
     }
     assert_eq!(server.statistics().total().unexpected(), each);
 }

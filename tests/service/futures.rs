@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use matchwire::{
-    Buf, Driver, ErrorKind, Flush, Fresh, Group, Handle, Key, Level, Match, Op, Reduce, Rights,
-    Run, Sharing, Unit,
+    Buf, CountUnit, ErrorKind, Flush, Fresh, Group, Handle, Key, Level, Match, Op, Reduce, Rights,
+    Sharing,
+    task::{Driver, Run},
 };
 use tokio::{io::unix::AsyncFd, runtime};
 
@@ -26,7 +27,13 @@ in_processes! {
 
 const _: () = {
     const fn is_shared<T: Send + Sync>() {}
-    is_shared::<(Handle, Driver, Run<'_, Buf>, matchwire::Messages<u8>, matchwire::PeerEvents)>();
+    is_shared::<(
+        Handle,
+        Driver,
+        Run<'_, Buf>,
+        matchwire::task::Messages<u8>,
+        matchwire::task::PeerEvents,
+    )>();
 };
 
 async fn every_operation(h: Handle, world: Group) {
@@ -43,15 +50,16 @@ async fn every_operation(h: Handle, world: Group) {
     let segment = h.alloc_segment(8 + LONG, Sharing::new()).unwrap();
     h.send(other, 2, h.grant(&segment, .., Rights::ALL).unwrap().to_bytes()).await.unwrap();
     let key = Key::from_bytes(&h.recv_vec(Match::tag(2)).await.unwrap().0).unwrap();
-    let (remote, counter) = (h.attach(&key).await.unwrap(), h.counter(Unit::Bytes));
-    let put = h.run(Op::put(remote.at(8), pattern(LONG, 3)).until(Level::Reusable).count(counter));
+    let (remote, counter) = (h.attach(&key).await.unwrap(), h.alloc_counter(CountUnit::Bytes));
+    let put =
+        h.run(Op::put(remote.at(8), pattern(LONG, 3)).until(Level::Reusable).report_to(counter));
     h.wait_count(counter, LONG as u64).await.unwrap();
     h.flush(Flush::Peer(other)).await.unwrap();
     put.await.0.unwrap();
     assert!(h.run(Op::get(remote.at(8), vec![0u8; LONG])).await.1 == pattern(LONG, 3));
     for before in [0u64, 5] {
         assert_eq!(
-            h.run(Op::fetch_op(remote.at(0), Reduce::Sum, 5u64)).await.0.unwrap().fetched::<u64>(),
+            h.run(Op::fetch_op(remote.at(0), 5u64, Reduce::Sum)).await.0.unwrap().fetched::<u64>(),
             before
         );
     }

@@ -118,7 +118,7 @@ impl Trader {
             ledger.busy = Some(remote);
             let (id, errand) = match self.rng.u8(..3) {
                 0 => (
-                    self.r.ep.post(Op::fetch_op(remote.at(place), Reduce::Sum, 1u64)).unwrap(),
+                    self.r.ep.post(Op::fetch_op(remote.at(place), 1u64, Reduce::Sum)).unwrap(),
                     Errand::Add(rank),
                 ),
                 1 if ledger.puts > 0 => (
@@ -164,7 +164,8 @@ impl Trader {
             let is_expected = match (error.kind(), &errand) {
                 (ErrorKind::PeerLost, _) => error.peer().is_some(),
                 (ErrorKind::Cancelled, Errand::Send(..)) => true,
-                (ErrorKind::Poisoned, Errand::Add(_) | Errand::Allreduce(..)) => true,
+                (ErrorKind::Poisoned, Errand::Add(_))
+                | (ErrorKind::GroupFailed, Errand::Allreduce(..)) => true,
                 _ => false,
             };
             assert!(is_expected, "{error:?}");
@@ -177,7 +178,7 @@ impl Trader {
                         .take_vec()
                         .unwrap_or_else(|| done.take_buf().unwrap()[..envelope.len()].to_vec());
                     assert!(bytes == pattern(envelope.len(), envelope.tag().bits()));
-                    self.ledgers[self.r.world.rank_of(envelope.source()).unwrap()]
+                    self.ledgers[self.r.world.rank_of(envelope.peer()).unwrap()]
                         .received
                         .push(envelope.tag().bits());
                 }

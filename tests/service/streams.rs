@@ -24,7 +24,7 @@ fn a_stream_loses_nothing_to_dropped_futures(mut r: Rank) {
         return (0..posted).for_each(|_| _ = r.ep.wait_next().unwrap().result().unwrap());
     }
     let mut messages =
-        r.ep.into_handle().unwrap().messages(Match::any(), Fresh::<u8>::up_to(50_000));
+        r.ep.into_handle().unwrap().messages(Match::any(), Fresh::<u8>::up_to_bytes(50_000));
     for (tag, len) in sizes() {
         let found = processes::eventually(|| match poll_once(messages.recv()) {
             Poll::Ready(found) => found,
@@ -35,7 +35,10 @@ fn a_stream_loses_nothing_to_dropped_futures(mut r: Rank) {
                 assert!(envelope.tag().bits() == tag && bytes == pattern(len, tag))
             }
             Err(error) => {
-                assert_eq!(error.kind(), ErrorKind::Truncated { message: len, buffer: 50_000 })
+                assert_eq!(
+                    (error.kind(), error.lengths()),
+                    (ErrorKind::Truncated, Some((len, 50_000)))
+                )
             }
         }
     }

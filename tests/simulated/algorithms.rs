@@ -12,7 +12,7 @@ fn forcing(job: Job, number: usize) -> Job {
     Kind::ALL.iter().fold(job, |job, kind| {
         let algorithm = kind.algorithms()[number % kind.algorithms().len()];
         job.set(
-            matchwire::SETTINGS
+            matchwire::internal::SETTINGS
                 .iter()
                 .map(|setting| setting.name())
                 .find(|name| name.strip_prefix("coll_") == Some(kind.name()))

@@ -34,7 +34,7 @@ fn post_everything(r: &mut Rank) -> (usize, Segment) {
     let key = r.ep.grant(&segment, .., Rights::ALL).unwrap();
     let (soon, mut posted) = (Duration::from_millis(50), 2 * CASES.len());
     let _ = r.ep.run_timeout(Op::send(r.other, 50, key.to_bytes()), soon);
-    let bytes = r.ep.run_timeout(Op::recv(r.from(50), Fresh::<u8>::up_to(99)), soon).1;
+    let bytes = r.ep.run_timeout(Op::recv(r.from(50), Fresh::<u8>::up_to_bytes(99)), soon).1;
     if let Ok(remote) = Key::from_bytes(&bytes).and_then(|key| r.ep.attach(&key)) {
         let (target, values) = (
             remote.at(8).layout(&Layout::strided::<u64>(0, 5, &[(9, 7)]).unwrap()),
@@ -47,7 +47,7 @@ fn post_everything(r: &mut Rank) -> (usize, Segment) {
         posted += 4;
     }
     for (tag, (len, level, registered)) in (0..).zip(CASES) {
-        r.ep.post(Op::recv(r.from(tag), Fresh::<u8>::up_to(2000)).token(1)).unwrap();
+        r.ep.post(Op::recv(r.from(tag), Fresh::<u8>::up_to_bytes(2000)).token(1)).unwrap();
         match r.registered(&pattern(len, tag)) {
             buf if registered => r.ep.post(Op::send(r.other, tag, buf).until(level)).unwrap(),
             buf => r.ep.post(Op::send(r.other, tag, buf.to_vec()).until(level)).unwrap(),

@@ -117,7 +117,7 @@ fn rounds(hosts: usize) -> Vec<Vec<[usize; 2]>> {
 fn names(ep: &mut Endpoint, group: &Group, world: &Group) -> Result<Vec<String>> {
     let (mut own, mut all) = (super::host_name().into_bytes(), vec![0u8; NAME * group.size()]);
     own.resize(NAME, 0);
-    ep.run(Op::allgather(group, &mut all).from(&own)).0?;
+    ep.run(Op::allgather(group, &mut all).source(&own)).0?;
     let hosts = Vec::from_iter(
         all.chunks(NAME).map(|name| String::from_utf8_lossy(name).replace(char::is_control, "")),
     );
@@ -185,7 +185,7 @@ fn survey(
     ep.allreduce(group, &mut lengths, Reduce::Sum)?;
     let lengths = Vec::from_iter(lengths.into_iter().map(|len| len as usize));
     let mut all = vec![0u8; if me == 0 { lengths.iter().sum() } else { 0 }];
-    ep.run(Op::gather(group, 0, &mut all).counts(&lengths).from(lines.as_bytes())).0?;
+    ep.run(Op::gather(group, 0, &mut all).counts(&lengths).source(lines.as_bytes())).0?;
     if me != 0 {
         return Ok(0);
     }

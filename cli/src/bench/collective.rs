@@ -89,7 +89,7 @@ impl Team<'_> {
             Test::Allreduce if verify => self.time(|ep, step| {
                 let (input, sums) = (cast_slice_mut::<_, f64>(input), cast_slice_mut(output));
                 input.iter_mut().enumerate().for_each(|(at, value)| *value = term(step, me, at));
-                ep.run(Op::allreduce(world, &mut *sums, Reduce::Sum).from(input)).0?;
+                ep.run(Op::allreduce(world, &mut *sums, Reduce::Sum).source(input)).0?;
                 sums.iter().enumerate().try_for_each(|(at, &found)| {
                     let sum: f64 = (0..ranks).map(|rank| term(step, rank, at)).sum();
                     ensure!(
@@ -102,7 +102,7 @@ impl Team<'_> {
             Test::Allreduce => {
                 let (input, sums) = (cast_slice::<_, f64>(input), cast_slice_mut(output));
                 self.time(|ep, _| {
-                    ep.run(Op::allreduce(world, &mut *sums, Reduce::Sum).from(input)).0?;
+                    ep.run(Op::allreduce(world, &mut *sums, Reduce::Sum).source(input)).0?;
                     Ok(())
                 })
             }
@@ -112,7 +112,7 @@ impl Team<'_> {
                 if verify {
                     (0..ranks).for_each(|to| verify::fill(&mut input[block(to)], number(me, to)));
                 }
-                ep.run(Op::alltoall(world, &mut *output).from(input)).0?;
+                ep.run(Op::alltoall(world, &mut *output).source(input)).0?;
                 let mut sources = (0..ranks).take_while(|_| verify);
                 sources.try_for_each(|from| verify::check(&output[block(from)], number(from, me)))
             }),

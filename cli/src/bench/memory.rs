@@ -4,7 +4,10 @@ use std::ops::DerefMut;
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
-use matchwire::{Buf, Endpoint, Sink, Source};
+use matchwire::{
+    Buf, Endpoint,
+    buffer::{BorrowedSink, Source},
+};
 use procfs::{Current, Meminfo};
 
 const PAGE: usize = 4096;
@@ -22,7 +25,7 @@ pub(super) enum Memory {
 /// One message's buffer.
 pub(super) trait Piece: DerefMut<Target = [u8]> {
     fn source(&self) -> impl Source;
-    fn sink(&mut self) -> impl Sink;
+    fn sink(&mut self) -> impl BorrowedSink;
 }
 
 impl Piece for &mut [u8] {
@@ -30,7 +33,7 @@ impl Piece for &mut [u8] {
         &**self
     }
 
-    fn sink(&mut self) -> impl Sink {
+    fn sink(&mut self) -> impl BorrowedSink {
         &mut **self
     }
 }
@@ -40,7 +43,7 @@ impl Piece for Buf {
         self
     }
 
-    fn sink(&mut self) -> impl Sink {
+    fn sink(&mut self) -> impl BorrowedSink {
         self
     }
 }

@@ -72,7 +72,7 @@ pub fn main(options: &Options) -> Result<u8> {
 /// Whether the first rank has gone, in which case that or its launcher says why.
 fn follows_from_first(error: &anyhow::Error, ep: &mut Endpoint, world: &Group) -> bool {
     let is_loss = |error: &matchwire::Error| {
-        matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Poisoned)
+        matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::GroupFailed)
     };
     world.rank() != 0
         && error.downcast_ref().is_some_and(is_loss)

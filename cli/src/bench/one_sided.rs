@@ -163,9 +163,8 @@ fn accumulate(pair: &mut Pair<'_>, remote: Remote, piece: &mut impl Piece) -> Re
                 model[n + n / BLOCK * BLOCK] += value;
             }
         }
-        pair.ep
-            .run(Op::accumulate(remote.at(0).layout(&layout), piece.source(), Reduce::<f64>::Sum))
-            .0?;
+        let values = bytemuck::cast_slice::<_, f64>(&piece[..]);
+        pair.ep.accumulate(remote.at(0).layout(&layout), values, Reduce::Sum)?;
         if pair.verify {
             pair.ep.get(remote.at(0), &mut found)?;
             ensure!(found == model, "the target is wrong after accumulate {step}");

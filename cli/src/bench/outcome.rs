@@ -1,6 +1,9 @@
 //! One result, with the way that its bytes took.
 
-use matchwire::{Endpoint, Peer, Protocol, Statistics};
+use matchwire::{
+    Endpoint, Peer,
+    insight::{Protocol, Statistics},
+};
 use serde_json::{Map, Value, json};
 
 use super::{

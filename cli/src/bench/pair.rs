@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use matchwire::{Endpoint, ErrorKind, MAX_OPERATIONS, Match, Op, Peer};
+use matchwire::{Endpoint, ErrorKind, Match, Op, Peer, internal::MAX_OPERATIONS};
 
 use super::{
     Case, Options, Test,

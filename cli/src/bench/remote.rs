@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use anyhow::{Context, Result, bail};
 use clap::Parser;
-use matchwire::{Builder, Endpoint, Fresh, Match, Op, Origin, Peer};
+use matchwire::{Builder, Endpoint, Fresh, Match, Op, Peer, internal::Origin};
 
 use super::{
     Case, Options,
@@ -44,8 +44,8 @@ pub(super) fn serve(options: &Options, place: &str) -> Result<u8> {
 
 fn attend(ep: &mut Endpoint, builder: Builder, here: SocketAddr) -> Result<()> {
     let (arrived, request) =
-        ep.run(Op::recv(Match::tag(REQUEST_TAG), Fresh::<u8>::up_to(LONGEST_REQUEST)));
-    let (caller, request) = (arrived?.source(), String::from_utf8_lossy(&request));
+        ep.run(Op::recv(Match::tag(REQUEST_TAG), Fresh::<u8>::up_to_bytes(LONGEST_REQUEST)));
+    let (caller, request) = (arrived?.peer(), String::from_utf8_lossy(&request));
     let (version, arguments) = request.split_once('\0').unwrap_or_default();
     ep.send(caller, REQUEST_TAG, VERSION)?;
     let options = match Arguments::try_parse_from(arguments.split('\0'))
@@ -73,14 +73,14 @@ fn attend(ep: &mut Endpoint, builder: Builder, here: SocketAddr) -> Result<()> {
                 std::time::Duration::from_secs(10),
             )
             .0?
-            .source();
+            .peer();
         Ok((extra, seat(other, false)))
     };
     Crew::run(&options, &options.cases()?, (ep, seat(caller, false)), open, None)
 }
 
 pub(super) fn measure(options: &Options, place: &str, cases: &[Case]) -> Result<u8> {
-    let is_secret = |choice: &matchwire::Choice| {
+    let is_secret = |choice: &matchwire::internal::Choice| {
         choice.setting().name() == "secret" && choice.origin() != Origin::Default
     };
     if !options.builder().settings()?.iter().any(is_secret) {

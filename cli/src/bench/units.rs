@@ -77,7 +77,8 @@ pub(super) fn sizes(text: &str) -> Result<Vec<usize>> {
         );
         let ends = ["..", ":", "-"].iter().find_map(|between| item.split_once(between));
         let (first, last) = ends.unwrap_or((item, item));
-        let (first, last) = (matchwire::parse_size(first)?, matchwire::parse_size(last)?);
+        let (first, last) =
+            (matchwire::internal::parse_size(first)?, matchwire::internal::parse_size(last)?);
         ensure!(first <= last, "the range {:?} ends before it starts", item.trim());
         let doubled =
             std::iter::successors(Some(first), |size| size.checked_mul(2).map(|size| size.max(1)));

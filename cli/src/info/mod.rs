@@ -5,7 +5,7 @@ mod ports;
 
 use anyhow::Result;
 use clap::Args;
-use matchwire::{Builder, Origin, ProviderInfo};
+use matchwire::{Builder, insight::ProviderInfo, internal::Origin};
 use serde_json::{Map, Value, json};
 
 use crate::{print, table::align};
@@ -152,10 +152,10 @@ fn settings() -> Result<(Value, String)> {
 }
 
 fn algorithms() -> Result<(Value, String)> {
-    let values = matchwire::algorithms().map(|(collective, name, when)| json!({ "collective": collective, "name": name, "applies": when }));
+    let values = matchwire::internal::algorithms().map(|(collective, name, when)| json!({ "collective": collective, "name": name, "applies": when }));
     let rows = [("collective", "algorithm", "applies")]
         .into_iter()
-        .chain(matchwire::algorithms())
+        .chain(matchwire::internal::algorithms())
         .map(<[&str; 3]>::from);
     let text = align("", rows)?
         + "\nMATCHWIRE_COLL_ALLREDUCE and its kin choose one, and MATCHWIRE_TUNE=yes finds the fastest.\n";

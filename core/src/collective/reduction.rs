@@ -21,9 +21,14 @@ type Function = dyn Fn(*mut u8, Bytes) + Send + Sync;
 /// An associative operation on values of `T`. A collective takes a [`Reduce`] wherever it takes this.
 ///
 /// ```
-/// # use matchwire_core::Reduction;
+/// # use matchwire::*;
+/// # let (mut ep, world) = init()?;
 /// // The greatest value, with the rank that has it.
-/// let highest = Reduction::commutative(|a: [u64; 2], b: [u64; 2]| a.max(b));
+/// let highest = Reduction::commutative(|a: [usize; 2], b: [usize; 2]| a.max(b));
+/// let mut best = [[10 * world.rank(), world.rank()]];
+/// ep.allreduce(&world, &mut best, highest)?;
+/// assert_eq!(best[0][1], world.size() - 1);
+/// # Ok::<(), matchwire::Error>(())
 /// ```
 pub struct Reduction<T>(pub(crate) Combiner, PhantomData<fn(T, T) -> T>);
 

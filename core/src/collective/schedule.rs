@@ -21,7 +21,7 @@ impl Part {
         Self(Area::Sink, elements)
     }
 
-    /// Of what [`from`](crate::Op::from) gave, which is only read.
+    /// Of what [`source`](crate::Op::source) gave, which is only read.
     pub fn source(elements: Range<usize>) -> Self {
         Self(Area::Source, elements)
     }
@@ -38,16 +38,18 @@ impl Part {
 /// between two ranks match in order, and must have the same length. Cloning is cheap.
 ///
 /// ```
-/// # use matchwire_core::*;
-/// # fn smooth(ep: &mut Endpoint, world: &Group, values: &mut [f64; 8]) -> Result<()> {
+/// # use matchwire::*;
+/// # let (mut ep, world) = init()?;
 /// let (rank, size) = (world.rank(), world.size());
 /// let add_left = Schedule::with(Reduce::Sum)
 ///     .send((rank + 1) % size, Part::buffer(0..8))
 ///     .recv((rank + size - 1) % size, Part::scratch(0..8))
 ///     .wait()
 ///     .combine(Part::buffer(0..8), Part::scratch(0..8));
-/// ep.run(Op::schedule(world, &add_left, values)).0?;
-/// # Ok(()) }
+/// let mut values = [1.0f64; 8];
+/// ep.run(Op::schedule(&world, &add_left, &mut values)).0?;
+/// assert_eq!(values, [2.0; 8]);
+/// # Ok::<(), matchwire::Error>(())
 /// ```
 #[derive(Clone)]
 #[must_use]

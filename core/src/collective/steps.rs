@@ -320,7 +320,7 @@ impl Run {
         let (step, fusion) =
             (self.plan.steps[e.ops[index].token as u32 as usize], e.ops[index].fusion);
         let found = e.ops.collect(index).0.map_err(|error| match error.kind() {
-            ErrorKind::Truncated { .. } => disagreement(e, error.peer().unwrap_or(e.peers.me)),
+            ErrorKind::Truncated => disagreement(e, error.peer().unwrap_or(e.peers.me)),
             ErrorKind::PeerLost => (error, Cause::Lost),
             ErrorKind::Cancelled => (error, Cause::GaveUp),
             _ => (error, Cause::Failed),
@@ -363,7 +363,7 @@ fn disagreement(e: &Engine, peer: Peer) -> Failure {
         "{} called this collective with another length, root or reduction, or called another one",
         e.peers.name(peer)
     );
-    (Error::invalid(text).with_peer(peer), Cause::Disagreed)
+    (Error::new(ErrorKind::Mismatch, text).with_peer(peer), Cause::Disagreed)
 }
 
 pub(super) fn steps_of(e: &Engine, key: usize) -> Vec<u32> {

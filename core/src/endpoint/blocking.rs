@@ -8,7 +8,8 @@ use super::{
     op::{Accepted, Caller},
 };
 use crate::{
-    Buffer, Deadline, Envelope, Error, ErrorKind, Fresh, Match, Peer, Result, Sink, Source, Tag,
+    BorrowedSink, Buffer, Deadline, Envelope, Error, ErrorKind, Fresh, Match, Peer, Result, Source,
+    Tag,
     engine::{Engine, wait},
     memory::Held,
     protocol::{cancel, local},
@@ -21,10 +22,35 @@ impl Endpoint {
         self.run(Op::send(peer, tag, source)).0.map(drop)
     }
 
-    /// Receives the oldest message that matches into `sink`.
+    /// Like [`send`](Self::send), with a deadline as in [`run_timeout`](Self::run_timeout).
+    pub fn send_timeout(
+        &mut self,
+        peer: Peer,
+        tag: impl Into<Tag>,
+        source: impl Source,
+        deadline: impl Into<Deadline>,
+    ) -> Result<()> {
+        self.run_timeout(Op::send(peer, tag, source), deadline).0.map(drop)
+    }
+
+    /// Receives the oldest message that matches into the start of `sink`, whose length does not change.
+    /// A message has no type: its bytes are copied, and the envelope tells how many there were.
+    ///
+    /// Fails with [`Truncated`](ErrorKind::Truncated) if there were too many, and with
+    /// [`PeerLost`](ErrorKind::PeerLost) if the source that it names is lost.
     #[inline(always)]
-    pub fn recv(&mut self, selector: Match, sink: impl Sink) -> Result<Envelope> {
+    pub fn recv(&mut self, selector: Match, sink: impl BorrowedSink) -> Result<Envelope> {
         self.run(Op::recv(selector, sink)).0
+    }
+
+    /// Like [`recv`](Self::recv), with a deadline as in [`run_timeout`](Self::run_timeout).
+    pub fn recv_timeout(
+        &mut self,
+        selector: Match,
+        sink: impl BorrowedSink,
+        deadline: impl Into<Deadline>,
+    ) -> Result<Envelope> {
+        self.run_timeout(Op::recv(selector, sink), deadline).0
     }
 
     /// Receives the oldest message that matches into a vector of its length.
@@ -37,7 +63,7 @@ impl Endpoint {
     pub fn send_recv(
         &mut self,
         send: Op<action::Send, impl Source>,
-        recv: Op<action::Recv, impl Sink>,
+        recv: Op<action::Recv, impl BorrowedSink>,
     ) -> Result<Envelope> {
         self.scope(|scope| {
             let (recv, send) = (scope.post(recv)?, scope.post(send)?);

@@ -13,6 +13,11 @@ pub struct Undelivered {
 }
 
 impl Undelivered {
+    /// How many were not delivered, and why the first was not.
+    pub fn error(&self) -> &Error {
+        &self.error
+    }
+
     /// The completions that had not been collected, with the failed sends among them.
     pub fn into_completions(self) -> Vec<Completion> {
         self.completions

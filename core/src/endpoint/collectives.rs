@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Endpoint, Op, action::Collective};
 use crate::{
-    Elements, Group, NewGroup, Reduction, Result, Schedule, WithSource,
+    BorrowedSink, Group, NewGroup, Reduction, Result, Schedule, Values, WithSource,
     collective::{
         Combiner,
         call::{Call, Details, Purpose},
@@ -33,9 +33,9 @@ impl Op<Collective, ()> {
     }
 }
 
-/// Each collective works in place, unless it is given a source with [`from`](Op::from). Blocks are equal,
+/// Each collective works in place, unless it is given a source with [`source`](Op::source). Blocks are equal,
 /// in the order of the ranks, unless it is given [`counts`](Op::counts).
-impl<B: Elements> Op<Collective, B> {
+impl<B: Values> Op<Collective, B> {
     #[inline(always)]
     fn built_in(kind: Kind, group: &Group, root: usize, combiner: Combiner, buffer: B) -> Self {
         Self::new(call::<B::Item>(group, Purpose::BuiltIn(kind), root, combiner), buffer)
@@ -111,7 +111,7 @@ impl<B: Elements> Op<Collective, B> {
     /// Reads this rank's input from `source`, so that the buffer is only written. It borrows, so the
     /// operation can be run, or posted in a scope.
     #[inline(always)]
-    pub fn from(self, source: &[B::Item]) -> Op<Collective, WithSource<'_, B>> {
+    pub fn source(self, source: &[B::Item]) -> Op<Collective, WithSource<'_, B>> {
         let source = if size_of::<B::Item>() == 0 { &[] } else { bytemuck::cast_slice(source) };
         Op {
             action: self.action,
@@ -136,6 +136,17 @@ impl<B> Op<Collective, B> {
     /// Gives the number of elements in each rank's block, which every rank must give alike. For an
     /// alltoall they are this rank's own: what it receives from each, and unless
     /// [told otherwise](Self::source_counts) what it sends.
+    ///
+    /// ```
+    /// # use matchwire::*;
+    /// # let (mut ep, world) = init()?;
+    /// // Rank r has r + 1 elements.
+    /// let counts = Vec::from_iter(1..=world.size());
+    /// let (own, mut all) = (vec![7u32; world.rank() + 1], vec![0; counts.iter().sum()]);
+    /// ep.run(Op::allgather(&world, &mut all).source(&own).counts(&counts)).0?;
+    /// assert!(all.iter().all(|&value| value == 7));
+    /// # Ok::<(), matchwire::Error>(())
+    /// ```
     pub fn counts(self, counts: &[usize]) -> Self {
         self.divided(0, counts)
     }
@@ -181,6 +192,23 @@ impl Op<Collective, NewGroup> {
     }
 }
 
+/// Defines the blocking forms of collectives, given their arguments before and after the buffer.
+macro_rules! in_place {
+    ($($name:ident($($root:ident: $type:ty)?) $($reduction:ident)?;)*) => {$(
+        #[doc = concat!("Runs [`Op::", stringify!($name), "`] in place.")]
+        #[inline]
+        pub fn $name<B: Values + BorrowedSink>(
+            &mut self,
+            group: &Group,
+            $($root: $type,)?
+            values: B,
+            $($reduction: impl Into<Reduction<B::Item>>,)?
+        ) -> Result<()> {
+            self.run(Op::$name(group, $($root,)? values $(, $reduction)?)).0.map(drop)
+        }
+    )*};
+}
+
 impl Endpoint {
     /// Runs [`Op::barrier`].
     #[inline]
@@ -188,21 +216,16 @@ impl Endpoint {
         self.run(Op::barrier(group)).0.map(drop)
     }
 
-    /// Runs [`Op::broadcast`].
-    #[inline]
-    pub fn broadcast(&mut self, group: &Group, root: usize, values: impl Elements) -> Result<()> {
-        self.run(Op::broadcast(group, root, values)).0.map(drop)
-    }
-
-    /// Runs [`Op::allreduce`] in place.
-    #[inline]
-    pub fn allreduce<B: Elements>(
-        &mut self,
-        group: &Group,
-        values: B,
-        reduction: impl Into<Reduction<B::Item>>,
-    ) -> Result<()> {
-        self.run(Op::allreduce(group, values, reduction)).0.map(drop)
+    in_place! {
+        broadcast(root: usize);
+        reduce(root: usize) reduction;
+        allreduce() reduction;
+        reduce_scatter() reduction;
+        scan() reduction;
+        gather(root: usize);
+        scatter(root: usize);
+        allgather();
+        alltoall();
     }
 
     fn make_group(&mut self, op: Op<Collective, NewGroup>) -> Result<Option<Group>> {

@@ -11,7 +11,21 @@ use crate::{
 };
 
 /// How a posted operation ended, with its buffer; or one message of a persistent receive.
+///
+/// ```
+/// # use matchwire::*;
+/// # let (mut ep, world) = init()?;
+/// # let peer = ep.me();
+/// let id = ep.post(Op::recv(Match::tag(1), vec![0u32; 4]).token(42))?;
+/// ep.send(peer, 1, &[7u32, 8])?;
+///
+/// let mut done = ep.wait(id)?;
+/// let count = done.result()?.count::<u32>();
+/// assert_eq!((done.token(), &done.take_vec::<u32>().unwrap()[..count]), (42, &[7, 8][..]));
+/// # Ok::<(), matchwire::Error>(())
+/// ```
 #[derive(Debug)]
+#[must_use = "the operation may have failed; look at `result`"]
 pub struct Completion {
     id: OpId,
     token: u64,
@@ -49,8 +63,8 @@ impl Completion {
         self.token
     }
 
-    /// The message, or why the operation failed. For a send, the envelope's source is the peer that
-    /// it went to; at the end of a persistent receive, its length is the bytes that were used.
+    /// The message, or why the operation failed. At the end of a persistent receive, the
+    /// envelope's length is the bytes that were used.
     pub fn result(&self) -> Result<Envelope> {
         self.result.clone()
     }
@@ -65,7 +79,8 @@ impl Completion {
         self.packed.clone()
     }
 
-    /// Takes the buffer, if it is a `Vec<T>`.
+    /// Takes the buffer, if it is a `Vec<T>`. It has the length that it was posted with, whatever the
+    /// message's; that of [`Fresh`](crate::Fresh) has the message's.
     pub fn take_vec<T: Pod>(&mut self) -> Option<Vec<T>> {
         self.buffer.take_vec()
     }

@@ -6,7 +6,7 @@ use super::{
     op::Caller,
 };
 use crate::{
-    Count, Counter, Deadline, OpId, OwnedBuffer, Result, Unit,
+    Count, CountUnit, Counter, Deadline, OpId, OwnedBuffer, Result,
     engine::{Engine, progress, wait},
     protocol::trigger,
 };
@@ -22,7 +22,7 @@ impl<A, B> Op<A, B> {
     /// Also reports its end to `counter`. A persistent receive reports each of its messages, and its
     /// own end only if that is a failure.
     #[inline(always)]
-    pub fn count(mut self, counter: Counter) -> Self {
+    pub fn report_to(mut self, counter: Counter) -> Self {
         self.options.counter = Some(counter);
         self
     }
@@ -52,7 +52,7 @@ pub(super) fn wait_count(
 
 impl Endpoint {
     /// Makes a counter, at zero.
-    pub fn counter(&mut self, unit: Unit) -> Counter {
+    pub fn alloc_counter(&mut self, unit: CountUnit) -> Counter {
         self.engine.ops.counters.create(unit)
     }
 
@@ -64,11 +64,11 @@ impl Endpoint {
         counter: Counter,
         op: Op<A, B>,
     ) -> Result<OpId, Refused<Op<A, B>>> {
-        Ok(op.count(counter).accept(self.engine(), Caller::Counter)?.0.id())
+        Ok(op.report_to(counter).accept(self.engine(), Caller::Counter)?.0.id())
     }
 
     /// Makes progress, and reads a counter.
-    pub fn count(&mut self, counter: Counter) -> Result<Count> {
+    pub fn read_counter(&mut self, counter: Counter) -> Result<Count> {
         progress::advance(self.engine());
         self.engine.ops.counters.count(counter).cloned()
     }

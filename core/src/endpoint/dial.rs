@@ -114,7 +114,7 @@ impl Dial {
         let Some(first) = offer.address.parts.first() else {
             let text =
                 format_args!("cannot connect to {}: {}", self.place, self.reasons.join("; "));
-            return Err(Error::new(ErrorKind::PeerLost, text));
+            return Err(Error::new(ErrorKind::Unreachable, text));
         };
         let is_linked =
             e.peers.find(offer.address.id).is_some_and(|peer| e.peers.link(peer).is_some());
@@ -149,7 +149,7 @@ impl Endpoint {
     /// provider that both can use. It needs no progress from that endpoint.
     ///
     /// If that is a network provider which this endpoint does not have, it is opened. Fails with
-    /// [`PeerLost`](ErrorKind::PeerLost) if nothing answers, which may pass, and with
+    /// [`Unreachable`](ErrorKind::Unreachable) if nothing answers, which may pass, and with
     /// [`Rejected`](ErrorKind::Rejected) if the secrets or the versions differ.
     pub fn dial(&mut self, place: impl std::fmt::Display) -> Result<Peer> {
         self.dial_timeout(place, Deadline::NEVER)

@@ -13,6 +13,7 @@ mod peers;
 mod posted;
 mod prepared;
 mod probe;
+mod refused;
 mod scope;
 mod segments;
 
@@ -20,11 +21,12 @@ use std::{fmt, io::Write, mem::ManuallyDrop, sync::Arc, time::Duration};
 
 pub use close::Undelivered;
 pub use completion::Completion;
+pub use op::Op;
 pub(crate) use op::{Accepted, Caller};
-pub use op::{Op, Refused};
 pub use prepared::Prepared;
 pub use probe::Claim;
 pub(crate) use probe::probe_now;
+pub use refused::Refused;
 pub use scope::{Scope, Ticket};
 pub(crate) use segments::take_buffer;
 
@@ -48,6 +50,15 @@ use crate::{
 /// | async | owned | [`into_handle`](Self::into_handle), then [`Handle::run`](crate::Handle::run) |
 ///
 /// Dropping it is [`close`](Self::close) with the `linger` setting as the deadline.
+///
+/// ```
+/// let (mut ep, world) = matchwire::init()?;
+/// let next = world.peer((world.rank() + 1) % world.size());
+/// ep.send(next, 7, &[1.0f64, 2.0])?;
+/// assert_eq!(ep.recv_vec::<f64>(matchwire::Match::tag(7))?.0, [1.0, 2.0]);
+/// ep.close(std::time::Duration::from_secs(5))?;
+/// # Ok::<(), matchwire::Error>(())
+/// ```
 pub struct Endpoint {
     engine: ManuallyDrop<Box<Engine>>,
     /// The process that opened it. A forked child's copy must not speak for it.
@@ -77,6 +88,11 @@ impl Endpoint {
     #[inline(always)]
     pub(crate) fn engine(&mut self) -> &mut Engine {
         &mut self.engine
+    }
+
+    #[inline(always)]
+    pub(crate) fn view(&self) -> &Engine {
+        &self.engine
     }
 
     /// Allocates `len` zeroed bytes of registered memory, aligned to 64 bytes, or to 4096 if there

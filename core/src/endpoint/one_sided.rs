@@ -5,8 +5,8 @@ use super::{
     action::{Accumulate, Atomic, Get, GetAccumulate, Put},
 };
 use crate::{
-    Channel, Deadline, Envelope, Flush, Level, Number, Reduce, Result, Sink, Source, Tag, Target,
-    Word,
+    BorrowedSink, Channel, Deadline, Elements, Envelope, Flush, Level, Number, Reduce, Result,
+    Sink, Source, Tag, Target, Word,
     reduce::{Operator, Update, bits_of},
     rma::{
         access::{Access, Verb},
@@ -52,12 +52,10 @@ impl<B: Sink> Op<Get, B> {
     }
 }
 
-impl<B: Source> Op<Accumulate, B> {
+impl<B: Source + Elements<Item: Number>> Op<Accumulate, B> {
     /// Combines the elements of `source` into those at `target`, each one atomically.
-    ///
-    /// The type of the elements is that of `reduce`, as in `Reduce::<f64>::Sum`.
     #[inline(always)]
-    pub fn accumulate<T: Number>(target: Target, source: B, reduce: Reduce<T>) -> Self {
+    pub fn accumulate(target: Target, source: B, reduce: Reduce<B::Item>) -> Self {
         let verb = Verb::Accumulate { update: Update::new(reduce), fetches: false };
         Self::new(Accumulate(Access::new(target, verb)), source)
     }
@@ -78,11 +76,11 @@ impl<B: Source> Op<Accumulate, B> {
     }
 }
 
-impl<B: Sink> Op<GetAccumulate, B> {
+impl<B: Sink + Elements<Item: Number>> Op<GetAccumulate, B> {
     /// Like [`accumulate`](Op::accumulate), and replaces each element of `values` with the one that it
     /// was combined into.
     #[inline(always)]
-    pub fn get_accumulate<T: Number>(target: Target, values: B, reduce: Reduce<T>) -> Self {
+    pub fn get_accumulate(target: Target, values: B, reduce: Reduce<B::Item>) -> Self {
         let verb = Verb::Accumulate { update: Update::new(reduce), fetches: true };
         Self::new(GetAccumulate(Access::new(target, verb)), values)
     }
@@ -110,14 +108,14 @@ impl Op<Atomic, ()> {
     /// Combines `operand` into the aligned word at `target`. [`Envelope::fetched`] gives the word's
     /// old value.
     #[inline(always)]
-    pub fn fetch_op<T: Word>(target: Target, reduce: Reduce<T>, operand: T) -> Self {
+    pub fn fetch_op<T: Word>(target: Target, operand: T, reduce: Reduce<T>) -> Self {
         Self::atomic(target, Update::new(reduce), operand)
     }
 
     /// Replaces the word at `target`, and fetches its old value.
     #[inline(always)]
     pub fn swap<T: Word>(target: Target, new: T) -> Self {
-        Self::fetch_op(target, Reduce::Replace, new)
+        Self::fetch_op(target, new, Reduce::Replace)
     }
 
     /// Replaces the word at `target` if it has the bits of `expected`, and fetches its old value.
@@ -143,19 +141,19 @@ impl Endpoint {
 
     /// Runs [`Op::get`].
     #[inline(always)]
-    pub fn get(&mut self, target: Target, sink: impl Sink) -> Result<()> {
+    pub fn get(&mut self, target: Target, sink: impl BorrowedSink) -> Result<()> {
         self.run(Op::get(target, sink)).0.map(drop)
     }
 
-    /// Runs [`Op::accumulate`] on a slice.
+    /// Runs [`Op::accumulate`].
     #[inline(always)]
-    pub fn accumulate<T: Number>(
+    pub fn accumulate<B: Source + Elements<Item: Number>>(
         &mut self,
         target: Target,
-        values: &[T],
-        reduce: Reduce<T>,
+        source: B,
+        reduce: Reduce<B::Item>,
     ) -> Result<()> {
-        self.run(Op::accumulate(target, values, reduce)).0.map(drop)
+        self.run(Op::accumulate(target, source, reduce)).0.map(drop)
     }
 
     /// Runs [`Op::fetch_op`], and returns the old value.
@@ -163,22 +161,22 @@ impl Endpoint {
     pub fn fetch_op<T: Word>(
         &mut self,
         target: Target,
-        reduce: Reduce<T>,
         operand: T,
+        reduce: Reduce<T>,
     ) -> Result<T> {
-        Ok(self.run(Op::fetch_op(target, reduce, operand)).0?.fetched())
+        Ok(self.run(Op::fetch_op(target, operand, reduce)).0?.fetched())
     }
 
-    /// Adds to a word, and returns its old value.
+    /// Adds to a word, and returns its old value. The type of `operand` gives its width, so write `1u64`.
     #[inline(always)]
     pub fn fetch_add<T: Word>(&mut self, target: Target, operand: T) -> Result<T> {
-        self.fetch_op(target, Reduce::Sum, operand)
+        self.fetch_op(target, operand, Reduce::Sum)
     }
 
     /// Runs [`Op::swap`], and returns the old value.
     #[inline(always)]
     pub fn swap<T: Word>(&mut self, target: Target, new: T) -> Result<T> {
-        self.fetch_op(target, Reduce::Replace, new)
+        self.fetch_op(target, new, Reduce::Replace)
     }
 
     /// Runs [`Op::compare_swap`], and returns the old value.

@@ -1,9 +1,9 @@
 //! The description of an operation, and how the engine comes to accept one.
 
-use std::{fmt, mem::ManuallyDrop};
+use std::mem::ManuallyDrop;
 
 use super::{
-    Claim,
+    Claim, Refused,
     action::{Action, Recv, RecvClaimed, RecvMany, Send},
 };
 use crate::{
@@ -16,6 +16,21 @@ use crate::{
 };
 
 /// An action, a buffer and options. It does nothing until an [`Endpoint`](crate::Endpoint) runs it.
+///
+/// Its constructors are the whole vocabulary: messages, one-sided operations and collectives. Options
+/// are chained by name.
+///
+/// ```
+/// # use matchwire::*;
+/// # let (mut ep, world) = init()?;
+/// # let peer = ep.me();
+/// let private = Channel::new(3);
+/// ep.run(Op::send(peer, 7, "hello").data(99).channel(private)).0?;
+///
+/// let (outcome, bytes) = ep.run(Op::recv(Match::tag(7).channel(private), Fresh::<u8>::new()));
+/// assert_eq!((outcome?.data(), &bytes[..]), (99, &b"hello"[..]));
+/// # Ok::<(), matchwire::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use = "an operation does nothing until it is run or posted"]
 pub struct Op<A, B> {
@@ -78,11 +93,25 @@ impl<B: Sink> Op<RecvClaimed, B> {
 
 impl<B: Sink> Op<RecvMany, B> {
     /// A persistent receive, to be [posted](crate::Endpoint::post). It packs matching messages into
-    /// `sink` until fewer than `min_free` bytes are left. With 0 it stays until it is cancelled.
-    /// Each starts at a multiple of 8 bytes; one that is longer than the room left is truncated.
+    /// `sink` until fewer than `min_free` bytes are left, or none. Each starts at a multiple of 8 bytes.
+    /// One that is longer than the room left is truncated, so make `min_free` the longest that can come.
+    /// An empty `sink` takes empty messages until it is cancelled.
     ///
     /// Each message has a [`Completion`](crate::Completion) of its own, and can be read at once
     /// through [`Endpoint::packed`](crate::Endpoint::packed). The final one returns the buffer.
+    ///
+    /// ```
+    /// # use matchwire::*;
+    /// # let (mut ep, world) = init()?;
+    /// # let peer = ep.me();
+    /// ep.post(Op::recv_many(Match::any(), vec![0u8; 4096], 256))?;
+    /// for word in ["one", "two"] {
+    ///     ep.send(peer, 1, word)?;
+    ///     let event = ep.wait_next()?;
+    ///     assert_eq!(ep.packed(&event)?, word.as_bytes());
+    /// }
+    /// # Ok::<(), matchwire::Error>(())
+    /// ```
     pub fn recv_many(selector: Match, sink: B, min_free: usize) -> Self {
         Self::new(RecvMany { selector, min_free }, sink)
     }
@@ -252,41 +281,3 @@ impl<A: Action, B: Buffer> Op<A, B> {
         Ok((Accepted::Started(id), loan))
     }
 }
-
-/// An operation, buffer or segment that was not accepted, whole, with the reason. `?` turns it into its [`Error`].
-pub struct Refused<O> {
-    pub(super) op: O,
-    pub(super) error: Error,
-}
-
-impl<O> Refused<O> {
-    /// Why it was refused.
-    pub fn error(&self) -> &Error {
-        &self.error
-    }
-
-    /// What was refused, to try again or to take the buffer from.
-    pub fn into_inner(self) -> O {
-        self.op
-    }
-}
-
-impl<O> From<Refused<O>> for Error {
-    fn from(refused: Refused<O>) -> Self {
-        refused.error
-    }
-}
-
-impl<O> fmt::Display for Refused<O> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(&self.error, f)
-    }
-}
-
-impl<O> fmt::Debug for Refused<O> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(&self.error, f)
-    }
-}
-
-impl<O> std::error::Error for Refused<O> {}

@@ -84,9 +84,9 @@ impl Endpoint {
     }
 
     /// The name of the provider that connects this endpoint with `peer`, while one does.
-    pub fn provider(&mut self, peer: Peer) -> Option<&'static str> {
-        let e = self.engine();
-        let route = e.peers.link(peer)?.route?;
+    pub fn provider(&self, peer: Peer) -> Option<&'static str> {
+        let e = self.view();
+        let route = e.peers.peek_link(peer)?.route?;
         Some(e.net.providers[route.provider].name())
     }
 }

@@ -32,6 +32,7 @@ impl Endpoint {
     }
 
     /// The oldest completion, if there is one now.
+    #[must_use = "a completion holds its operation's outcome and buffer"]
     pub fn poll(&mut self) -> Option<Completion> {
         let e = self.engine();
         if e.ops.next_completion().is_none() {
@@ -41,7 +42,8 @@ impl Endpoint {
     }
 
     /// The final completion of one operation, if it has ended.
-    pub fn test(&mut self, id: OpId) -> Result<Option<Completion>> {
+    #[doc(alias = "test")]
+    pub fn try_wait(&mut self, id: OpId) -> Result<Option<Completion>> {
         let e = self.engine();
         let index = find(e, id)?;
         if !e.ops.is_finished(index) {
@@ -108,6 +110,9 @@ impl Endpoint {
     /// endpoint decides when it next makes progress. A one-sided operation is cancelled if none of it
     /// has been done or sent, and a put that notifies also while only its notice is left. Cancelling a
     /// collective that has not ended fails it, and its group, on every member.
+    ///
+    /// A short send completes at once. To be able to take one back, post it
+    /// [until](Op::until) it is [`Matched`](crate::Level::Matched).
     pub fn cancel(&mut self, id: OpId) {
         let e = self.engine();
         let is_posted = |slot: &Slot| slot.owner == Owner::Queue || slot.owner == Owner::Abandoned;
@@ -118,19 +123,27 @@ impl Endpoint {
     }
 
     /// One message of a [persistent receive](Op::recv_many), while the endpoint holds the buffer.
-    /// After the final completion has been collected, and for a segment, which gives no
-    /// references, use [`Completion::packed_range`].
-    pub fn packed(&self, event: &Completion) -> Option<&[u8]> {
-        let (e, range) = (&**self.engine, event.packed_range()?);
-        let slot = &e.ops[find(e, event.id()).ok()?];
+    ///
+    /// It fails once the final completion has been collected, which [`wait`](Self::wait) can do ahead of
+    /// the messages' own, and for a segment, which gives no references. Then use
+    /// [`Completion::packed_range`].
+    pub fn packed(&self, event: &Completion) -> Result<&[u8]> {
+        let other = || Error::invalid("the completion is not a message of a persistent receive");
+        let (e, range) = (self.view(), event.packed_range().ok_or_else(other)?);
+        let slot = &e.ops[find(e, event.id())?];
         // An event from another endpoint could name any operation here.
-        let is_owned = matches!(slot.held.as_ref()?.buffer, Owned::Vec(_) | Owned::Buf(_));
-        if !is_owned || !matches!(slot.span.shape, Shape::Aliased) {
-            return None;
-        }
-        let bytes = slot.span.bytes()?.range(range.start as u64, range.len())?;
+        let is_owned = slot
+            .held
+            .as_ref()
+            .is_some_and(|held| matches!(held.buffer, Owned::Vec(_) | Owned::Buf(_)));
+        let all =
+            slot.span.bytes().filter(|_| is_owned && matches!(slot.span.shape, Shape::Aliased));
+        let bytes = all.and_then(|all| all.range(range.start as u64, range.len()));
+        let bytes = bytes.ok_or_else(|| {
+            Error::invalid("the message is not in a `Vec` or a `Buf` that this endpoint holds")
+        })?;
         // SAFETY: the bytes are in a buffer that the endpoint owns, and that only its own calls
         // write to. It is borrowed for as long as the slice is.
-        Some(unsafe { std::slice::from_raw_parts(bytes.ptr, bytes.len) })
+        Ok(unsafe { std::slice::from_raw_parts(bytes.ptr, bytes.len) })
     }
 }

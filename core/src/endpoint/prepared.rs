@@ -17,6 +17,21 @@ use crate::{
 
 /// An operation with its buffer, from [`Endpoint::prepare`]. Dropping it cancels a run that is
 /// under way; the endpoint keeps the buffer until that has ended.
+///
+/// ```
+/// # use matchwire::*;
+/// # let (mut ep, world) = init()?;
+/// # let peer = ep.me();
+/// let mut recv = ep.prepare(Op::recv(Match::tag(1), vec![0u64]))?;
+/// for step in 0..3u64 {
+///     ep.start(&mut recv)?;
+///     ep.send(peer, 1, &[step])?;
+///     ep.finish(&mut recv)?;
+///     assert_eq!(recv.buffer(), Some(&vec![step]));
+/// }
+/// # Ok::<(), matchwire::Error>(())
+/// ```
+#[must_use = "it does nothing until it is started"]
 pub struct Prepared<A, B> {
     action: A,
     options: Options,
@@ -29,7 +44,12 @@ pub struct Prepared<A, B> {
 
 impl<A, B> Prepared<A, B> {
     /// The buffer, except between [`Endpoint::start`] and [`Endpoint::finish`].
-    pub fn buffer(&mut self) -> Option<&mut B> {
+    pub fn buffer(&self) -> Option<&B> {
+        self.buffer.as_ref()
+    }
+
+    /// The same, to change.
+    pub fn buffer_mut(&mut self) -> Option<&mut B> {
         self.buffer.as_mut()
     }
 
@@ -151,7 +171,7 @@ impl Endpoint {
 
     /// Asks for a run to be cancelled, as [`cancel`](Self::cancel) does. [`finish`](Self::finish)
     /// tells whether it was.
-    pub fn stop<A, B>(&mut self, prepared: &Prepared<A, B>) {
+    pub fn cancel_prepared<A, B>(&mut self, prepared: &Prepared<A, B>) {
         let e = self.engine();
         if let (Ok(()), Some(id)) = (prepared.check_owner(e), &prepared.run) {
             cancel::request(e, id.index());

@@ -11,6 +11,18 @@ use crate::{
 
 /// A message that no other receive can take and its sender cannot cancel. Receive it with
 /// [`Op::recv_claimed`](crate::Op::recv_claimed); dropping it discards the message.
+///
+/// ```
+/// # use matchwire::*;
+/// # let (mut ep, world) = init()?;
+/// # let peer = ep.me();
+/// ep.send(peer, 1, &[1.5f32; 100])?;
+/// let claim = ep.claim(Match::any())?;
+/// let mut values = vec![0f32; claim.envelope().count::<f32>()];
+/// ep.run(Op::recv_claimed(claim, &mut values)).0?;
+/// assert_eq!(values, [1.5; 100]);
+/// # Ok::<(), matchwire::Error>(())
+/// ```
 #[must_use = "dropping a claim discards its message"]
 pub struct Claim {
     envelope: Envelope,

@@ -24,6 +24,22 @@ use crate::{
 type Brand<'a> = PhantomData<fn(&'a ()) -> &'a ()>;
 
 /// The operations of one call of [`Endpoint::scope`]. They may borrow for `'env`.
+///
+/// ```
+/// # use matchwire::*;
+/// # let (mut ep, world) = init()?;
+/// # let peer = ep.me();
+/// let mut sink = [0u8; 2];
+/// ep.scope(|s| {
+///     let arrival = s.post(Op::recv(Match::tag(1), &mut sink))?;
+///     s.post(Op::send(peer, 1, b"hi"))?;
+///     // Waiting gives the borrow back before the scope ends.
+///     let (outcome, sink) = s.wait(arrival);
+///     assert_eq!(&sink[..outcome?.len()], b"hi");
+///     Ok(())
+/// })?;
+/// # Ok::<(), matchwire::Error>(())
+/// ```
 pub struct Scope<'scope, 'env> {
     engine: &'scope mut Engine,
     brand: Brand<'scope>,
@@ -42,7 +58,7 @@ pub struct Ticket<'scope, B: Buffer> {
 }
 
 impl<B: Buffer> Ticket<'_, B> {
-    /// Names the operation for [`Scope::wait_any`].
+    /// Names the operation for [`Scope::select`].
     pub fn id(&self) -> OpId {
         self.id
     }
@@ -53,30 +69,33 @@ impl Endpoint {
     ///
     /// If one fails and `body` has not collected it with [`Scope::wait`], the scope returns its
     /// error. If `body` fails or panics, the operations that are left are cancelled, and a peer that
-    /// then stays silent for the `grace` setting is disconnected.
+    /// then stays silent for the `grace` setting is disconnected. What the operations borrow must
+    /// be declared outside `body`.
     ///
     /// ```
-    /// # use matchwire_core::*;
-    /// # fn halo(ep: &mut Endpoint, left: Peer, right: Peer) -> Result<()> {
+    /// # use matchwire::*;
+    /// # let (mut ep, world) = init()?;
+    /// # let (left, right) = (ep.me(), ep.me());
     /// let (edge, mut ghost) = ([1.0f64; 64], [0.0f64; 64]);
     /// ep.scope(|s| {
     ///     s.post(Op::recv(Match::tag(1).from(left), &mut ghost))?;
     ///     s.post(Op::send(right, 1, &edge))?;
     ///     Ok(())
     /// })?;
-    /// # Ok(()) }
+    /// assert_eq!(ghost, edge);
+    /// # Ok::<(), matchwire::Error>(())
     /// ```
     #[inline]
     pub fn scope<'env, T>(
         &mut self,
         body: impl for<'scope> FnOnce(&mut Scope<'scope, 'env>) -> Result<T>,
     ) -> Result<T> {
-        self.try_scope(body)
+        self.scope_with_error(body)
     }
 
     /// Like [`scope`](Self::scope), for a body with an error type of its own.
     #[inline]
-    pub fn try_scope<'env, T, E: From<Error>>(
+    pub fn scope_with_error<'env, T, E: From<Error>>(
         &mut self,
         body: impl for<'scope> FnOnce(&mut Scope<'scope, 'env>) -> Result<T, E>,
     ) -> Result<T, E> {
@@ -123,7 +142,13 @@ fn collect_all(e: &mut Engine) -> Result<()> {
 impl<'scope, 'env> Scope<'scope, 'env> {
     /// Starts an operation. A one-sided one first waits while `max_pending` others are under way.
     #[inline(always)]
-    pub fn post<A: Single, B: Buffer + 'env>(
+    pub fn post<A: Single, B: Buffer + 'env>(&mut self, op: Op<A, B>) -> Result<Ticket<'scope, B>> {
+        Ok(self.post_or_return(op)?)
+    }
+
+    /// Like [`post`](Self::post), and gives back an operation that is refused.
+    #[inline(always)]
+    pub fn post_or_return<A: Single, B: Buffer + 'env>(
         &mut self,
         op: Op<A, B>,
     ) -> Result<Ticket<'scope, B>, Refused<Op<A, B>>> {
@@ -155,23 +180,21 @@ impl<'scope, 'env> Scope<'scope, 'env> {
     }
 
     /// Makes progress, and tells whether [`wait`](Self::wait) would return at once.
-    pub fn test<B: Buffer>(&mut self, ticket: &Ticket<'scope, B>) -> bool {
+    #[doc(alias = "test")]
+    pub fn is_done<B: Buffer>(&mut self, ticket: &Ticket<'scope, B>) -> bool {
         progress::advance(self.engine);
         ticket.id == OpId::NONE || self.engine.ops.is_finished(ticket.id.index())
     }
 
     /// Waits until one of some [tickets' operations](Ticket::id) has ended, and returns its position
     /// in `ids`. It stays to be collected with [`wait`](Self::wait).
-    pub fn wait_any(&mut self, ids: &[OpId]) -> Result<usize> {
-        self.wait_any_timeout(ids, Deadline::NEVER)
+    #[doc(alias = "wait_any")]
+    pub fn select(&mut self, ids: &[OpId]) -> Result<usize> {
+        self.select_timeout(ids, Deadline::NEVER)
     }
 
-    /// Like [`wait_any`](Self::wait_any), with a deadline that leaves the operations running.
-    pub fn wait_any_timeout(
-        &mut self,
-        ids: &[OpId],
-        deadline: impl Into<Deadline>,
-    ) -> Result<usize> {
+    /// Like [`select`](Self::select), with a deadline that leaves the operations running.
+    pub fn select_timeout(&mut self, ids: &[OpId], deadline: impl Into<Deadline>) -> Result<usize> {
         wait_for_any(self.engine, ids, deadline.into(), |e, &id| match e.ops.find(id) {
             Some(index) if e.ops.is_enlisted(index) => Ok(Some(index)),
             _ if id == OpId::NONE => Ok(None),

@@ -41,7 +41,7 @@ pub(crate) fn take_buffer(
             ErrorKind::PeerLost,
             "the segment is withheld: a peer was cut off in the middle of an access, and may yet go on",
         ),
-        (Ok(_), None) => Error::invalid("a range of the segment is still in use"),
+        (Ok(_), None) => Error::new(ErrorKind::Busy, "a range of the segment is still in use"),
         (Err(error), _) => error,
     };
     Err(Refused { op: segment, error })

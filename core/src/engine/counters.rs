@@ -7,7 +7,22 @@ use slab::Slab;
 use super::OpId;
 use crate::{Error, Result};
 
-/// Names a counter of one endpoint, from [`Endpoint::counter`](crate::Endpoint::counter).
+/// Names a counter of one endpoint, from [`Endpoint::alloc_counter`](crate::Endpoint::alloc_counter).
+///
+/// ```
+/// # use matchwire::*;
+/// # let (mut ep, world) = init()?;
+/// # let peer = ep.me();
+/// let arrivals = ep.alloc_counter(CountUnit::Operations);
+/// ep.post_to(arrivals, Op::recv(Match::tag(1), vec![0u8; 8]))?;
+/// // The answer starts by itself once the request has come.
+/// ep.post(Op::send(peer, 2, b"done".to_vec()).after(arrivals, 1))?;
+///
+/// ep.send(peer, 1, b"request")?;
+/// ep.wait_count(arrivals, 1)?;
+/// assert_eq!(ep.recv_vec::<u8>(Match::tag(2))?.0, b"done");
+/// # Ok::<(), matchwire::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Counter {
     index: u32,
@@ -17,7 +32,7 @@ pub struct Counter {
 /// What a counter adds for each operation that succeeds. A failure always adds one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Unit {
+pub enum CountUnit {
     /// One.
     Operations,
     /// The bytes that it moved.
@@ -60,7 +75,7 @@ impl Count {
 
 struct Entry {
     serial: u32,
-    unit: Unit,
+    unit: CountUnit,
     count: Count,
     /// Thresholds with their operations, some of which may have been cancelled.
     waiting: BinaryHeap<Reverse<(u64, u64)>>,
@@ -78,7 +93,7 @@ impl Counters {
         Self { entries: Slab::new(), serial, stirred: Vec::new() }
     }
 
-    pub(crate) fn create(&mut self, unit: Unit) -> Counter {
+    pub(crate) fn create(&mut self, unit: CountUnit) -> Counter {
         self.serial = self.serial.wrapping_add(1);
         let entry = Entry {
             serial: self.serial,
@@ -118,8 +133,8 @@ impl Counters {
     pub(crate) fn record(&mut self, counter: Counter, outcome: Result<usize, &Error>) {
         let Some(Entry { unit, count, .. }) = self.entry(counter) else { return };
         let amount = match (outcome, *unit) {
-            (Ok(_), Unit::Operations) => 1,
-            (Ok(bytes), Unit::Bytes) => bytes as u64,
+            (Ok(_), CountUnit::Operations) => 1,
+            (Ok(bytes), CountUnit::Bytes) => bytes as u64,
             (Err(error), _) => {
                 count.failures += 1;
                 count.first_failure.get_or_insert_with(|| (error.clone(), count.successes));

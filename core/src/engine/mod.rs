@@ -16,7 +16,7 @@ pub(crate) mod wait;
 
 use std::sync::Arc;
 
-pub use counters::{Count, Counter, Unit};
+pub use counters::{Count, CountUnit, Counter};
 pub use deadline::Deadline;
 pub(crate) use events::Events;
 pub use events::PeerEvent;

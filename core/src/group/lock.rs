@@ -7,7 +7,10 @@ use std::{
 };
 
 use super::Window;
-use crate::{Endpoint, Error, ErrorKind, Flush, Remote, Result};
+use crate::{
+    Buffer, Deadline, Endpoint, Envelope, Error, ErrorKind, Flush, Op, Reduce, Remote, Result,
+    action::Single,
+};
 
 /// A lock is a word, and then a byte for each rank that is set while that rank may hold it shared. The
 /// word counts those ranks, below the rank and one of whoever holds it, or is next to, exclusively.
@@ -19,36 +22,51 @@ const LONGEST_WAIT: Duration = Duration::from_millis(1);
 /// How a [`Window`] is locked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Lock {
+pub enum LockMode {
     /// Beside other shared holders.
     Shared,
     /// Alone. It goes ahead of shared ones that ask later.
     Exclusive,
 }
 
-impl Window {
-    /// Waits for the lock on the part of `rank`. Fails if a rank is lost while it holds that lock.
+impl Endpoint {
+    /// Waits for the lock on the part of a window that `rank` has. Fails with
+    /// [`Poisoned`](ErrorKind::Poisoned) if a rank is lost while it holds that lock.
     ///
     /// The lock holds up only those who ask for it. It needs the progress of `rank` where atomics do.
     pub fn lock<'a>(
-        &'a self,
-        ep: &'a mut Endpoint,
+        &'a mut self,
+        window: &'a Window,
         rank: usize,
-        how: Lock,
+        mode: LockMode,
     ) -> Result<LockGuard<'a>> {
-        let (data, lock) = (self.attach(ep, rank, 0)?, self.attach(ep, rank, 1)?);
-        if !self.locked.borrow_mut().insert(rank) {
-            return Err(Error::invalid(format_args!(
-                "this rank already holds the lock of rank {rank}"
-            )));
+        self.lock_timeout(window, rank, mode, Deadline::NEVER)
+    }
+
+    /// Like [`lock`](Self::lock), with a deadline. If `rank` must make progress and is silent for the
+    /// `grace` setting beyond that, it is disconnected.
+    pub fn lock_timeout<'a>(
+        &'a mut self,
+        window: &'a Window,
+        rank: usize,
+        mode: LockMode,
+        deadline: impl Into<Deadline>,
+    ) -> Result<LockGuard<'a>> {
+        let deadline = deadline.into().fixed(&*self.view().host);
+        let data = window.attach(self, rank, 0, deadline)?;
+        let lock = window.attach(self, rank, 1, deadline)?;
+        if !window.locked.borrow_mut().insert(rank) {
+            let text = format_args!("this rank already holds the lock of rank {rank}");
+            return Err(Error::new(ErrorKind::Busy, text));
         }
         let mut guard =
-            LockGuard { window: self, ep, rank, data, lock, added: 0, is_listed: false };
-        match how {
-            Lock::Shared => guard.take_shared(),
-            Lock::Exclusive => guard.take_exclusive(),
+            LockGuard { window, ep: self, rank, data, lock, added: 0, is_listed: false, deadline };
+        match mode {
+            LockMode::Shared => guard.take_shared()?,
+            LockMode::Exclusive => guard.take_exclusive()?,
         }
-        .map(|()| guard)
+        guard.deadline = Deadline::NEVER;
+        Ok(guard)
     }
 }
 
@@ -63,11 +81,13 @@ pub struct LockGuard<'a> {
     /// What this rank has added to the word.
     added: u64,
     is_listed: bool,
+    /// That of taking it.
+    deadline: Deadline,
 }
 
 impl LockGuard<'_> {
     /// The part that is locked.
-    pub fn remote(&self) -> Remote {
+    pub fn part(&self) -> Remote {
         self.data
     }
 
@@ -77,14 +97,34 @@ impl LockGuard<'_> {
     }
 
     fn give_up(&mut self) -> Result<()> {
-        let flushed = self.ep.flush(Flush::Peer(self.data.owner()));
+        let flushed = match self.deadline {
+            Deadline::NEVER => self.ep.flush(Flush::Peer(self.data.owner())),
+            // It was never taken, so nothing has been done under it.
+            _ => Ok(()),
+        };
         let released = self.add(self.added.wrapping_neg());
         self.added = 0;
         flushed.and(released).and(self.list(false))
     }
 
+    /// An access to the lock is not given up at the deadline, since that could leave it held.
+    fn access(&mut self, op: Op<impl Single, impl Buffer>) -> Result<Envelope> {
+        let e = self.ep.view();
+        let end = self.deadline.moment(&*e.host).map(|end| end.max(e.host.now()));
+        let end = end.and_then(|end| end.checked_add(e.config.grace));
+        let outcome = self.ep.run_timeout(op, end).0;
+        if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::TimedOut) {
+            self.ep.disconnect(self.lock.owner())?;
+        }
+        outcome
+    }
+
+    fn fetch_add(&mut self, amount: u64) -> Result<u64> {
+        Ok(self.access(Op::fetch_op(self.lock.at(0), amount, Reduce::Sum))?.fetched())
+    }
+
     fn add(&mut self, amount: u64) -> Result<u64> {
-        let old = if amount == 0 { 0 } else { self.ep.fetch_add(self.lock.at(0), amount)? };
+        let old = if amount == 0 { 0 } else { self.fetch_add(amount)? };
         self.added = self.added.wrapping_add(amount);
         Ok(old)
     }
@@ -92,9 +132,10 @@ impl LockGuard<'_> {
     fn list(&mut self, is_listed: bool) -> Result<()> {
         match std::mem::replace(&mut self.is_listed, is_listed) == is_listed {
             true => Ok(()),
-            false => self
-                .ep
-                .put(self.lock.at(HOLDERS + self.window.group.rank()), &[u8::from(is_listed)]),
+            false => {
+                let place = self.lock.at(HOLDERS + self.window.group().rank());
+                self.access(Op::put(place, &[u8::from(is_listed)])).map(drop)
+            }
         }
     }
 
@@ -102,9 +143,12 @@ impl LockGuard<'_> {
     fn wait(&mut self, is_over: fn(u64) -> bool) -> Result<u64> {
         let mut pause = Duration::from_micros(1);
         loop {
-            let word = self.ep.fetch_add(self.lock.at(0), 0u64)?;
+            let word = self.fetch_add(0)?;
             if is_over(word) {
                 return Ok(word);
+            }
+            if self.deadline.has_passed(&*self.ep.view().host) {
+                return Err(Error::TIMED_OUT);
             }
             self.ep.idle(pause);
             pause = (2 * pause).min(LONGEST_WAIT);
@@ -115,9 +159,9 @@ impl LockGuard<'_> {
     }
 
     fn holders(&mut self) -> Result<Vec<usize>> {
-        let mut readers = vec![0u8; self.window.group.size()];
-        self.ep.get(self.lock.at(HOLDERS), &mut readers)?;
-        let writer = (self.ep.fetch_add(self.lock.at(0), 0u64)? / WRITER).checked_sub(1);
+        let mut readers = vec![0u8; self.window.group().size()];
+        self.access(Op::get(self.lock.at(HOLDERS), &mut readers))?;
+        let writer = (self.fetch_add(0)? / WRITER).checked_sub(1);
         Ok((0..readers.len())
             .filter(|&rank| readers[rank] != 0 || Some(rank as u64) == writer)
             .collect())
@@ -126,12 +170,12 @@ impl LockGuard<'_> {
     fn check_holders(&mut self) -> Result<()> {
         for rank in self.holders()? {
             // The second look rules out a holder that let go and then left in good order.
-            if let Err(lost) = self.ep.watch(self.window.group.peer(rank))
+            if let Err(lost) = self.ep.watch(self.window.group().peer(rank))
                 && self.holders()?.contains(&rank)
             {
                 let text = format_args!("a window's lock will never be given up: {lost}");
                 return Err(
-                    Error::new(ErrorKind::Poisoned, text).with_peer(self.window.group.peer(rank))
+                    Error::new(ErrorKind::Poisoned, text).with_peer(self.window.group().peer(rank))
                 );
             }
         }
@@ -148,9 +192,10 @@ impl LockGuard<'_> {
     }
 
     fn take_exclusive(&mut self) -> Result<()> {
-        let (mine, mut expected) = ((self.window.group.rank() as u64 + 1) * WRITER, 0);
+        let (mine, mut expected) = ((self.window.group().rank() as u64 + 1) * WRITER, 0);
         loop {
-            match self.ep.compare_swap(self.lock.at(0), expected, expected + mine)? {
+            let swap = Op::compare_swap(self.lock.at(0), expected, expected + mine);
+            match self.access(swap)?.fetched::<u64>() {
                 found if found == expected => break,
                 found if found < WRITER => expected = found,
                 _ => expected = self.wait(|word| word < WRITER)?,

@@ -9,7 +9,7 @@ mod window;
 
 use std::{fmt, sync::Arc};
 
-pub use lock::{Lock, LockGuard};
+pub use lock::{LockGuard, LockMode};
 pub(crate) use shape::Shape;
 pub use table::MAX_GROUPS;
 pub(crate) use table::{GroupId, Groups};
@@ -85,12 +85,13 @@ impl Drop for Lease {
 /// made it. Cloning is cheap, and dropping the last clone frees its channels on this rank.
 ///
 /// ```
-/// # use matchwire_core::*;
-/// # fn rows(ep: &mut Endpoint, world: &Group) -> Result<()> {
-/// let row = ep.split(world, Some(world.rank() as u64 / 4), 0)?.expect("it gave a colour");
-/// let mut total = [1.0f64];
+/// # use matchwire::*;
+/// # let (mut ep, world) = init()?;
+/// let row = ep.split(&world, Some(world.rank() as u64 / 4), 0)?.expect("it gave a colour");
+/// let mut total = [1usize];
 /// ep.allreduce(&row, &mut total, Reduce::Sum)?;
-/// # Ok(()) }
+/// assert_eq!(total, [row.size()]);
+/// # Ok::<(), matchwire::Error>(())
 /// ```
 #[derive(Clone)]
 pub struct Group(Arc<Lease>);
@@ -118,6 +119,8 @@ impl Group {
     }
 
     /// The endpoint numbered `rank`. If there is none, operations that name the result are refused.
+    ///
+    /// It is the same peer in every group. To keep a group's messages apart, use its [`channel`](Self::channel).
     #[inline]
     pub fn peer(&self, rank: usize) -> Peer {
         self.0.members.peer(rank)

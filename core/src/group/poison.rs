@@ -39,11 +39,11 @@ impl Poison {
 fn explain(e: &Engine, culprit: Peer, cause: Cause) -> Error {
     let (kind, deed) = match cause {
         Cause::Lost => (ErrorKind::PeerLost, "is lost"),
-        Cause::GaveUp => (ErrorKind::Poisoned, "cancelled a collective, or closed during one"),
+        Cause::GaveUp => (ErrorKind::GroupFailed, "cancelled a collective, or closed during one"),
         Cause::Disagreed => {
-            (ErrorKind::Poisoned, "found that the ranks' arguments to a collective differ")
+            (ErrorKind::Mismatch, "found that the ranks' arguments to a collective differ")
         }
-        Cause::Failed => (ErrorKind::Poisoned, "failed in a collective"),
+        Cause::Failed => (ErrorKind::GroupFailed, "failed in a collective"),
     };
     let text =
         format_args!("{} {deed}, so the group's collectives cannot go on", e.peers.name(culprit));

@@ -6,26 +6,32 @@ use hashbrown::{HashMap, HashSet};
 
 use super::lock::HOLDERS;
 use crate::{
-    Atomics, Endpoint, Error, ErrorKind, Flush, Group, Key, Op, Remote, Result, Rights, Segment,
-    Sharing,
+    Atomics, Deadline, Endpoint, Error, ErrorKind, Flush, Group, Key, Op, Remote, Result, Rights,
+    Segment, Sharing,
 };
 
 /// A segment on every rank of a group, from [`Endpoint::alloc_window`].
 ///
+/// Any part can be accessed at any time. Fences and locks only order accesses, for those who use them.
+///
 /// ```
-/// # use matchwire_core::*;
-/// # fn count(ep: &mut Endpoint, world: &Group) -> Result<()> {
-/// let window = ep.alloc_window(world, 8, Sharing::new())?;
-/// let mut guard = window.lock(ep, 0, Lock::Exclusive)?;
-/// let (first, mut count) = (guard.remote(), [0u64]);
+/// # use matchwire::*;
+/// # let (mut ep, world) = init()?;
+/// let window = ep.alloc_window(&world, 8, Sharing::new())?;
+/// let mut guard = ep.lock(&window, 0, LockMode::Exclusive)?;
+/// let (first, mut count) = (guard.part(), [0usize]);
 /// guard.get(first.at(0), &mut count)?;
 /// guard.put(first.at(0), &[count[0] + 1])?;
 /// guard.unlock()?;
-/// window.free(ep)
-/// # }
+///
+/// ep.fence(&window)?;
+/// ep.get(first.at(0), &mut count)?;
+/// assert_eq!(count, [world.size()]);
+/// ep.free_window(window)?;
+/// # Ok::<(), matchwire::Error>(())
 /// ```
 pub struct Window {
-    pub(super) group: Group,
+    group: Group,
     /// The data, and the lock.
     segments: [Segment; 2],
     /// The keys to both, from each rank in turn.
@@ -38,6 +44,17 @@ impl Endpoint {
     /// Allocates a zeroed segment on each rank of a group, which all call this, each with a length of its
     /// own. If any of them cannot, all fail.
     pub fn alloc_window(&mut self, group: &Group, len: usize, sharing: Sharing) -> Result<Window> {
+        self.alloc_window_timeout(group, len, sharing, Deadline::NEVER)
+    }
+
+    /// Like [`alloc_window`](Self::alloc_window), with a deadline at which the group fails.
+    pub fn alloc_window_timeout(
+        &mut self,
+        group: &Group,
+        len: usize,
+        sharing: Sharing,
+        deadline: impl Into<Deadline>,
+    ) -> Result<Window> {
         let mut own = [0; 2 * Key::BYTES];
         let mut make = |at: usize, len, sharing| {
             let segment = self.alloc_segment(len, sharing)?;
@@ -49,7 +66,7 @@ impl Endpoint {
         let segments = make(0, len, sharing)
             .and_then(|data| Ok([data, make(1, HOLDERS + group.size(), lock)?]));
         let mut keys = vec![0; group.size() * own.len()];
-        self.run(Op::allgather(group, &mut keys).from(&own)).0?;
+        self.run_timeout(Op::allgather(group, &mut keys).source(&own), deadline).0?;
         let segments = segments?;
         if let Some(rank) = keys.chunks(own.len()).position(|keys| keys[Key::BYTES] == 0) {
             let text =
@@ -64,15 +81,70 @@ impl Endpoint {
             locked: RefCell::default(),
         })
     }
+
+    /// The part of a window that `rank` has, which is attached when it is first asked for.
+    pub fn remote(&mut self, window: &Window, rank: usize) -> Result<Remote> {
+        window.attach(self, rank, 0, Deadline::NEVER)
+    }
+
+    /// Like [`remote`](Self::remote), with a deadline.
+    pub fn remote_timeout(
+        &mut self,
+        window: &Window,
+        rank: usize,
+        deadline: impl Into<Deadline>,
+    ) -> Result<Remote> {
+        window.attach(self, rank, 0, deadline.into())
+    }
+
+    /// A collective of the window's group. Once it returns, every rank's earlier one-sided operations
+    /// are visible.
+    pub fn fence(&mut self, window: &Window) -> Result<()> {
+        self.fence_timeout(window, Deadline::NEVER)
+    }
+
+    /// Like [`fence`](Self::fence), with a deadline at which the group fails.
+    pub fn fence_timeout(&mut self, window: &Window, deadline: impl Into<Deadline>) -> Result<()> {
+        let deadline = deadline.into().fixed(&*self.view().host);
+        let flushed = self.flush_timeout(Flush::All, deadline);
+        flushed.and(self.run_timeout(Op::barrier(&window.group), deadline).0.map(drop))
+    }
+
+    /// A [`fence`](Self::fence), which then frees what was attached. Merely dropping a window revokes this
+    /// rank's part at once.
+    pub fn free_window(&mut self, window: Window) -> Result<()> {
+        self.free_window_timeout(window, Deadline::NEVER)
+    }
+
+    /// Like [`free_window`](Self::free_window), with a deadline at which the group fails.
+    pub fn free_window_timeout(
+        &mut self,
+        window: Window,
+        deadline: impl Into<Deadline>,
+    ) -> Result<()> {
+        let fenced = self.fence_timeout(&window, deadline);
+        window.attached.take().into_values().try_for_each(|remote| self.detach(remote)).and(fenced)
+    }
 }
 
 impl Window {
+    /// The ranks that have it.
+    pub fn group(&self) -> &Group {
+        &self.group
+    }
+
     /// This rank's part.
     pub fn segment(&self) -> &Segment {
         &self.segments[0]
     }
 
-    pub(super) fn attach(&self, ep: &mut Endpoint, rank: usize, part: usize) -> Result<Remote> {
+    pub(super) fn attach(
+        &self,
+        ep: &mut Endpoint,
+        rank: usize,
+        part: usize,
+        deadline: Deadline,
+    ) -> Result<Remote> {
         if let Some(&remote) = self.attached.borrow().get(&(rank, part)) {
             return Ok(remote);
         }
@@ -83,27 +155,10 @@ impl Window {
             ))
         };
         let keys = self.keys.chunks(2 * Key::BYTES).nth(rank).ok_or_else(absent)?;
-        let remote = ep.attach(&Key::from_bytes(&keys[part * Key::BYTES..][..Key::BYTES])?)?;
+        let key = Key::from_bytes(&keys[part * Key::BYTES..][..Key::BYTES])?;
+        let remote = ep.attach_timeout(&key, deadline)?;
         self.attached.borrow_mut().insert((rank, part), remote);
         Ok(remote)
-    }
-
-    /// The part of `rank`, which is attached when it is first asked for.
-    pub fn remote(&self, ep: &mut Endpoint, rank: usize) -> Result<Remote> {
-        self.attach(ep, rank, 0)
-    }
-
-    /// A collective. Once it returns, every rank's earlier one-sided operations are visible.
-    pub fn fence(&self, ep: &mut Endpoint) -> Result<()> {
-        let flushed = ep.flush(Flush::All);
-        flushed.and(ep.barrier(&self.group))
-    }
-
-    /// A collective, which ends with a fence and frees what was attached. Merely dropping a window revokes
-    /// this rank's part at once.
-    pub fn free(self, ep: &mut Endpoint) -> Result<()> {
-        let fenced = self.fence(ep);
-        self.attached.take().into_values().try_for_each(|remote| ep.detach(remote)).and(fenced)
     }
 }
 

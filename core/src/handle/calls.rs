@@ -4,8 +4,8 @@ use std::{net::SocketAddr, ops::RangeBounds};
 
 use super::{Handle, waiter::closed};
 use crate::{
-    Address, Buf, Claim, Count, Counter, Deadline, Envelope, Flush, Key, Match, Op, Peer,
-    ProviderInfo, Refused, Remote, Result, Rights, Segment, Sharing, Statistics, Unit,
+    Address, Buf, Claim, Count, CountUnit, Counter, Deadline, Envelope, Flush, Key, Match, Op,
+    Peer, ProviderInfo, Refused, Remote, Result, Rights, Segment, Sharing, Statistics,
     endpoint::{self, dial::Dial},
     protocol::{closing::Closing, receive},
     rma::{flush, remote},
@@ -39,8 +39,8 @@ impl Handle {
         enter fn detach(remote: Remote) -> Result<()>;
         enter fn try_probe(selector: Match) -> Result<Option<Envelope>>;
         enter fn try_claim(selector: Match) -> Result<Option<Claim>>;
-        visit fn counter(unit: Unit) -> Counter;
-        enter fn count(counter: Counter) -> Result<Count>;
+        visit fn alloc_counter(unit: CountUnit) -> Counter;
+        enter fn read_counter(counter: Counter) -> Result<Count>;
         enter fn reset_counter(counter: Counter) -> Result<Count>;
         enter fn free_counter(counter: Counter) -> Result<()>;
     }

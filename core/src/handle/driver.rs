@@ -13,7 +13,7 @@ use super::{
     waiter::SPINNING,
 };
 use crate::{
-    Endpoint, Error, Result,
+    Endpoint, Error, ErrorKind, Refused, Result,
     engine::{progress, wait},
     provider::Sleep,
     setup::WaitMode,
@@ -26,6 +26,27 @@ const PASSES: u32 = 64;
 /// whenever its descriptor is readable. Without that, futures that have gone to sleep stay so.
 ///
 /// The descriptor never changes, covers deadlines too, and suits both level- and edge-triggered loops.
+///
+/// ```
+/// # use matchwire::*;
+/// # tokio::runtime::Runtime::new().unwrap().block_on(async {
+/// # let (ep, _) = init()?;
+/// use tokio::io::unix::AsyncFd;
+///
+/// let (handle, driver) = ep.into_driven()?;
+/// let mut driver = AsyncFd::new(driver).unwrap();
+/// tokio::spawn(async move {
+///     while let Ok(mut ready) = driver.readable_mut().await {
+///         ready.clear_ready();
+///         if !ready.get_inner_mut().drive() {
+///             break;
+///         }
+///     }
+/// });
+/// let silence = handle.timeout(std::time::Duration::from_millis(5), handle.probe(Match::any()));
+/// assert_eq!(silence.await.unwrap_err().kind(), ErrorKind::TimedOut);
+/// # Ok::<(), Error>(()) }).unwrap();
+/// ```
 pub struct Driver {
     shared: Weak<Shared>,
     timer: Arc<Timer>,
@@ -35,15 +56,19 @@ pub struct Driver {
 }
 
 impl Driver {
-    pub(super) fn new(mut endpoint: Endpoint) -> Result<(Arc<Shared>, Self)> {
+    pub(super) fn new(mut endpoint: Endpoint) -> Result<(Arc<Shared>, Self), Refused<Endpoint>> {
         let e = endpoint.engine();
-        if e.ops.expected_completions() > 0 {
-            return Err(Error::invalid(
-                "a handle has no completion queue; collect the posted operations first",
-            ));
-        }
+        let text = "a handle has no completion queue; collect the posted operations first";
+        let timer = match e.ops.expected_completions() {
+            0 => Timer::new(),
+            _ => Err(Error::new(ErrorKind::Busy, text)),
+        };
+        let timer = match timer {
+            Ok(timer) => Arc::new(timer),
+            Err(error) => return Err(Refused { op: endpoint, error }),
+        };
         e.events.own.take().inspect(|&reader| e.events.unsubscribe(reader));
-        let (timer, last_moved) = (Arc::new(Timer::new()?), endpoint.engine().host.now());
+        let last_moved = e.host.now();
         let shared = Arc::new(Shared::new(endpoint, timer.clone()));
         let driver = Self { shared: Arc::downgrade(&shared), timer, last_moved, is_serving: false };
         Ok((shared, driver))

@@ -13,7 +13,11 @@ mod streams;
 mod timer;
 mod waiter;
 
-use std::{fmt, sync::Arc, thread::JoinHandle};
+use std::{
+    fmt,
+    sync::{Arc, mpsc},
+    thread::JoinHandle,
+};
 
 pub use driver::Driver;
 pub(crate) use foreign::Foreign;
@@ -22,25 +26,25 @@ pub use run::Run;
 use shared::{Guard, Shared};
 pub use streams::{Messages, PeerEvents};
 
-use crate::{Endpoint, Error, Result, provider::spawn};
+use crate::{Endpoint, Error, Refused, Result, provider::spawn};
 
 /// An [`Endpoint`] for threads and async tasks. It is `Clone + Send + Sync`, and its futures are `Send`
 /// and run on any executor.
 ///
-/// ```
-/// # use matchwire_core::*;
-/// # async fn echo(ep: Endpoint) -> Result<()> {
-/// let handle = ep.into_handle()?;
-/// let mut requests = handle.messages(Match::any(), Fresh::<u8>::up_to(1 << 20));
-/// while let Some(request) = requests.recv().await {
-///     let Ok((bytes, envelope)) = request else { continue };
-///     let _ = handle.send(envelope.source(), envelope.tag(), bytes).await;
-/// }
-/// # Ok(()) }
-/// ```
-///
 /// Dropping the last clone drops the endpoint, which may block for the `linger` setting.
 /// [`close`](Self::close) does not block.
+///
+/// ```
+/// # use matchwire::*;
+/// # tokio::runtime::Runtime::new().unwrap().block_on(async {
+/// # let (ep, _) = init()?;
+/// let handle = ep.into_handle()?;
+/// let mut requests = handle.messages(Match::any(), Fresh::<u8>::up_to_bytes(1 << 20));
+/// handle.send(handle.me(), 1, b"hello".to_vec()).await?;
+/// let (bytes, _envelope) = requests.recv().await.expect("the endpoint is open")?;
+/// assert_eq!(bytes, b"hello");
+/// # Ok::<(), Error>(()) }).unwrap();
+/// ```
 #[derive(Clone)]
 pub struct Handle(Arc<Core>);
 
@@ -54,16 +58,25 @@ struct Core {
 impl Endpoint {
     /// Turns it into a handle with a progress thread, which serves peers while the program computes.
     ///
-    /// Fails, and drops the endpoint, if a [posted](Self::post) operation has not been collected.
-    pub fn into_handle(self) -> Result<Handle> {
+    /// It is refused as [`Busy`](crate::ErrorKind::Busy) while a [posted](Self::post) operation has not
+    /// been collected.
+    pub fn into_handle(self) -> Result<Handle, Refused<Self>> {
+        // The thread comes first, since the endpoint could not be taken back from a driver.
+        let (sender, receiver) = mpsc::channel();
+        let thread = match spawn("progress", move || receiver.into_iter().for_each(Driver::run)) {
+            Ok(thread) => thread,
+            Err(cause) => {
+                let error = Error::system("start a progress thread", cause);
+                return Err(Refused { op: self, error });
+            }
+        };
         let (shared, driver) = Driver::new(self)?;
-        let thread = spawn("progress", move || driver.run())
-            .map_err(|cause| Error::system("start a progress thread", cause))?;
+        let _ = sender.send(driver);
         Ok(Handle::new(shared, Some(thread)))
     }
 
     /// Turns it into a handle without a thread, and the driver that the program's event loop must run.
-    pub fn into_driven(self) -> Result<(Handle, Driver)> {
+    pub fn into_driven(self) -> Result<(Handle, Driver), Refused<Self>> {
         Driver::new(self).map(|(shared, driver)| (Handle::new(shared, None), driver))
     }
 }

@@ -106,7 +106,7 @@ impl Handle {
         Run { handle: self, stage: start(self.lock().engine(), op, deadline) }
     }
 
-    /// Runs [`Op::send`], and drops the buffer.
+    /// Starts [`Op::send`] now, and drops the buffer when it ends.
     pub fn send<T: Into<Tag>, B: Source + OwnedBuffer>(
         &self,
         peer: Peer,
@@ -117,7 +117,7 @@ impl Handle {
         async { run.await.0.map(drop) }
     }
 
-    /// Receives the oldest message that matches into a vector of its length.
+    /// Starts to receive the oldest message that matches, into a vector of its length.
     pub fn recv_vec<T: Pod>(
         &self,
         selector: Match,

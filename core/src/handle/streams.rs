@@ -132,12 +132,13 @@ impl Receives {
 
 /// The messages that match a selector, from [`Handle::messages`].
 ///
-/// Those from one source come in order, and a source that stalls in a long one holds up no other, until
-/// 4,096 messages or the `unexpected_budget` wait behind such ones. An error with an
+/// Those from one source come in order. A source that stalls in a long message holds up only its own,
+/// unless the stream has to keep more than 4,096 of them, or more bytes than `unexpected_budget`. An error with an
 /// [envelope](crate::Error::envelope) concerns one message. Any other, such as the loss of the source
 /// that the selector names, is the last item. It also ends when the endpoint closes.
 ///
 /// Dropping a [`recv`](Self::recv) loses nothing. Dropping the stream discards what it has taken.
+#[must_use = "it receives nothing until it is polled"]
 pub struct Messages<T> {
     handle: Handle,
     selector: Match,

@@ -52,19 +52,19 @@ impl Insight {
 
 impl Endpoint {
     /// What it has moved so far, for each peer and protocol.
-    pub fn statistics(&mut self) -> Statistics {
-        Statistics::of(self.engine())
+    pub fn statistics(&self) -> Statistics {
+        Statistics::of(self.view())
     }
 
     /// What it waits for and from whom, with its posted and unexpected queues, as text for a person.
     ///
     /// The `stall` and `report_signal` settings have this printed by an endpoint that is stuck.
-    pub fn stall_report(&mut self) -> String {
-        report::write(self.engine(), None)
+    pub fn stall_report(&self) -> String {
+        report::write(self.view(), None)
     }
 
     /// Its providers, best first.
-    pub fn providers(&mut self) -> Vec<ProviderInfo> {
-        self.engine().net.providers.iter().map(|provider| provider.describe()).collect()
+    pub fn providers(&self) -> Vec<ProviderInfo> {
+        self.view().net.providers.iter().map(|provider| provider.describe()).collect()
     }
 }

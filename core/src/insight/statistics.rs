@@ -4,7 +4,8 @@ use std::{collections::BTreeMap, fmt};
 
 use crate::{Peer, engine::Engine};
 
-/// The way in which a message's or a one-sided operation's bytes travel.
+/// The way in which a message's or a one-sided operation's bytes travel. Which one a transfer takes
+/// may change between releases.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Protocol {
@@ -129,6 +130,17 @@ impl Traffic {
 
 /// An endpoint's counters at one moment, from [`Endpoint::statistics`](crate::Endpoint::statistics). It
 /// displays as a table.
+///
+/// ```
+/// # use matchwire::*;
+/// # let (mut ep, world) = init()?;
+/// # let peer = ep.me();
+/// use matchwire::insight::Protocol;
+///
+/// ep.send(peer, 1, &[0u8; 100])?;
+/// assert_eq!(ep.statistics().total().sent(Protocol::Eager).bytes, 100);
+/// # Ok::<(), matchwire::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Statistics {
     name: String,
@@ -139,12 +151,12 @@ pub struct Statistics {
 }
 
 impl Statistics {
-    pub(super) fn of(e: &mut Engine) -> Self {
+    pub(super) fn of(e: &Engine) -> Self {
         let linked = e
             .peers
             .linked()
             .into_iter()
-            .map(|peer| (peer, e.peers.open_link(peer).traffic.clone()));
+            .filter_map(|peer| Some((peer, e.peers.peek_link(peer)?.traffic.clone())));
         let mut all: BTreeMap<_, _> = linked.chain(e.insight.departed.clone()).collect();
         all.insert(e.peers.me, e.insight.own.clone());
         let mut total = e.insight.forgotten.clone();
@@ -188,6 +200,7 @@ impl Statistics {
     }
 
     /// What the providers count, by name, such as `work_requests`.
+    #[doc(hidden)]
     pub fn providers(&self) -> impl Iterator<Item = (&'static str, u64)> {
         self.providers.iter().map(|(&name, &count)| (name, count))
     }

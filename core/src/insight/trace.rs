@@ -186,7 +186,7 @@ impl Record {
     ) -> Option<u64> {
         let [from, to] = match (self.role, self.failure) {
             (Role::Sends, None) => [me, other],
-            (Role::Receives, None | Some(ErrorKind::Truncated { .. })) => [other, me],
+            (Role::Receives, None | Some(ErrorKind::Truncated)) => [other, me],
             _ => return None,
         };
         let labels = [

@@ -10,14 +10,25 @@ use std::{
 
 use bytemuck::Pod;
 
-use super::{Block, Bytes, Shape};
-use crate::{Error, Result};
+use super::{Block, Bytes, Shape, Typed};
+use crate::{Error, ErrorKind, Result};
 
 /// Registered memory with one owner, from [`Endpoint::alloc`](crate::Endpoint::alloc). A large
 /// message sent from it is copied once, straight into the receive's buffer.
 ///
 /// It dereferences to `[u8]`. An operation sees that it is registered when given `buf`, `&buf` or
 /// `&mut buf`; a slice of it counts as ordinary memory.
+///
+/// ```
+/// # use matchwire::*;
+/// # let (mut ep, world) = init()?;
+/// # let peer = ep.me();
+/// let (mut source, mut sink) = (ep.alloc(1 << 20)?, ep.alloc(1 << 20)?);
+/// source.as_mut_slice::<f64>()?.fill(0.5);
+/// ep.send_recv(Op::send(peer, 1, &source), Op::recv(Match::tag(1), &mut sink))?;
+/// assert_eq!(sink.as_slice::<f64>()?[1000], 0.5);
+/// # Ok::<(), matchwire::Error>(())
+/// ```
 pub struct Buf {
     pub(super) ptr: NonNull<u8>,
     pub(super) len: usize,
@@ -46,11 +57,17 @@ impl Buf {
         bytemuck::try_cast_slice_mut(self).map_err(|_| unsuitable::<T>(len))
     }
 
+    /// Says what its elements are, for a collective or an accumulate that is to own it.
+    pub fn typed<T: Pod>(self) -> Typed<T, Self> {
+        Typed::new(self)
+    }
+
     /// Keeps the first `at` bytes and returns the rest, with no copy and no new registration.
     pub fn split_off(&mut self, at: usize) -> Result<Buf> {
         let Some(len) = self.len.checked_sub(at) else {
             let len = self.len;
-            return Err(Error::invalid(format_args!("cannot split {len} bytes at byte {at}")));
+            let text = format_args!("cannot split {len} bytes at byte {at}");
+            return Err(Error::new(ErrorKind::OutOfRange, text));
         };
         self.len = at;
         // SAFETY: `at` is within the buffer or at its end.
@@ -68,6 +85,7 @@ impl Buf {
     }
 
     /// Makes it read-only and shareable, so that many sends can use it at once.
+    #[must_use]
     pub fn freeze(self) -> SharedBuf {
         SharedBuf(Arc::new(self))
     }
@@ -88,11 +106,14 @@ impl Buf {
     }
 }
 
-fn unsuitable<T>(len: usize) -> Error {
+pub(super) fn unsuitable<T>(len: usize) -> Error {
     let (name, size, align) = (std::any::type_name::<T>(), size_of::<T>(), align_of::<T>());
-    Error::invalid(format_args!(
-        "cannot view {len} bytes as {name}, which needs a multiple of {size} bytes aligned to {align}"
-    ))
+    Error::new(
+        ErrorKind::Misaligned,
+        format_args!(
+            "cannot view {len} bytes as {name}, which needs a multiple of {size} bytes aligned to {align}"
+        ),
+    )
 }
 
 /// An empty buffer.
@@ -120,6 +141,18 @@ impl DerefMut for Buf {
     }
 }
 
+impl AsRef<[u8]> for Buf {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl AsMut<[u8]> for Buf {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self
+    }
+}
+
 impl fmt::Debug for Buf {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Buf({} bytes)", self.len)
@@ -127,10 +160,26 @@ impl fmt::Debug for Buf {
 }
 
 /// A read-only [`Buf`] that is cheap to clone.
+///
+/// ```
+/// # use matchwire::*;
+/// # let (mut ep, world) = init()?;
+/// let news = ep.alloc(64)?.freeze();
+/// for rank in 0..world.size() {
+///     ep.post(Op::send(world.peer(rank), 1, news.clone()))?;
+/// }
+/// assert_eq!(ep.recv_vec::<u8>(Match::tag(1))?.0.len(), 64);
+/// # Ok::<(), matchwire::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct SharedBuf(Arc<Buf>);
 
 impl SharedBuf {
+    /// Says what its elements are, for an accumulate that is to own it.
+    pub fn typed<T: Pod>(self) -> Typed<T, Self> {
+        Typed::new(self)
+    }
+
     /// Makes it writable again. Returns it unchanged while a clone exists.
     pub fn thaw(self) -> Result<Buf, Self> {
         Arc::try_unwrap(self.0).map_err(Self)
@@ -143,5 +192,11 @@ impl Deref for SharedBuf {
     #[inline]
     fn deref(&self) -> &Buf {
         &self.0
+    }
+}
+
+impl AsRef<[u8]> for SharedBuf {
+    fn as_ref(&self) -> &[u8] {
+        self
     }
 }

@@ -5,27 +5,44 @@ use bytemuck::Pod;
 use super::{AnyVec, Buf, Bytes, Held, Owned, Shape, SharedBuf, Span};
 use crate::Result;
 
-/// Memory that an operation can use: a [`Source`], a [`Sink`] or both.
-pub trait Buffer: Lend {}
+/// Memory that an operation can use: a [`Source`], a [`Sink`] or both. Like the other traits of
+/// buffers, it is sealed.
+pub trait Buffer: Lend<Back = <Self as Buffer>::Returned> {
+    /// What the caller gets back when the operation has ended. It is the buffer itself, but without
+    /// any layout, source or type that was added to it; for [`Fresh`](crate::Fresh) it is the vector.
+    type Returned;
+}
 
-impl<B: Lend> Buffer for B {}
+impl<B: Lend> Buffer for B {
+    type Returned = B::Back;
+}
+
+/// A sink whose contents the caller can still reach after a call that does not give it back: any but
+/// an owned `Vec<T>` or [`Buf`], and [`Fresh`](crate::Fresh). Those go to [`run`](crate::Endpoint::run).
+#[diagnostic::on_unimplemented(
+    message = "this call would drop `{Self}`, and the data with it",
+    note = "pass `&mut buffer`, or use `run`, which returns the buffer"
+)]
+pub trait BorrowedSink: Sink {}
+
+impl<'a, T: ?Sized> BorrowedSink for &'a mut T where &'a mut T: Sink {}
 
 /// A buffer that a posted operation can keep: `Vec<T>`, [`Buf`], [`SharedBuf`],
 /// [`SegmentRange`](crate::SegmentRange), a [`Layout`](crate::Layout) over one of those, or
 /// [`Fresh`](crate::Fresh).
-pub trait OwnedBuffer: Lend<Loan = ()> + 'static {}
+pub trait OwnedBuffer: Buffer<Loan = ()> + 'static {}
 
 impl<B: Lend<Loan = ()> + 'static> OwnedBuffer for B {}
 
 /// What can be sent: `&[T]`, `&[T; N]`, `&Vec<T>` or `Vec<T>` of plain data ([`Pod`]); `&str`;
-/// [`Buf`], [`SharedBuf`] or a reference to either; [`Gather`](crate::Gather);
+/// [`Buf`], [`SharedBuf`] or a reference to either; [`Slices`](crate::Slices);
 /// [`SegmentRange`](crate::SegmentRange); [`Cells`](crate::Cells); or a [`Layout`](crate::Layout)
 /// over one of the contiguous ones.
 pub trait Source: Buffer {}
 
 /// What can be received into: `&mut [T]`, `&mut [T; N]`, `&mut Vec<T>` or `Vec<T>` of plain data
-/// ([`Pod`]), up to its present length; [`Buf`] or `&mut Buf`; [`Fresh`](crate::Fresh);
-/// [`Scatter`](crate::Scatter); [`SegmentRange`](crate::SegmentRange); [`Cells`](crate::Cells); or a
+/// ([`Pod`]), up to its present length, which does not change; [`Buf`] or `&mut Buf`; [`Fresh`](crate::Fresh);
+/// [`SlicesMut`](crate::SlicesMut); [`SegmentRange`](crate::SegmentRange); [`Cells`](crate::Cells); or a
 /// [`Layout`](crate::Layout) over one of the contiguous ones.
 pub trait Sink: Buffer {}
 
@@ -41,7 +58,7 @@ pub struct Lent<L> {
 /// The sealed workings of [`Buffer`].
 pub trait Lend: Sized {
     /// What the caller gets back when the operation has ended.
-    type Returned;
+    type Back;
     type Loan;
 
     /// Whether it has no memory until its message arrives.
@@ -71,7 +88,7 @@ pub trait Lend: Sized {
     fn lend(self) -> Lent<Self::Loan>;
 
     /// What is returned when no operation has taken place.
-    fn give_back(self) -> Self::Returned {
+    fn give_back(self) -> Self::Back {
         let Lent { held, loan, .. } = self.lend();
         // SAFETY: the span is not used, and the other parts are as `lend` made them.
         unsafe { Self::reclaim(loan, held) }
@@ -80,7 +97,7 @@ pub trait Lend: Sized {
     /// # Safety
     ///
     /// The parts must come from one call of `lend`, whose operation has ended.
-    unsafe fn reclaim(loan: Self::Loan, held: Option<Held>) -> Self::Returned;
+    unsafe fn reclaim(loan: Self::Loan, held: Option<Held>) -> Self::Back;
 }
 
 #[inline(always)]
@@ -99,7 +116,7 @@ macro_rules! lend_reference {
         impl<$($generics)*> $role for &$($mut)? $target {}
 
         impl<$($generics)*> Lend for &$($mut)? $target {
-            type Returned = Self;
+            type Back = Self;
             type Loan = *mut $target;
 
             #[inline(always)]
@@ -141,7 +158,7 @@ lend_reference!(Sink [] &mut (Buf), |buf| {
 
 /// The buffer of an operation that has none.
 impl Lend for () {
-    type Returned = ();
+    type Back = ();
     type Loan = ();
 
     #[inline(always)]
@@ -162,7 +179,7 @@ impl<T: Pod> Source for Vec<T> {}
 impl<T: Pod> Sink for Vec<T> {}
 
 impl<T: Pod> Lend for Vec<T> {
-    type Returned = Self;
+    type Back = Self;
     type Loan = ();
 
     #[inline]
@@ -187,7 +204,7 @@ impl Source for Buf {}
 impl Sink for Buf {}
 
 impl Lend for Buf {
-    type Returned = Self;
+    type Back = Self;
     type Loan = ();
 
     #[inline]
@@ -209,7 +226,7 @@ impl Lend for Buf {
 impl Source for SharedBuf {}
 
 impl Lend for SharedBuf {
-    type Returned = Self;
+    type Back = Self;
     type Loan = ();
 
     #[inline]

@@ -3,7 +3,7 @@
 use std::{ops::Range, sync::Arc};
 
 use super::{Shape, Shaped};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// The parts of a buffer that an operation uses, in the order in which they travel.
 ///
@@ -11,11 +11,15 @@ use crate::{Error, Result};
 /// not have the same layout. Cloning is cheap.
 ///
 /// ```
-/// # use matchwire_core::Layout;
-/// // Column 1 of a grid of f64 with 100 rows and 64 columns.
-/// let column = Layout::strided::<f64>(1, 1, &[(100, 64)])?;
-/// assert_eq!(column.len(), 800);
-/// # Ok::<(), matchwire_core::Error>(())
+/// # use matchwire::*;
+/// # let (mut ep, world) = init()?;
+/// # let peer = ep.me();
+/// let grid = [0.0f64, 1.0, 2.0, 3.0, 4.0, 5.0];
+/// // Column 1 of 2 rows of 3: blocks of 1 element from element 1, twice, 3 apart.
+/// let column = Layout::strided::<f64>(1, 1, &[(2, 3)])?;
+/// ep.send(peer, 7, column.over(&grid))?;
+/// assert_eq!(ep.recv_vec::<f64>(Match::tag(7))?.0, [1.0, 4.0]);
+/// # Ok::<(), matchwire::Error>(())
 /// ```
 #[derive(Clone, Debug)]
 pub struct Layout(pub(super) Arc<Plan>);
@@ -101,7 +105,7 @@ fn too_large() -> Error {
 
 impl Layout {
     /// The most dimensions that [`strided`](Self::strided) takes.
-    pub const MAX_DIMENSIONS: usize = 16;
+    const MAX_DIMENSIONS: usize = 16;
 
     /// One range of elements.
     pub fn contiguous<T>(range: Range<usize>) -> Result<Self> {
@@ -188,9 +192,12 @@ impl Plan {
             return Err(too_large());
         }
         if extent > buffer {
-            return Err(Error::invalid(format_args!(
-                "the layout needs a buffer of {extent} bytes, and this one has {buffer}"
-            )));
+            return Err(Error::new(
+                ErrorKind::OutOfRange,
+                format_args!(
+                    "the layout needs a buffer of {extent} bytes, and this one has {buffer}"
+                ),
+            ));
         }
         if written && !self.disjoint {
             return Err(Error::invalid(

@@ -11,7 +11,10 @@ use std::{
 
 use bytemuck::Pod;
 
-use super::{Block, Buf, Bytes, Held, Lend, Lent, Owned, Shape, Sink, Source, Span, copy};
+use super::{
+    Block, BorrowedSink, Buf, Bytes, Held, Lend, Lent, Owned, Shape, Sink, Source, Span, Typed,
+    copy,
+};
 use crate::{
     Error, ErrorKind, Result, Word,
     engine::{Orphan, Orphans},
@@ -36,7 +39,7 @@ pub enum Atomics {
 }
 
 /// What a segment declares when it is made.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[must_use]
 pub struct Sharing {
     pub(crate) atomics: Atomics,
@@ -104,6 +107,24 @@ pub struct SegmentRange {
 
 /// Memory that peers can read and write through [keys](crate::Endpoint::grant). It dereferences to
 /// the [`SegmentRange`] of all its bytes. Dropping it revokes its keys.
+///
+/// ```
+/// # use matchwire::*;
+/// # let (mut ep, world) = init()?;
+/// # let peer = ep.me();
+/// let segment = ep.alloc_segment(4096, Sharing::new())?;
+/// let key = ep.grant(&segment, .., Rights::ALL)?;
+/// ep.send(peer, 1, &key.to_bytes())?;
+///
+/// // The peer:
+/// let (bytes, _) = ep.recv_vec::<u8>(Match::tag(1))?;
+/// let remote = ep.attach(&Key::from_bytes(&bytes)?)?;
+/// ep.put(remote.at(8), &[7u64])?;
+///
+/// assert_eq!(segment.load::<u64>(8)?, 7);
+/// # Ok::<(), matchwire::Error>(())
+/// ```
+#[must_use = "dropping a segment revokes its keys"]
 pub struct Segment {
     pub(crate) all: SegmentRange,
     pub(crate) orphans: Arc<Orphans>,
@@ -189,6 +210,11 @@ impl SegmentRange {
         Ok(Self { store: self.store.clone(), start: self.start + start, len })
     }
 
+    /// Says what its elements are, for an accumulate.
+    pub fn typed<T: Pod>(self) -> Typed<T, Self> {
+        Typed::new(self)
+    }
+
     /// Fills `values` from the bytes at `offset`.
     pub fn read<T: Pod>(&self, offset: usize, values: &mut [T]) -> Result<()> {
         let from = self.part(offset, size_of_val(values))?;
@@ -236,9 +262,10 @@ impl SegmentRange {
 
 impl Source for SegmentRange {}
 impl Sink for SegmentRange {}
+impl BorrowedSink for SegmentRange {}
 
 impl Lend for SegmentRange {
-    type Returned = Self;
+    type Back = Self;
     type Loan = ();
 
     fn contiguous_len(&self) -> Option<usize> {

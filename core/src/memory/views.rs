@@ -8,7 +8,7 @@ use std::{
 
 use bytemuck::Pod;
 
-use super::{Held, Layout, Lend, Lent, Shape, Sink, Source, Span, held::Element};
+use super::{BorrowedSink, Held, Layout, Lend, Lent, Shape, Sink, Source, Span, held::Element};
 use crate::{Error, Result};
 
 /// A buffer with a layout over it, from [`Layout::over`]. Its operation returns the bare buffer.
@@ -27,9 +27,10 @@ impl<B> Shaped<B> {
 
 impl<B: Source> Source for Shaped<B> {}
 impl<B: Sink> Sink for Shaped<B> {}
+impl<B: BorrowedSink> BorrowedSink for Shaped<B> {}
 
 impl<B: Lend> Lend for Shaped<B> {
-    type Returned = B::Returned;
+    type Back = B::Back;
     type Loan = B::Loan;
 
     fn contiguous_len(&self) -> Option<usize> {
@@ -43,6 +44,7 @@ impl<B: Lend> Lend for Shaped<B> {
     fn check(&self, written: bool) -> Result<()> {
         let len = self.buffer.contiguous_len();
         let len = len.ok_or_else(|| Error::invalid("a layout needs one contiguous buffer"))?;
+        self.buffer.check(written)?;
         self.layout.plan().check(len, written)
     }
 
@@ -54,7 +56,7 @@ impl<B: Lend> Lend for Shaped<B> {
         Lent { span, held: Some(held), loan }
     }
 
-    unsafe fn reclaim(loan: B::Loan, held: Option<Held>) -> B::Returned {
+    unsafe fn reclaim(loan: B::Loan, held: Option<Held>) -> B::Back {
         // SAFETY: these are the inner buffer's parts, with a layout added that it ignores.
         unsafe { B::reclaim(loan, held) }
     }
@@ -65,6 +67,23 @@ impl<B: Lend> Lend for Shaped<B> {
 ///
 /// The endpoint touches it only inside its own calls, so this is safe even where the parts overlap,
 /// though what is then sent or kept is unspecified.
+///
+/// ```
+/// # use matchwire::*;
+/// # let (mut ep, world) = init()?;
+/// # let peer = ep.me();
+/// let mut row = [0.0f64, 1.0, 2.0, 0.0];
+/// let (edge, ghost) = (Layout::contiguous::<f64>(2..3)?, Layout::contiguous::<f64>(0..1)?);
+/// let cells = Cells::new(&mut row);
+/// ep.scope(|s| {
+///     s.post(Op::recv(Match::tag(1), ghost.over(cells)))?;
+///     s.post(Op::send(peer, 1, edge.over(cells)))?;
+///     cells[1].set(9.0);
+///     Ok(())
+/// })?;
+/// assert_eq!(row, [2.0, 9.0, 2.0, 0.0]);
+/// # Ok::<(), matchwire::Error>(())
+/// ```
 #[derive(Clone, Copy)]
 pub struct Cells<'a, T>(&'a [Cell<T>]);
 
@@ -85,9 +104,16 @@ impl<T> std::ops::Deref for Cells<'_, T> {
 
 impl<T: Pod> Source for Cells<'_, T> {}
 impl<T: Pod> Sink for Cells<'_, T> {}
+impl<T: Pod> BorrowedSink for Cells<'_, T> {}
+
+impl<T> std::fmt::Debug for Cells<'_, T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Cells({} elements)", self.len())
+    }
+}
 
 impl<T: Pod> Lend for Cells<'_, T> {
-    type Returned = Self;
+    type Back = Self;
     type Loan = Self;
 
     fn contiguous_len(&self) -> Option<usize> {
@@ -106,9 +132,9 @@ impl<T: Pod> Lend for Cells<'_, T> {
 
 /// Several separate slices, sent as one message.
 #[derive(Clone, Copy, Debug)]
-pub struct Gather<'a>(&'a [IoSlice<'a>]);
+pub struct Slices<'a>(&'a [IoSlice<'a>]);
 
-impl<'a> Gather<'a> {
+impl<'a> Slices<'a> {
     /// Sends `slices` in order.
     pub fn new(slices: &'a [IoSlice<'a>]) -> Self {
         Self(slices)
@@ -120,10 +146,10 @@ impl<'a> Gather<'a> {
     }
 }
 
-impl Source for Gather<'_> {}
+impl Source for Slices<'_> {}
 
-impl Lend for Gather<'_> {
-    type Returned = Self;
+impl Lend for Slices<'_> {
+    type Back = Self;
     type Loan = Self;
 
     fn contiguous_len(&self) -> Option<usize> {
@@ -151,19 +177,20 @@ impl Lend for Gather<'_> {
 
 /// Several separate slices, filled from one message. Its operation returns the slices.
 #[derive(Debug)]
-pub struct Scatter<'a, 'b>(&'a mut [IoSliceMut<'b>]);
+pub struct SlicesMut<'a, 'b>(&'a mut [IoSliceMut<'b>]);
 
-impl<'a, 'b> Scatter<'a, 'b> {
+impl<'a, 'b> SlicesMut<'a, 'b> {
     /// Fills `slices` in order.
     pub fn new(slices: &'a mut [IoSliceMut<'b>]) -> Self {
         Self(slices)
     }
 }
 
-impl Sink for Scatter<'_, '_> {}
+impl Sink for SlicesMut<'_, '_> {}
+impl BorrowedSink for SlicesMut<'_, '_> {}
 
-impl<'a, 'b> Lend for Scatter<'a, 'b> {
-    type Returned = &'a mut [IoSliceMut<'b>];
+impl<'a, 'b> Lend for SlicesMut<'a, 'b> {
+    type Back = &'a mut [IoSliceMut<'b>];
     type Loan = *mut [IoSliceMut<'b>];
 
     fn contiguous_len(&self) -> Option<usize> {
@@ -181,7 +208,7 @@ impl<'a, 'b> Lend for Scatter<'a, 'b> {
         Lent { span, held: None, loan }
     }
 
-    unsafe fn reclaim(loan: Self::Loan, _: Option<Held>) -> Self::Returned {
+    unsafe fn reclaim(loan: Self::Loan, _: Option<Held>) -> Self::Back {
         // SAFETY: the borrow is still in force, and the endpoint has finished with it.
         unsafe { &mut *loan }
     }
@@ -198,11 +225,11 @@ pub struct Fresh<T = u8> {
 impl<T: Pod> Fresh<T> {
     /// Takes a message of any length.
     pub fn new() -> Self {
-        Self::up_to(usize::MAX)
+        Self::up_to_bytes(usize::MAX)
     }
 
     /// Truncates a message that is longer than `bytes`.
-    pub fn up_to(bytes: usize) -> Self {
+    pub fn up_to_bytes(bytes: usize) -> Self {
         Self { limit: bytes, element: PhantomData }
     }
 }
@@ -216,7 +243,7 @@ impl<T: Pod> Default for Fresh<T> {
 impl<T: Pod> Sink for Fresh<T> {}
 
 impl<T: Pod> Lend for Fresh<T> {
-    type Returned = Vec<T>;
+    type Back = Vec<T>;
     type Loan = ();
     const IS_FRESH: bool = true;
 

@@ -52,7 +52,7 @@ pub(super) fn open_event(e: &mut Engine, entry: u32, len: usize) -> (u32, Option
     slot.transfer.cursor.done += taken;
     slot.transfer.pending += 1;
     slot.envelope.len = offset + span.len;
-    let is_full = room - taken < slot.transfer.total;
+    let is_full = room - taken < slot.transfer.total || taken == room && room > 0;
     let (is_counted, counter) = (slot.is_counted, slot.counter);
     let owner = if slot.owner == Owner::Queue { Owner::Event } else { Owner::Abandoned };
     let event = e.ops.open(owner, span, None);

@@ -8,7 +8,7 @@ use super::{
     local, packed, rendezvous, transmit,
 };
 use crate::{
-    Envelope, Error, ErrorKind, Level, Match, Peer, Result,
+    Envelope, Error, Level, Match, Peer, Result,
     engine::{Body, Engine, Message, Offer, Owner, Place, State, Transfer},
     memory::{AnyVec, Bytes, Owned, Shape, Span},
     provider::Region,
@@ -200,13 +200,8 @@ fn bind(e: &mut Engine, entry: u32, envelope: Envelope) -> u32 {
 pub(super) fn complete(e: &mut Engine, index: u32) {
     let slot = &e.ops[index];
     if slot.envelope.len > slot.span.len && slot.error.is_none() {
-        let (envelope, message, buffer) = (slot.envelope, slot.envelope.len, slot.span.len);
-        let (name, tag) = (e.peers.name(envelope.peer), envelope.tag.bits());
-        let text = format_args!(
-            "the message from {name} with tag {tag} has {message} bytes, and the buffer took {buffer}"
-        );
-        let error = Error::new(ErrorKind::Truncated { message, buffer }, text);
-        e.ops[index].error = Some(error.with_envelope(envelope));
+        let source = e.peers.name(slot.envelope.peer);
+        e.ops[index].error = Some(Error::truncated(slot.envelope, slot.span.len, &source));
     }
     end(e, index);
 }

@@ -37,6 +37,7 @@ impl ProviderInfo {
     }
 
     /// Its limits and abilities, by name.
+    #[doc(hidden)]
     pub fn properties(&self) -> impl Iterator<Item = (&str, &str)> {
         self.properties.iter().map(|(name, value)| (*name, &**value))
     }

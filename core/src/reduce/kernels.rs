@@ -179,6 +179,20 @@ types! {
     10 Real f32, 11 Real f64, 12 Complex Complex32, 13 Complex Complex64,
 }
 
+macro_rules! like {
+    ($($type:ident $twin:ident,)*) => {$(
+        const _: () = assert!(size_of::<$type>() == size_of::<$twin>());
+
+        impl Number for $type {}
+
+        impl Coded for $type {
+            const CODE: u8 = $twin::CODE;
+        }
+    )*};
+}
+
+like! { usize u64, isize i64, }
+
 #[cfg(test)]
 mod tests {
     use super::*;

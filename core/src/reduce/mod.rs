@@ -26,10 +26,13 @@ pub struct Complex64 {
     pub im: f64,
 }
 
-/// What can be accumulated: an integer of any width, `f32`, `f64`, [`Complex32`] or [`Complex64`].
+/// What can be accumulated: an integer of any width, `f32`, `f64`, [`Complex32`] or [`Complex64`]. It is
+/// sealed.
 pub trait Number: Pod + sealed::Coded {}
 
-/// What an atomic works on: `u32`, `i32`, `f32`, `u64`, `i64` or `f64`.
+/// What an atomic works on: an integer or a float of 32 or 64 bits. It is sealed.
+///
+/// A segment has no types, so the operand alone gives the width. Write `1u64`: a bare `1` is an `i32`.
 pub trait Word: Number {}
 
 mod sealed {
@@ -45,9 +48,11 @@ impl Word for f32 {}
 impl Word for u64 {}
 impl Word for i64 {}
 impl Word for f64 {}
+impl Word for usize {}
+impl Word for isize {}
 
 /// How each element at the target, `old`, is combined with the one that is sent, `new`.
-/// Integers wrap.
+/// Integers wrap. A collective refuses `ScaledSum`, `Replace` and `NoOp`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Reduce<T> {

@@ -66,7 +66,7 @@ impl<'a> Visit<'a> {
 
 #[inline(always)]
 fn must_publish(access: &Access) -> bool {
-    matches!(access.verb, Verb::Put | Verb::Accumulate { .. }) && access.level > Level::Reusable
+    matches!(access.verb, Verb::Put | Verb::Accumulate { .. }) && access.level != Level::Reusable
 }
 
 /// Does an access that has just been checked without taking a slot, if it needs only one step and

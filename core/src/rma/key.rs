@@ -204,8 +204,9 @@ impl Key {
         self.terms.rights
     }
 
-    /// The key as bytes, which begin with a version and end with a checksum. Whoever has them, and a
-    /// connection to the owner, can use the key.
+    /// The key as bytes, which begin with a version and end with a checksum. All the keys of a release
+    /// have as many. Whoever has them, and a connection
+    /// to the owner, can use the key.
     pub fn to_bytes(&self) -> Vec<u8> {
         let [len, flags] = self.terms.encode();
         let [near, far] = [self.record, self.record_for_devices].map(Option::unwrap_or_default);

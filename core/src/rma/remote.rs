@@ -26,7 +26,18 @@ use crate::{
 };
 
 /// A key that this endpoint has [attached](crate::Endpoint::attach).
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+///
+/// ```
+/// # use matchwire::*;
+/// # let (mut ep, world) = init()?;
+/// let segment = ep.alloc_segment(64, Sharing::new())?;
+/// let key = ep.grant(&segment, .., Rights::READ | Rights::ATOMIC)?;
+/// let remote = ep.attach(&key)?;
+/// assert_eq!(ep.fetch_add(remote.at(0), 5u64)?, 0);
+/// assert_eq!(ep.put(remote.at(0), &[1u64]).unwrap_err().kind(), ErrorKind::Forbidden);
+/// # Ok::<(), matchwire::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Remote {
     index: u32,
     pub(super) name: u64,
@@ -67,6 +78,7 @@ impl Remote {
 
 /// Where a one-sided operation acts: as many bytes as its buffer has, or those of a layout.
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct Target {
     pub(super) remote: Remote,
     pub(super) offset: usize,

@@ -57,7 +57,7 @@ fn a_timeout_poisons_only_its_own_group(mut r: Rank) {
     } else {
         (r.rank == 2).then(|| r.progress_until("gave up"));
         let error = (0..2).try_for_each(|_| r.ep.barrier(&group)).unwrap_err();
-        assert_eq!((error.kind(), error.peer()), (ErrorKind::Poisoned, Some(r.world.peer(1))));
+        assert_eq!((error.kind(), error.peer()), (ErrorKind::GroupFailed, Some(r.world.peer(1))));
     }
     r.ep.barrier(&r.world).unwrap();
 }
@@ -77,10 +77,12 @@ fn different_arguments_are_an_error_everywhere(mut r: Rank) {
             1 if is_odd => r.ep.allreduce(&group, &mut [0u64; 2], Reduce::Max),
             2 if is_odd => r.ep.allreduce(&group, &mut [0f64; 2], Reduce::Sum),
             3 if is_odd => r.ep.barrier(&group),
-            4 if is_odd => r.ep.allreduce(&group, vec![0u64; LONG], Reduce::Sum),
+            4 if is_odd => r.ep.allreduce(&group, &mut vec![0u64; LONG], Reduce::Sum),
             _ => r.ep.allreduce(&group, &mut [0u64; 2], Reduce::Sum),
         };
-        let text = outcome.unwrap_err().to_string();
+        let error = outcome.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Mismatch, "{case}: {error}");
+        let text = error.to_string();
         assert!(text.contains("another length") || text.contains("arguments"), "{case}: {text}");
     }
     r.ep.barrier(&r.world).unwrap();
@@ -114,7 +116,7 @@ fn bad_arguments_are_refused_and_harm_nothing(mut r: Rank) {
         (ep.run(Op::allgather(world, &mut four).counts(&[4])).0.map(drop), "has 1 counts"),
         (ep.run(Op::allgather(world, &mut four).counts(&[4, 1])).0.map(drop), "should have 20"),
         (ep.run(Op::alltoall(world, &mut four).counts(&[1, usize::MAX])).0.map(drop), "add up"),
-        (ep.run(Op::scan(world, &mut four, Reduce::Sum).from(&[0.0])).0.map(drop), "source"),
+        (ep.run(Op::scan(world, &mut four, Reduce::Sum).source(&[0.0])).0.map(drop), "source"),
         (ep.run(Op::barrier(world).counts(&[0, 0])).0.map(drop), "no such counts"),
     ] {
         let error = outcome.unwrap_err();

@@ -31,9 +31,9 @@ fn many_run_at_once_beside_messages_and_end_in_any_order(mut r: Rank) {
 fn a_scope_overlaps_them_and_a_prepared_one_repeats(mut r: Rank) {
     let (own, mut all, mut most) = ([r.rank as i32], [0; 3], [0]);
     r.ep.scope(|scope| {
-        scope.post(Op::allgather(&r.world, &mut all).from(&own))?;
+        scope.post(Op::allgather(&r.world, &mut all).source(&own))?;
         scope.post(Op::barrier(&r.world))?;
-        scope.post(Op::allreduce(&r.world, &mut most, Reduce::Max).from(&own))?;
+        scope.post(Op::allreduce(&r.world, &mut most, Reduce::Max).source(&own))?;
         Ok(())
     })
     .unwrap();
@@ -43,7 +43,7 @@ fn a_scope_overlaps_them_and_a_prepared_one_repeats(mut r: Rank) {
         r.ep.start(&mut triple).unwrap();
         r.ep.finish(&mut triple).unwrap();
     }
-    assert_eq!(triple.buffer().unwrap(), &[81]);
+    assert_eq!(triple.buffer_mut().unwrap(), &[81]);
 }
 
 fn a_call_like_the_last_uses_its_own_buffers_and_function(mut r: Rank) {
@@ -56,7 +56,7 @@ fn a_call_like_the_last_uses_its_own_buffers_and_function(mut r: Rank) {
             let pick = Reduction::ordered(if round % 2 == 0 { |a, _| a } else { |_, b| b });
             let source = vec![10 * round + r.rank as u64; len];
             let op = Op::allreduce(group.as_ref().unwrap_or(&r.world), result, pick);
-            r.ep.run(op.from(&source)).0.unwrap();
+            r.ep.run(op.source(&source)).0.unwrap();
         }
         let kept = [0, 2, 0, 2, 2, 1];
         for (round, result) in results.iter().enumerate() {
@@ -71,9 +71,12 @@ fn elements_of_any_size_and_registered_buffers_work(mut r: Rank) {
         r.ep.allreduce(&r.world, &mut triples, Reduction::commutative(<[u8; 3]>::max)).unwrap();
         assert!(triples == vec![[2, 7, 7]; len]);
         let buf = r.registered(&pattern(len, r.rank as u64));
-        let (outcome, buf) = r.ep.run(Op::broadcast(&r.world, 1, buf));
+        let (outcome, buf) = r.ep.run(Op::broadcast(&r.world, 1, buf.typed::<u8>()));
         assert!(outcome.is_ok() && *buf == pattern(len, 1));
     }
+    let buf = r.registered(&200usize.to_ne_bytes());
+    let (outcome, buf) = r.ep.run(Op::allreduce(&r.world, buf.typed::<usize>(), Reduce::Sum));
+    assert!(outcome.is_ok() && buf.as_slice::<usize>().unwrap() == [200 * r.world.size()]);
     r.ep.allreduce(&r.world, &mut [(); 5], Reduction::ordered(|(), ()| ())).unwrap();
 }
 
@@ -91,7 +94,7 @@ fn a_schedule_of_the_programs_own_runs(mut r: Rank) {
         .combine(Part::buffer(0..2), Part::scratch(2..4));
     for round in 0..3 {
         let mut sum = [0; 2];
-        r.ep.run(Op::schedule(&r.world, &neighbourhood, &mut sum).from(&[rank as u64, round]))
+        r.ep.run(Op::schedule(&r.world, &neighbourhood, &mut sum).source(&[rank as u64, round]))
             .0
             .unwrap();
         assert_eq!(sum, [(left + rank + right) as u64, 3 * round]);
@@ -111,7 +114,7 @@ fn a_bad_schedule_is_refused(mut r: Rank) {
     ] {
         let group = r.ep.duplicate(&r.world).unwrap();
         let error =
-            r.ep.run(Op::schedule(&group, &schedule, &mut [0; 2]).from(&[0])).0.unwrap_err();
+            r.ep.run(Op::schedule(&group, &schedule, &mut [0; 2]).source(&[0])).0.unwrap_err();
         assert!(error.to_string().contains(complaint), "{error}");
     }
 }

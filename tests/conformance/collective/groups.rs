@@ -1,6 +1,6 @@
 //! Making groups, and their channels.
 
-use matchwire::{ErrorKind, Group, MAX_GROUPS, Match, Op};
+use matchwire::{ErrorKind, Group, Match, Op, internal::MAX_GROUPS};
 
 use crate::harness::*;
 
@@ -23,7 +23,7 @@ on! {
 /// The members' ranks in the job, by a collective, which must agree with the translation.
 pub fn members(r: &mut Rank, group: &Group) -> Vec<usize> {
     let mut all = vec![0; group.size()];
-    r.ep.run(Op::allgather(group, &mut all).from(&[r.rank])).0.unwrap();
+    r.ep.run(Op::allgather(group, &mut all).source(&[r.rank])).0.unwrap();
     for rank in 0..r.world.size() {
         let place = all.iter().position(|&member| member == rank);
         assert_eq!(group.rank_of(r.world.peer(rank)), place);

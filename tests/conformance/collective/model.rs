@@ -49,7 +49,7 @@ macro_rules! check {
         let op = Op::$name(&$r.world, $($before,)* &mut buffer $(, $after)?);
         let op = counts.into_iter().fold(op, Op::counts);
         let what = format!("{} of {}, at {:?}", stringify!($name $(from $source)?), $r.rank, ($($before,)* counts));
-        $r.ep.run(op $(.from(&$source))?).0.expect(&what);
+        $r.ep.run(op $(.source(&$source))?).0.expect(&what);
         assert!(buffer == $expected, "{what}");
     }};
 }
@@ -128,7 +128,7 @@ fn alltoalls(r: &mut Rank, len: usize) {
     let [(counts, sent), (_, received)] = sides(&|from, to| (from + to) % 3 * len);
     check!(r, alltoall(; sent), Some(&counts), received);
     let [(source_counts, sent), (counts, received)] = sides(&|from, to| (2 * from + to) % 4 * len);
-    let op = Op::alltoall(&r.world, vec![BLANK; received.len()]).from(&sent);
+    let op = Op::alltoall(&r.world, vec![BLANK; received.len()]).source(&sent);
     let (outcome, found) = r.ep.run(op.counts(&counts).source_counts(&source_counts));
     assert!(outcome.is_ok() && found == received, "{outcome:?}");
 }

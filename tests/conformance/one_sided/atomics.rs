@@ -22,17 +22,17 @@ fn each_atomic_returns_the_old_value_and_touches_only_its_word(mut r: Rank) {
         let (narrow, wide, real) = (|| remote.at(4), || remote.at(16), || remote.at(24));
         let ep = &mut r.ep;
         assert_eq!(ep.fetch_add(narrow(), -3i32).unwrap(), 0);
-        assert_eq!(ep.fetch_op(narrow(), Reduce::Max, -7i32).unwrap(), -3);
-        assert_eq!(ep.fetch_op(narrow(), Reduce::Min, 9u32).unwrap(), -3i32 as u32);
+        assert_eq!(ep.fetch_op(narrow(), -7i32, Reduce::Max).unwrap(), -3);
+        assert_eq!(ep.fetch_op(narrow(), 9u32, Reduce::Min).unwrap(), -3i32 as u32);
         assert_eq!(ep.compare_swap(narrow(), 8u32, 1).unwrap(), 9);
         assert_eq!(ep.compare_swap(narrow(), 9u32, u32::MAX).unwrap(), 9);
         assert_eq!(ep.fetch_add(narrow(), 3u32).unwrap(), u32::MAX);
         assert_eq!(ep.swap(wide(), 0xf0f0u64 << 40).unwrap(), 0);
-        assert_eq!(ep.fetch_op(wide(), Reduce::Xor, 0xff00u64 << 40).unwrap(), 0xf0f0 << 40);
-        assert_eq!(ep.fetch_op(wide(), Reduce::NoOp, 1u64).unwrap(), 0x0ff0 << 40);
-        assert_eq!(ep.fetch_op(real(), Reduce::ScaledSum(2.0), 1.25f64).unwrap(), 0.0);
+        assert_eq!(ep.fetch_op(wide(), 0xff00u64 << 40, Reduce::Xor).unwrap(), 0xf0f0 << 40);
+        assert_eq!(ep.fetch_op(wide(), 1u64, Reduce::NoOp).unwrap(), 0x0ff0 << 40);
+        assert_eq!(ep.fetch_op(real(), 1.25f64, Reduce::ScaledSum(2.0)).unwrap(), 0.0);
         assert_eq!(ep.compare_swap(real(), 2.5f64, f64::NAN).unwrap(), 2.5);
-        assert!(ep.fetch_op(real(), Reduce::Max, -1.0f64).unwrap().is_nan());
+        assert!(ep.fetch_op(real(), -1.0f64, Reduce::Max).unwrap().is_nan());
         let id = ep.post(Op::swap(real(), 0.0f64)).unwrap();
         assert_eq!(ep.wait(id).unwrap().result().unwrap().fetched::<f64>(), -1.0);
         r.barrier();
@@ -89,10 +89,10 @@ fn ordered_accumulates_take_effect_in_turn_under_contention(mut r: Rank) {
             Op::accumulate(target.clone(), vec![3u64; 10_000], Reduce::<u64>::Product).ordered(),
         )
         .unwrap();
-        r.ep.post(Op::fetch_op(target.clone(), Reduce::Sum, n).ordered()).unwrap();
+        r.ep.post(Op::fetch_op(target.clone(), n, Reduce::Sum).ordered()).unwrap();
         expected = expected.wrapping_mul(3).wrapping_add(n);
     }
-    let last = r.ep.run(Op::fetch_op(target, Reduce::NoOp, 0u64).ordered()).0;
+    let last = r.ep.run(Op::fetch_op(target, 0u64, Reduce::NoOp).ordered()).0;
     assert_eq!(last.unwrap().fetched::<u64>(), expected);
     r.barrier();
 }

@@ -125,7 +125,7 @@ fn a_target_that_computes_is_reached_or_said_to_be_needed(mut r: Rank) {
     let remote = r.attach_from(r.other);
     let id = r.ep.post(Op::put(remote.at(0), vec![40u64])).unwrap();
     if remote.needs_progress(Rights::ALL) {
-        assert!(r.ep.test(id).unwrap().is_none());
+        assert!(r.ep.try_wait(id).unwrap().is_none());
         r.stage.raise("tried");
     }
     r.ep.wait(id).unwrap().result().unwrap();
@@ -151,7 +151,7 @@ fn ranges_of_a_segment_are_sources_and_sinks(mut r: Rank) {
     r.ep.post(Op::recv_many(Match::tag(2), segment.range(..64).unwrap(), 0)).unwrap();
     r.ep.send(r.other, 2, "abc").unwrap();
     let event = r.ep.wait_next().unwrap();
-    assert_eq!((r.ep.packed(&event), &contents(&segment)[..3]), (None, &b"abc"[..]));
+    assert_eq!((r.ep.packed(&event).ok(), &contents(&segment)[..3]), (None, &b"abc"[..]));
     r.barrier();
 }
 
