@@ -1,6 +1,7 @@
 //! The `matchwire` command, as a user runs it.
 
 mod bench;
+mod examples;
 mod info;
 mod launchers;
 mod observing;
