@@ -106,3 +106,15 @@ fn each_works_as_a_job_of_one_rank() {
         expect(&run(provider, &["-n", "1"], "active_messages", &["6"]), 0, "4 solutions");
     });
 }
+
+#[test]
+fn the_farm_takes_a_task_back_from_its_slow_worker() {
+    on("the_farm_takes_a_task_back_from_its_slow_worker", "shm", |provider| {
+        // On a busy machine the other worker can be as slow.
+        assert!((0..5).any(|_| {
+            let ended = run(provider, &["-n", "3"], "farm", &["8"]);
+            expect(&ended, 0, "all 8 answers are right");
+            !ended.stdout.contains("taken back: 0")
+        }));
+    });
+}
