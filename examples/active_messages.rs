@@ -87,8 +87,8 @@ fn main() -> Result<(), Box<dyn Error>> {
 
         let mut event = ep.wait_next()?;
         let envelope = event.result()?;
-        if let Some(payload) = ep.packed(&event) {
-            HANDLERS[envelope.tag().bits() as usize](&mut state, payload);
+        if !event.is_final() {
+            HANDLERS[envelope.tag().bits() as usize](&mut state, ep.packed(&event)?);
             handled += 1;
         } else if event.id() == inbox {
             // It is full, and all its messages have been handled. Any that have come since are

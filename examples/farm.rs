@@ -37,7 +37,7 @@ fn work(ep: &mut Endpoint, farmer: Peer, is_slow: bool, crashes: bool) -> matchw
         // so the farmer cannot take it back between here and the receive.
         let claim = ep.claim(Match::any().from(farmer))?;
         let envelope = claim.envelope();
-        numbers.resize(envelope.len() / size_of::<u64>(), 0u64);
+        numbers.resize(envelope.count::<u64>(), 0u64);
         ep.run(Op::recv_claimed(claim, &mut numbers)).0?;
         if envelope.tag().bits() == STOP {
             return Ok(());

@@ -54,8 +54,8 @@ impl Matrix {
         let window = ep.alloc_window(world, size_of_val(&own[..]), Sharing::new())?;
         window.segment().write(0, &own)?;
         // Nobody may read a part before its owner has filled it.
-        window.fence(ep)?;
-        let parts = (0..world.size()).map(|rank| window.remote(ep, rank));
+        ep.fence(&window)?;
+        let parts = (0..world.size()).map(|rank| ep.remote(&window, rank));
         let parts = parts.collect::<Result<_, _>>()?;
         Ok(Self { side, window, parts, tile: Layout::strided::<f64>(0, TILE, &[(TILE, side)])? })
     }
@@ -84,7 +84,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     // The counter has a window of its own, so that it needs no lock and a network card can serve it.
     let counters = ep.alloc_window(&world, 8, Sharing::new().atomics(Atomics::AddAndCompare))?;
-    let counter = counters.remote(&mut ep, 0)?;
+    let counter = ep.remote(&counters, 0)?;
 
     let (mut x, mut y) = ([0.0; TILE * TILE], [0.0; TILE * TILE]);
     loop {
@@ -102,7 +102,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         // Other ranks may be adding to the same tile: each element's update is atomic.
         ep.accumulate(sum.tile(i, j), &multiply(&x, &y), Reduce::ScaledSum(ALPHA))?;
     }
-    sum.window.fence(&mut ep)?;
+    ep.fence(&sum.window)?;
 
     let (mut row, mut wrong) = (vec![0.0f64; side], [0u64]);
     for (place, i) in own_rows(&world, side).enumerate() {
@@ -112,7 +112,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     ep.allreduce(&world, &mut wrong, Reduce::Sum)?;
     for window in [left.window, right.window, sum.window, counters] {
-        window.free(&mut ep)?;
+        ep.free_window(window)?;
     }
     if wrong != [0] {
         return Err(format!("{} elements are wrong", wrong[0]).into());

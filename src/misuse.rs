@@ -130,3 +130,27 @@ case!(
     "ep.progress(); message.map(<[u8]>::len);",
     ""
 );
+
+case!(
+    a_blocking_call_does_not_drop_what_it_received,
+    "",
+    "ep.recv(any, &mut bytes)?;",
+    "ep.recv(any, bytes)?;",
+    ""
+);
+
+case!(
+    an_accumulate_has_the_type_of_its_buffer,
+    "let remote = ep.attach(&Key::from_bytes(&bytes)?)?;",
+    "ep.accumulate(remote.at(0), &[1f32; 2], Reduce::<f32>::Sum)?;",
+    "ep.accumulate(remote.at(0), &[1f32; 2], Reduce::<f64>::Sum)?;",
+    ""
+);
+
+case!(
+    registered_memory_is_not_reduced_as_bytes_by_accident,
+    "let (buf, (_, world)) = (ep.alloc(8)?, init()?);",
+    "ep.post(Op::allreduce(&world, buf.typed::<f64>(), Reduce::Sum))?;",
+    "ep.post(Op::allreduce(&world, buf, Reduce::Sum))?;",
+    ""
+);

@@ -62,8 +62,8 @@ fn leaving_a_scope_early_cancels_what_is_left(mut r: Rank) {
         r.barrier();
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             r.ep.scope_with_error(|scope| -> Result<(), Box<dyn std::error::Error>> {
-                scope.post(Op::send(other, 1, &source)).map_err(Error::from)?;
-                scope.post(Op::recv(from, &mut sink)).map_err(Error::from)?;
+                scope.post(Op::send(other, 1, &source))?;
+                scope.post(Op::recv(from, &mut sink))?;
                 if panics { resume_unwind(Box::new(())) } else { Err("early".into()) }
             })
         }));

@@ -104,6 +104,6 @@ fn a_report_sets_what_is_awaited_beside_what_has_come(mut r: Rank) {
         assert!(report.lines().any(|found| found.trim() == line), "{line}\n{report}");
     }
     r.ep.cancel(long);
-    r.ep.wait(long).unwrap();
+    _ = r.ep.wait(long).unwrap();
     r.stage.raise("reported");
 }

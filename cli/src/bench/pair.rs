@@ -253,7 +253,7 @@ impl<'a> Pair<'a> {
         let timing = measure(self)?;
         for id in idle {
             self.ep.cancel(id);
-            self.ep.wait(id)?;
+            _ = self.ep.wait(id)?;
         }
         Ok(timing)
     }
