@@ -90,6 +90,7 @@ pub fn init() -> Result<(Endpoint, Group)> {
 struct Readme;
 
 #[cfg(doctest)]
+#[doc = include_str!("../docs/guide.md")]
 #[doc = include_str!("../docs/one-sided.md")]
 #[doc = include_str!("../docs/collectives.md")]
 #[doc = include_str!("../docs/services.md")]

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use matchwire::{Error, ErrorKind, Fresh, Layout, Match, Op};
+use matchwire::{ErrorKind, Fresh, Layout, Match, Op};
 
 use crate::harness::*;
 
