@@ -4,7 +4,7 @@
 //! and its arenas until its transfers have, and the core is told what might still be written.
 
 use std::{
-    sync::atomic::{AtomicU32, Ordering},
+    sync::atomic::{AtomicU32, Ordering, fence},
     time::{Duration, Instant},
 };
 
@@ -52,7 +52,9 @@ impl Seals {
     fn set(&self, id: LinkId, ticket: u64) {
         // SAFETY: the registration keeps a word for each link mapped.
         unsafe { &*self.words.add(id.0 as usize % MAX_LINKS) }
-            .store((ticket >> 32) as u32, Ordering::SeqCst);
+            .store((ticket >> 32) as u32, Ordering::Release);
+        // A broken seal must be visible before any write to the buffers that it vouched for.
+        fence(Ordering::SeqCst);
     }
 }
 

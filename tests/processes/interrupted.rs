@@ -23,20 +23,27 @@ const SOON: Duration = Duration::from_millis(30);
 
 /// Bytes of 1 whose reader is stopped halfway, until it is continued.
 fn trap() -> &'static [u8] {
+    /// A multiple of every size of page.
+    const PAGE: usize = 64 << 10;
     extern "C" fn stop(_: i32, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
         // SAFETY: both calls are safe in a handler, and the page is the trap's.
         unsafe {
             libc::raise(libc::SIGSTOP);
-            libc::mprotect((*info).si_addr().map_addr(|at| at & !4095), 4096, libc::PROT_READ);
+            libc::mprotect(
+                (*info).si_addr().map_addr(|at| at & !(PAGE - 1)),
+                PAGE,
+                libc::PROT_READ,
+            );
         }
     }
     // SAFETY: the mapping is new, is never freed, and reads as its contents once the handler has run.
     unsafe {
         let (access, flags) =
             (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-        let bytes = libc::mmap(std::ptr::null_mut(), LEN, access, flags, -1, 0).cast::<u8>();
+        let mapping = libc::mmap(std::ptr::null_mut(), 3 * PAGE, access, flags, -1, 0).cast::<u8>();
+        let bytes = mapping.map_addr(|at| (at + LEN / 2).next_multiple_of(PAGE) - LEN / 2);
         bytes.write_bytes(1, LEN);
-        libc::mprotect(bytes.add(LEN / 2).cast(), 4096, libc::PROT_NONE);
+        libc::mprotect(bytes.add(LEN / 2).cast(), PAGE, libc::PROT_NONE);
         let action = libc::sigaction {
             sa_sigaction: stop as *const () as usize,
             sa_flags: libc::SA_SIGINFO,

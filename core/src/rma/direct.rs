@@ -37,6 +37,8 @@ impl<'a> Visit<'a> {
         remote: Remote,
         direct: Direct,
     ) -> Result<(Self, Option<&'a mut Traffic>), Hindrance> {
+        // A put may be the signal that earlier reads and writes are done. This is free on x86.
+        fence(Ordering::Release);
         let is_own = remote.owner == peers.me;
         let (is_there, visit, traffic) = match peers.link(remote.owner) {
             Some(Link { lane: Some(lane), traffic, .. }) => {
@@ -52,11 +54,13 @@ impl<'a> Visit<'a> {
         Err(if is_there { Hindrance::Revoked } else { Hindrance::Gone })
     }
 
-    /// With `publish`, what was written is visible before whatever this thread reads next.
+    /// With `publish`, what was written is visible before whatever this thread reads next. What
+    /// was read always comes before what it does next, since a get may have fetched a signal.
     #[inline(always)]
     fn leave(self, publish: bool) {
-        if publish {
-            fence(Ordering::SeqCst);
+        match publish {
+            true => fence(Ordering::SeqCst),
+            false => fence(Ordering::Acquire),
         }
         if let Some(lane) = self.lane {
             lane.leave();
