@@ -207,7 +207,7 @@ impl Builder {
             _ if spans_nodes || values.node.is_some() => Reach::Job,
             _ => Reach::Node,
         };
-        values.fabric.is_local = placement == Some(Placement::Together);
+        values.network.is_local = placement == Some(Placement::Together);
         let (providers, unavailable) = providers::open_all(&admission, values.clone(), reach)?;
         let address = Address::of(admission.id, &providers);
         let door =

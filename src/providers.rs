@@ -1,14 +1,12 @@
-//! Which providers an endpoint opens.
+//! Which providers an endpoint opens. Only this file knows which of them the build has.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, time::Duration};
 
 use matchwire_core::{
     provider::{Admission, Provider, unavailable},
     setup::WaitMode,
 };
-use matchwire_fabric::Fabric;
 use matchwire_shm::Shm;
-use matchwire_verbs::Verbs;
 
 use crate::{Error, ErrorKind, Result, settings::Values};
 
@@ -18,6 +16,30 @@ const NAMES: [&str; 3] = ["shm", "verbs", "fabric"];
 const TCP: &str = "fabric:tcp";
 
 type Providers = Vec<Box<dyn Provider>>;
+
+/// What the network providers are opened with. Every build accepts all of their settings.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Network {
+    pub(crate) device: Option<String>,
+    pub(crate) interface: Option<String>,
+    pub(crate) address: Option<IpAddr>,
+    /// The address to prefer.
+    pub(crate) near: Option<IpAddr>,
+    pub(crate) keepalive: Duration,
+
+    // Only for verbs.
+    pub(crate) port: Option<u8>,
+    pub(crate) traffic_class: u8,
+    pub(crate) inline: usize,
+    pub(crate) depth: usize,
+    pub(crate) uses_srq: bool,
+
+    // Only for libfabric.
+    pub(crate) fabric_provider: Option<String>,
+    /// Whether every peer is known to be on this machine.
+    pub(crate) is_local: bool,
+    pub(crate) opens_windows: bool,
+}
 
 /// Who an endpoint's peers may be.
 #[derive(Clone, Copy)]
@@ -42,29 +64,59 @@ pub(crate) fn check(values: &Values) -> Result<()> {
 }
 
 fn open(name: &str, admission: Admission, values: &Values) -> Result<Box<dyn Provider>> {
-    let (name, inner) =
-        name.split_once(':').map_or((name, None), |(name, inner)| (name, Some(inner)));
-    Ok(match name {
+    let outer = name.split_once(':').map_or(name, |(outer, _)| outer);
+    Ok(match outer {
         "shm" => {
             let node = values.node.as_deref().unwrap_or_default();
             Box::new(Shm::open(admission, node, values.config.wait == WaitMode::Sleep)?)
         }
-        "verbs" => Box::new(Verbs::open(admission, values.verbs.clone())?),
-        "fabric" => {
-            let provider = inner.map(str::to_owned).or(values.fabric.provider.clone());
-            Box::new(Fabric::open(
-                admission,
-                &matchwire_fabric::Options { provider, ..values.fabric.clone() },
-            )?)
+        #[cfg(feature = "verbs")]
+        "verbs" => {
+            let network = values.network.clone();
+            let options = matchwire_verbs::Options {
+                device: network.device,
+                port: network.port,
+                interface: network.interface,
+                address: network.address,
+                near: network.near,
+                keepalive: network.keepalive,
+                traffic_class: network.traffic_class,
+                inline: network.inline,
+                depth: network.depth,
+                uses_srq: network.uses_srq,
+            };
+            Box::new(matchwire_verbs::Verbs::open(admission, options)?)
         }
-        _ => return Err(unavailable(name, "this release does not have it")),
+        #[cfg(feature = "fabric")]
+        "fabric" => {
+            let network = values.network.clone();
+            let inner = name.split_once(':').map(|(_, inner)| inner.to_owned());
+            let options = matchwire_fabric::Options {
+                provider: inner.or(network.fabric_provider),
+                device: network.device,
+                interface: network.interface,
+                address: network.address,
+                near: network.near,
+                keepalive: network.keepalive,
+                is_local: network.is_local,
+                opens_windows: network.opens_windows,
+            };
+            Box::new(matchwire_fabric::Fabric::open(admission, &options)?)
+        }
+        _ if NAMES.contains(&outer) => {
+            let why = format_args!(
+                "this build leaves it out; build with matchwire's Cargo feature `{outer}`"
+            );
+            return Err(unavailable(outer, why));
+        }
+        _ => return Err(unavailable(outer, "this release does not have it")),
     })
 }
 
 fn settle_near(values: &mut Values, ip: IpAddr) {
     let near = Some(ip.to_canonical()).filter(|ip| !ip.is_unspecified());
-    (values.verbs.near, values.fabric.near) = (near, near);
-    values.fabric.is_local = near.is_some_and(|ip| ip.is_loopback());
+    values.network.near = near;
+    values.network.is_local = near.is_some_and(|ip| ip.is_loopback());
 }
 
 /// The providers that an endpoint starts with, and why others could not be opened.
@@ -81,13 +133,13 @@ pub(crate) fn open_all(
         (Some(only), _) => vec![only],
         (None, Reach::Node) => vec![NAMES[0]],
         (None, Reach::Job) => NAMES.to_vec(),
-        (None, Reach::Callers(_)) if values.fabric.is_local => vec![NAMES[0], TCP],
+        (None, Reach::Callers(_)) if values.network.is_local => vec![NAMES[0], TCP],
         (None, Reach::Callers(_)) => [&NAMES[..], &[TCP]].concat(),
     };
     let (mut providers, mut failures) = (Providers::new(), Vec::new());
     for name in names {
         // A key has one window, which the best provider opens.
-        values.fabric.opens_windows =
+        values.network.opens_windows =
             providers.iter().all(|provider| !provider.limits().has_windows);
         if providers.iter().all(|provider| provider.name() != name) {
             match open(name, admission.clone(), &values) {
@@ -122,7 +174,11 @@ pub(crate) fn open_named(
 ) -> Result<Box<dyn Provider>> {
     let (outer, inner) = name.split_once(':').unwrap_or((name, ""));
     let is_allowed = values.provider.as_ref().is_none_or(|only| only == outer)
-        && values.fabric.provider.as_ref().is_none_or(|only| only.split(';').next() == Some(inner));
+        && values
+            .network
+            .fabric_provider
+            .as_ref()
+            .is_none_or(|only| only.split(';').next() == Some(inner));
     if !is_allowed {
         return Err(Error::new(
             ErrorKind::Unavailable,
@@ -133,6 +189,6 @@ pub(crate) fn open_named(
         return Err(Error::new(ErrorKind::Unavailable, "the two endpoints are on different nodes"));
     }
     settle_near(&mut values, near);
-    values.fabric.opens_windows = with_windows;
+    values.network.opens_windows = with_windows;
     open(name, admission, &values)
 }

@@ -49,7 +49,7 @@ fn read(
 impl Caller {
     /// The inner error is a rejection.
     fn ask(&self, place: &SocketAddr) -> io::Result<Result<(Address, IpAddr), String>> {
-        let (patience, secret) = (self.values.fabric.keepalive, &self.admission.secret);
+        let (patience, secret) = (self.values.network.keepalive, &self.admission.secret);
         let (mut stream, end) =
             (TcpStream::connect_timeout(place, patience)?, Instant::now() + patience);
         let challenge =

@@ -11,7 +11,7 @@ use matchwire_core::{provider::Secret, setup::Config};
 pub use syntax::parse_size;
 pub use table::SETTINGS;
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, providers::Network};
 
 const PREFIX: &str = "MATCHWIRE_";
 pub(crate) const PMIX_LIBRARY: &str = "libpmix.so.2";
@@ -30,8 +30,7 @@ pub(crate) struct Values {
     pub(crate) tuning_file: PathBuf,
     pub(crate) held_ranks: Vec<RangeInclusive<u32>>,
     pub(crate) pmix_library: PathBuf,
-    pub(crate) verbs: matchwire_verbs::Options,
-    pub(crate) fabric: matchwire_fabric::Options,
+    pub(crate) network: Network,
 }
 
 /// One row of [`SETTINGS`].

@@ -36,7 +36,7 @@ pub const SETTINGS: &[Setting] = &[
         apply: |values, text| {
             let text = text.to_lowercase().replace(char::is_whitespace, "");
             let inner = text.strip_prefix("fabric:");
-            values.fabric.provider = inner.map(str::to_owned);
+            values.network.fabric_provider = inner.map(str::to_owned);
             values.provider =
                 Some(inner.map_or(&*text, |_| "fabric").to_owned()).filter(|name| name != "auto");
             (!inner.unwrap_or(&text).is_empty()).then_some(())
@@ -184,21 +184,14 @@ pub const SETTINGS: &[Setting] = &[
         default: "auto",
         accepts: "auto, or an RDMA device's name, such as mlx5_0",
         meaning: "The RDMA device to use, or libfabric's domain.",
-        apply: |values, text| {
-            or_auto(text)
-                .map(|name| (values.fabric.device, values.verbs.device) = (name.clone(), name))
-        },
+        apply: |values, text| or_auto(text).map(|name| values.network.device = name),
     },
     Setting {
         name: "interface",
         default: "auto",
         accepts: "auto, or a network interface's name, such as eth0",
         meaning: "The network interface whose address is listened on and connected from.",
-        apply: |values, text| {
-            or_auto(text).map(|name| {
-                (values.fabric.interface, values.verbs.interface) = (name.clone(), name)
-            })
-        },
+        apply: |values, text| or_auto(text).map(|name| values.network.interface = name),
     },
     Setting {
         name: "keepalive",
@@ -208,7 +201,7 @@ pub const SETTINGS: &[Setting] = &[
         apply: |values, text| {
             time(text)
                 .filter(|time| (1..=3600).contains(&time.as_secs()))
-                .map(|time| (values.fabric.keepalive, values.verbs.keepalive) = (time, time))
+                .map(|time| values.network.keepalive = time)
         },
     },
     Setting {
@@ -217,7 +210,7 @@ pub const SETTINGS: &[Setting] = &[
         accepts: "auto, or a port's number, from 1",
         meaning: "The port of that device.",
         apply: |values, text| {
-            or_auto::<NonZeroU8>(text).map(|port| values.verbs.port = port.map(NonZeroU8::get))
+            or_auto::<NonZeroU8>(text).map(|port| values.network.port = port.map(NonZeroU8::get))
         },
     },
     Setting {
@@ -226,8 +219,7 @@ pub const SETTINGS: &[Setting] = &[
         accepts: "auto, or an IPv4 or IPv6 address of this machine",
         meaning: "The address to listen on and connect from, which decides the device, port and GID.",
         apply: |values, text| {
-            or_auto(text.trim_matches(['[', ']']))
-                .map(|address| (values.fabric.address, values.verbs.address) = (address, address))
+            or_auto(text.trim_matches(['[', ']'])).map(|address| values.network.address = address)
         },
     },
     Setting {
@@ -235,14 +227,14 @@ pub const SETTINGS: &[Setting] = &[
         default: "0",
         accepts: "a number from 0 to 255",
         meaning: "The type of service of RDMA packets: the DSCP times 4, plus the ECN bits.",
-        apply: |values, text| text.parse().ok().map(|class| values.verbs.traffic_class = class),
+        apply: |values, text| text.parse().ok().map(|class| values.network.traffic_class = class),
     },
     Setting {
         name: "verbs_inline",
         default: "256",
         accepts: "a size from 0 to 4k",
         meaning: "The longest send that is copied into its work request, if the device allows as much.",
-        apply: |values, text| size(text).filter(|&n| n <= 4096).map(|n| values.verbs.inline = n),
+        apply: |values, text| size(text).filter(|&n| n <= 4096).map(|n| values.network.inline = n),
     },
     Setting {
         name: "verbs_depth",
@@ -250,7 +242,7 @@ pub const SETTINGS: &[Setting] = &[
         accepts: "a number from 4 to 4096",
         meaning: "The length of each connection's send queue, and the most frames that it has in flight.",
         apply: |values, text| {
-            size(text).filter(|n| (4..=4096).contains(n)).map(|n| values.verbs.depth = n)
+            size(text).filter(|n| (4..=4096).contains(n)).map(|n| values.network.depth = n)
         },
     },
     Setting {
@@ -258,7 +250,7 @@ pub const SETTINGS: &[Setting] = &[
         default: "yes",
         accepts: "yes or no",
         meaning: "Whether connections share a receive queue, where the device has one.",
-        apply: |values, text| switch(text).map(|on| values.verbs.uses_srq = on),
+        apply: |values, text| switch(text).map(|on| values.network.uses_srq = on),
     },
     Setting {
         name: "reproducible",
