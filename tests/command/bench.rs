@@ -51,6 +51,20 @@ fn every_test_verifies_and_prints_its_fields() {
 }
 
 #[test]
+fn the_tests_that_send_a_buffer_can_rewrite_it() {
+    let run = |tests, more: &[&str]| {
+        let common = ["bench", tests, "64", "--duration", "1ms", "--json"];
+        let lines = lines(output(&[&common, more].concat()));
+        json!(Vec::from_iter(lines.iter().map(|line| &line["rewritten"])))
+    };
+    let senders = "latency,rate,put,put-latency,put-bandwidth,acc-strided,allreduce,alltoall";
+    assert_eq!(run(senders, &["--rewrite"]), json!(vec![true; 8]));
+    assert_eq!(run("rate", &["--rewrite", "--both", "--memory", "registered"]), json!([true]));
+    assert_eq!(run("get", &["--rewrite"]), json!([false]));
+    assert_eq!(run("put", &[]), json!([false]));
+}
+
+#[test]
 fn it_joins_the_job_of_a_launcher_and_sweeps() {
     let program = env!("CARGO_BIN_EXE_matchwire");
     let lines = lines(output(&["run", "-n", "2", program, "bench", "posted", "--json"]));
@@ -86,6 +100,7 @@ fn what_cannot_be_measured_is_an_error() {
         (&["bench", "allreduce", "12"], "multiple of 8 bytes"),
         (&["bench", "alltoall", "4000T"], "MiB of memory"),
         (&["bench", "latency", "--both"], "--both is for rate and bandwidth"),
+        (&["bench", "--rewrite", "--verify"], "cannot be used with"),
         (&["bench", "barrier", "--threads", "2"], "takes all the ranks"),
         (&["bench", "rate", "--max-latency", "1us"], "applies to none"),
         (&["bench", "latency", "8", "--plot", "speed.png"], "ends in .svg"),

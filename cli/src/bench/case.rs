@@ -59,6 +59,11 @@ impl Test {
         matches!(self, Self::Barrier | Self::Allreduce | Self::Alltoall)
     }
 
+    /// Whether it sends from a buffer, which can be rewritten.
+    pub(super) fn has_source(self) -> bool {
+        !matches!(self, Self::Get | Self::GetBandwidth | Self::FetchAdd | Self::Barrier)
+    }
+
     /// Whether several operations are in flight, and the result is a throughput.
     pub(super) fn streams(self) -> bool {
         self.unit() != Unit::Time

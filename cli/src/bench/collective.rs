@@ -17,6 +17,7 @@ pub(super) struct Team<'a> {
     pub(super) ep: &'a mut Endpoint,
     pub(super) world: &'a Group,
     pub(super) verify: bool,
+    pub(super) rewrite: bool,
     pub(super) method: Method,
 }
 
@@ -99,6 +100,12 @@ impl Team<'_> {
                     Ok(())
                 })
             }),
+            Test::Allreduce if self.rewrite => self.time(|ep, step| {
+                memory::rewrite(input, step);
+                let (input, sums) = (cast_slice::<_, f64>(input), cast_slice_mut(output));
+                ep.run(Op::allreduce(world, &mut *sums, Reduce::Sum).from(input)).0?;
+                Ok(())
+            }),
             Test::Allreduce => {
                 let (input, sums) = (cast_slice::<_, f64>(input), cast_slice_mut(output));
                 self.time(|ep, _| {
@@ -106,6 +113,11 @@ impl Team<'_> {
                     Ok(())
                 })
             }
+            Test::Alltoall if self.rewrite => self.time(|ep, step| {
+                memory::rewrite(input, step);
+                ep.run(Op::alltoall(world, &mut *output).from(input)).0?;
+                Ok(())
+            }),
             Test::Alltoall => self.time(|ep, step| {
                 let number = |from, to| step + (from * ranks + to) as u64;
                 let block = |rank: usize| rank * case.arg..(rank + 1) * case.arg;

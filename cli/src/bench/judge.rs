@@ -14,8 +14,18 @@ use crate::complain;
 pub(super) const MISSED: u8 = 3;
 /// What makes two results comparable. The provider is not among them, since a job that has fallen back
 /// to a slower one is what a baseline should catch.
-const LIKENESS: [&str; 9] =
-    ["test", "arg", "memory", "ranks", "window", "both", "pairs", "threads", "verified"];
+const LIKENESS: [&str; 10] = [
+    "test",
+    "arg",
+    "memory",
+    "ranks",
+    "window",
+    "both",
+    "pairs",
+    "threads",
+    "verified",
+    "rewritten",
+];
 
 pub(super) struct Judge {
     limits: Vec<(Unit, f64)>,

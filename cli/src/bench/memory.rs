@@ -45,6 +45,13 @@ impl Piece for Buf {
     }
 }
 
+/// Sets every byte to one that differs from the last step's. Eight of them make an ordinary double,
+/// which is as fast to sum as any.
+#[inline]
+pub(super) fn rewrite(bytes: &mut [u8], step: u64) {
+    bytes.fill(0x20 + (step % 0x20) as u8);
+}
+
 /// The bytes that can be had without swapping.
 pub(super) fn available() -> u64 {
     Meminfo::current().ok().and_then(|memory| memory.mem_available).unwrap_or(u64::MAX)
@@ -76,4 +83,20 @@ pub(super) fn registered(ep: &mut Endpoint, count: usize, len: usize) -> Result<
     rest.fill(FILLER);
     let next = |_| rest.split_off(len).map(|tail| std::mem::replace(&mut rest, tail));
     Ok((0..count).map(next).collect::<Result<_, _>>()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rewrite_changes_every_byte_and_leaves_an_ordinary_double() {
+        let mut bytes = [FILLER; 8];
+        for step in 1..300 {
+            let old = bytes;
+            rewrite(&mut bytes, step);
+            assert!(bytes.iter().zip(old).all(|(&new, old)| new != old));
+            assert!(f64::from_ne_bytes(bytes).is_normal());
+        }
+    }
 }

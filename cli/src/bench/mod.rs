@@ -119,7 +119,8 @@ fn take_part(options: &Options, cases: &[Case], ep: &mut Endpoint, world: &Group
             ep.recv(Match::tag(FINISHED_TAG).from(world.peer(0)), &mut [0u8; 0])?;
         }
     }
-    let mut team = Team { ep, world, verify: options.verify, method: options.method() };
+    let Options { verify, rewrite, .. } = *options;
+    let mut team = Team { ep, world, verify, rewrite, method: options.method() };
     for case in collectives {
         let outcome = team.measure(case)?;
         report.iter_mut().try_for_each(|report| report.add(outcome.clone()))?;

@@ -5,7 +5,13 @@ use matchwire::{
     Atomics, Flush, Key, Layout, Level, Match, Op, Reduce, Remote, Rights, Segment, Sharing,
 };
 
-use super::{Case, Test, memory::Piece, pair::Pair, timing::Timing, verify};
+use super::{
+    Case, Test,
+    memory::{self, Piece},
+    pair::Pair,
+    timing::Timing,
+    verify,
+};
 
 const KEY_TAG: u64 = 4;
 /// The doubles in each run of the strided accumulate, and between its runs.
@@ -26,7 +32,10 @@ fn accept(pair: &mut Pair<'_>) -> Result<Remote> {
 
 /// Each rank answers a put once it sees the put's last word. A device may place the other bytes
 /// later, so that word is all that is checked.
-fn put_and_watch(pair: &mut Pair<'_>, piece: &mut impl Piece) -> Result<Timing> {
+fn put_and_watch<const REWRITE: bool>(
+    pair: &mut Pair<'_>,
+    piece: &mut impl Piece,
+) -> Result<Timing> {
     let (segment, last) = (offer(pair, piece.len(), Atomics::None)?, piece.len() - 8);
     let (remote, mut step) = (accept(pair)?, 0u64);
     let timing = pair.time(|pair| {
@@ -34,6 +43,9 @@ fn put_and_watch(pair: &mut Pair<'_>, piece: &mut impl Piece) -> Result<Timing> 
         piece[last..].copy_from_slice(&step.to_ne_bytes());
         for puts in [pair.leads, !pair.leads] {
             if puts {
+                if REWRITE {
+                    memory::rewrite(&mut piece[..last], step);
+                }
                 pair.ep.run(Op::put(remote.at(0), piece.source()).until(Level::Reusable)).0?;
             }
             while !puts && segment.load::<u64>(last)? != step {
@@ -60,7 +72,10 @@ pub(super) fn run(pair: &mut Pair<'_>, case: Case, pieces: &mut [impl Piece]) ->
         return pair.time(|_| Ok(()));
     };
     if case.test == Test::PutLatency {
-        return put_and_watch(pair, piece);
+        return match pair.rewrite {
+            true => put_and_watch::<true>(pair, piece),
+            false => put_and_watch::<false>(pair, piece),
+        };
     }
     let remote = accept(pair)?;
     let timing = match case.test {
@@ -68,6 +83,7 @@ pub(super) fn run(pair: &mut Pair<'_>, case: Case, pieces: &mut [impl Piece]) ->
             stream(pair, remote, pieces, case.test == Test::PutBandwidth)
         }
         Test::Put | Test::Get if pair.verify => there_and_back(pair, remote, piece),
+        Test::Put if pair.rewrite => rewrite_and_put(pair, remote, piece),
         Test::Put => pair.time(|pair| Ok(pair.ep.put(remote.at(0), piece.source())?)),
         Test::Get => pair.time(|pair| Ok(pair.ep.get(remote.at(0), piece.sink())?)),
         Test::FetchAdd if case.arg == 4 => {
@@ -96,6 +112,9 @@ fn stream(
                 pair.ep.put(remote.at(0), pieces[0].source())?;
                 pieces.iter_mut().for_each(|piece| piece.fill(0));
             }
+        } else if pair.rewrite && puts {
+            message += 1;
+            pieces.iter_mut().for_each(|piece| memory::rewrite(piece, message));
         }
         let window = pieces.iter_mut();
         pair.ep.scope(|scope| {
@@ -118,6 +137,15 @@ fn stream(
             .iter()
             .take_while(|_| pair.verify)
             .try_for_each(|piece| verify::check(piece, message))
+    })
+}
+
+fn rewrite_and_put(pair: &mut Pair<'_>, remote: Remote, piece: &mut impl Piece) -> Result<Timing> {
+    let mut step = 0;
+    pair.time(|pair| {
+        step += 1;
+        memory::rewrite(piece, step);
+        Ok(pair.ep.put(remote.at(0), piece.source())?)
     })
 }
 
@@ -155,7 +183,10 @@ fn accumulate(pair: &mut Pair<'_>, remote: Remote, piece: &mut impl Piece) -> Re
     let doubles = if pair.verify { piece.len() / 4 } else { 0 };
     let (mut model, mut found, mut step) = (vec![0.0; doubles], vec![0.0f64; doubles], 0);
     pair.time(|pair| {
-        if pair.verify {
+        if pair.rewrite {
+            step += 1;
+            memory::rewrite(piece, step as u64);
+        } else if pair.verify {
             step += 1;
             for (n, place) in piece.as_chunks_mut::<8>().0.iter_mut().enumerate() {
                 let value = ((step + n) % 1000) as f64;

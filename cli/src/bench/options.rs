@@ -66,7 +66,7 @@ pub struct Options {
     pub(super) ranks: Option<u32>,
     /// Wait at HOST:PORT for another machine, which chooses the tests
     #[arg(long, value_name = "ADDRESS", help_heading = "Where")]
-    #[arg(conflicts_with_all = ["tests", "connect", "ranks", "pairs", "threads", "all_pairs", "Output", "Thresholds", "verify", "memory", "both", "window", "duration"])]
+    #[arg(conflicts_with_all = ["tests", "connect", "ranks", "pairs", "threads", "all_pairs", "Output", "Thresholds", "verify", "rewrite", "memory", "both", "window", "duration"])]
     pub(super) listen: Option<String>,
     /// Go on to the next machine after each
     #[arg(long, requires = "listen", help_heading = "Where")]
@@ -102,6 +102,9 @@ pub struct Options {
     /// Change every payload, and check every byte that arrives
     #[arg(long, help_heading = "How")]
     pub(super) verify: bool,
+    /// Overwrite the send buffer before each operation or window, as a program with new data does
+    #[arg(long, conflicts_with = "verify", help_heading = "How")]
+    pub(super) rewrite: bool,
     /// How many steps to run before any is timed; 256 let a collective finish tuning itself
     #[arg(long, value_name = "STEPS", default_value_t = 1, help_heading = "How")]
     warm_up: u32,

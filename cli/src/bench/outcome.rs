@@ -129,6 +129,7 @@ impl Outcome {
             "gigabits": self.gigabits().map(rounded), "share_of_line": self.share_of_line(options).map(rounded),
             "provider": self.provider, "device": self.device, "protocol": self.protocol.map(|protocol| protocol.to_string()),
             "memory": units::name(self.case.memory), "verified": options.verify,
+            "rewritten": options.rewrite && self.case.test.has_source(),
             "emulated": self.protocol == Some(Protocol::Emulated), "oversubscribed": self.is_oversubscribed,
             "window": self.window, "both": options.both, "pairs": options.pairs, "threads": options.threads,
             "batches": self.batches, "per_operation": Map::from_iter(each), "format": FORMAT,

@@ -29,11 +29,14 @@ pub(super) struct Pair<'a> {
     /// Whether this is the rank that sends first, and keeps the time.
     pub(super) leads: bool,
     pub(super) verify: bool,
+    pub(super) rewrite: bool,
+    /// Either of those, so that a plain send tests one flag.
+    changes: bool,
     method: Method,
     window: Option<u32>,
     both: bool,
     wants_spread: bool,
-    /// Payloads so far, when verifying. Both ranks count those of both directions.
+    /// Payloads so far, if they change. When verifying, both ranks count those of both directions.
     messages: u64,
 }
 
@@ -58,8 +61,20 @@ impl Party for Pair<'_> {
 
 impl<'a> Pair<'a> {
     pub(super) fn new(ep: &'a mut Endpoint, other: Peer, leads: bool, options: &Options) -> Self {
-        let (&Options { verify, window, both, .. }, method) = (options, options.method());
-        Self { ep, other, leads, verify, method, window, both, wants_spread: false, messages: 0 }
+        let (&Options { verify, rewrite, window, both, .. }, method) = (options, options.method());
+        Self {
+            ep,
+            other,
+            leads,
+            verify,
+            rewrite,
+            changes: verify || rewrite,
+            method,
+            window,
+            both,
+            wants_spread: false,
+            messages: 0,
+        }
     }
 
     /// Swaps a number with the other rank, which makes it a barrier too.
@@ -160,9 +175,18 @@ impl<'a> Pair<'a> {
 
     #[inline]
     fn stamp(&mut self, piece: &mut impl Piece) {
+        if self.changes {
+            self.change(piece);
+        }
+    }
+
+    #[inline(never)]
+    fn change(&mut self, bytes: &mut [u8]) {
+        self.messages += 1;
         if self.verify {
-            self.messages += 1;
-            verify::fill(piece, self.messages);
+            verify::fill(bytes, self.messages);
+        } else {
+            memory::rewrite(bytes, self.messages);
         }
     }
 
@@ -235,7 +259,9 @@ impl<'a> Pair<'a> {
             }
             Ok(())
         })?;
-        self.messages = first;
+        if self.verify {
+            self.messages = first;
+        }
         incoming.iter().try_for_each(|piece| self.check(piece))
     }
 

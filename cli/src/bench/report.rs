@@ -109,12 +109,13 @@ impl<'a> Report<'a> {
         if self.outcomes.last().is_some_and(|last| last.provider == *provider) {
             return String::new();
         }
-        let Options { verify, both, pairs, threads, .. } = *self.options;
+        let Options { verify, rewrite, both, pairs, threads, .. } = *self.options;
         let notes = [
             (pairs > 1, format!(", {pairs} pairs at once")),
             (threads > 1, format!(", {threads} threads each")),
             (both, ", both directions".to_owned()),
             (verify, ", with every payload verified".to_owned()),
+            (rewrite, ", with send buffers rewritten".to_owned()),
         ];
         let notes = String::from_iter(
             notes.into_iter().filter_map(|(applies, note)| applies.then_some(note)),
