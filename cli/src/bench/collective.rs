@@ -103,7 +103,7 @@ impl Team<'_> {
             Test::Allreduce if self.rewrite => self.time(|ep, step| {
                 memory::rewrite(input, step);
                 let (input, sums) = (cast_slice::<_, f64>(input), cast_slice_mut(output));
-                ep.run(Op::allreduce(world, &mut *sums, Reduce::Sum).from(input)).0?;
+                ep.run(Op::allreduce(world, &mut *sums, Reduce::Sum).source(input)).0?;
                 Ok(())
             }),
             Test::Allreduce => {
@@ -115,7 +115,7 @@ impl Team<'_> {
             }
             Test::Alltoall if self.rewrite => self.time(|ep, step| {
                 memory::rewrite(input, step);
-                ep.run(Op::alltoall(world, &mut *output).from(input)).0?;
+                ep.run(Op::alltoall(world, &mut *output).source(input)).0?;
                 Ok(())
             }),
             Test::Alltoall => self.time(|ep, step| {
