@@ -8,6 +8,8 @@ use crate::harness::*;
 
 on_every_provider! {
     registered_and_ordinary_memory_mix_at_every_size: Job::of(2),
+    a_run_of_tiny_messages_fills_only_its_own_bytes: Job::of(2),
+    a_long_message_is_whole_whatever_is_sent_before_its_receive: Job::of(3).seeds(2),
     gathered_slices_scatter_at_other_boundaries: Job::of(2),
     a_strided_source_lands_in_a_different_layout: Job::of(2),
     interleaved_columns_of_one_grid_are_sent_and_received_at_once: Job::of(3),
@@ -36,6 +38,52 @@ fn registered_and_ordinary_memory_mix_at_every_size(mut r: Rank) {
                 r.ep.recv(r.from(1), &mut sink).unwrap();
                 assert!(sink[..] == plain);
             }
+        }
+    }
+}
+
+fn a_run_of_tiny_messages_fills_only_its_own_bytes(mut r: Rank) {
+    let sources: Vec<_> = (0..40).map(|n| pattern(n % 11, n as u64)).collect();
+    let (mut sinks, other, selector) = ([[0xee_u8; 12]; 40], r.other, r.from(1));
+    r.barrier();
+    r.ep.scope(|s| {
+        for sink in &mut sinks {
+            s.post(Op::recv(selector, sink))?;
+        }
+        sources.iter().try_for_each(|source| s.post(Op::send(other, 1, source)).map(drop))
+    })
+    .unwrap();
+    for (sink, source) in sinks.iter().zip(&sources) {
+        let (filled, rest) = sink.split_at(source.len());
+        assert!(filled == source && rest.iter().all(|&byte| byte == 0xee));
+    }
+}
+
+/// Over shared memory, a long message's first piece waits in staging memory that other sends want.
+fn a_long_message_is_whole_whatever_is_sent_before_its_receive(mut r: Rank) {
+    let (len, peers) = (64 << 10, [0, 1, 2].map(|rank| r.world.peer(rank)));
+    let between = [(1, 0), (1, 8), (1, 4000), (1, LONG), (2, 4000), (2, 2 << 20)];
+    let rooms = [100, 16 << 10, (16 << 10) + 1, len];
+    let cases = between.into_iter().flat_map(|between| rooms.map(|room| (between, room)));
+    for (mark, ((to, other_len), room)) in (0..).zip(cases) {
+        r.barrier();
+        let long = (r.rank == 0).then(|| {
+            let long = r.ep.post(Op::send(peers[1], 1, pattern(len, mark))).unwrap();
+            r.ep.send(peers[to], 2, &pattern(other_len, 99)).unwrap();
+            long
+        });
+        if r.rank == to {
+            r.expect(Match::tag(2), other_len, 99);
+        }
+        r.barrier();
+        if r.rank == 1 {
+            let mut sink = vec![0u8; room];
+            let outcome = r.ep.recv(Match::tag(1), &mut sink).map_err(|error| error.kind());
+            assert_eq!(outcome.err(), (room < len).then_some(ErrorKind::Truncated));
+            assert!(sink == pattern(len, mark)[..room]);
+        }
+        if let Some(long) = long {
+            r.ep.wait(long).unwrap().result().unwrap();
         }
     }
 }

@@ -123,9 +123,15 @@ impl Ops {
         let slot = &mut self.slots[index as usize];
         slot.state = State::Finished;
         self.endings += 1;
-        if (slot.owner != Owner::Private) | slot.is_counted | slot.is_traced {
+        if slot.is_watched() {
             self.hand_over(index);
         }
+    }
+
+    /// For a loop that ends operations which are not watched, and then adds them to `endings`.
+    #[inline(always)]
+    pub(crate) fn slots(&mut self) -> &mut [Slot] {
+        &mut self.slots
     }
 
     pub(crate) fn fail(&mut self, index: u32, error: Error) {

@@ -153,7 +153,11 @@ impl Peers {
     #[inline(always)]
     pub(crate) fn link(&mut self, peer: Peer) -> Option<&mut Link> {
         let entry = self.entries.get_mut(peer.index() as usize)?;
-        entry.link.as_deref_mut().filter(|_| entry.handle == peer)
+        if entry.handle != peer {
+            std::hint::cold_path();
+            return None;
+        }
+        entry.link.as_deref_mut()
     }
 
     pub(crate) fn peek_link(&self, peer: Peer) -> Option<&Link> {

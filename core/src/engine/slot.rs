@@ -132,6 +132,12 @@ pub(crate) struct Transfer {
 }
 
 impl Slot {
+    /// Whether its end must be reported to anything.
+    #[inline(always)]
+    pub(crate) fn is_watched(&self) -> bool {
+        (self.owner != Owner::Private) | self.is_counted | self.is_traced
+    }
+
     /// Erases what a receive has copied, which may hold what the sender wrote after it took its
     /// buffer back.
     pub(crate) fn wipe(&mut self) {

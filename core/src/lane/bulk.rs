@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{
     Port,
-    sync::{AtomicU64, Ordering, prefetch_for_writing},
+    sync::{AtomicU64, Ordering, prefetch_for_writing, worth_prefetching},
 };
 
 /// The size of a block, and so of the longest payload.
@@ -46,6 +46,8 @@ impl Lease {
 pub(super) struct Fill {
     block: usize,
     used: usize,
+    /// The send whose first bytes are in the room that comes next, and how many.
+    pub(super) draft: Option<(u64, usize)>,
 }
 
 /// Why there is no room.
@@ -60,11 +62,12 @@ pub(super) enum Shortage {
 pub struct Pool {
     pub(super) base: *mut u8,
     leases: [Option<Lease>; BLOCKS],
+    worth_prefetching: usize,
 }
 
 impl Pool {
     pub(super) fn new(base: *mut u8) -> Self {
-        Self { base, leases: [const { None }; BLOCKS] }
+        Self { base, leases: [const { None }; BLOCKS], worth_prefetching: worth_prefetching() }
     }
 
     /// The offset of `len` bytes of room, at most a block, which `commit` must then claim.
@@ -75,10 +78,17 @@ impl Pool {
         fill: &mut Fill,
         len: usize,
     ) -> Result<usize, Shortage> {
+        fill.draft = None;
         if fill.used + len > BLOCK || !self.is_held_by(fill.block, reader) {
-            *fill = Fill { block: self.lease(reader)?, used: 0 };
+            *fill = Fill { block: self.lease(reader)?, ..Fill::default() };
         }
         Ok(fill.block * BLOCK + fill.used)
+    }
+
+    /// The length of the draft of `send`, unless other payloads have taken its room.
+    pub(super) fn drafted(&self, reader: &Reader, fill: &Fill, send: u64) -> Option<usize> {
+        let (owner, len) = fill.draft?;
+        (owner == send && self.is_held_by(fill.block, reader)).then_some(len)
     }
 
     #[inline]
@@ -90,7 +100,7 @@ impl Pool {
         // The next payload is likely to be as long. The reader's cache still has its lines from the
         // last time round, and taking them back now is off that payload's path.
         let next = self.base.wrapping_add(fill.block * BLOCK + fill.used);
-        let ahead = len.min(BLOCK - fill.used);
+        let ahead = if len <= self.worth_prefetching { len.min(BLOCK - fill.used) } else { 0 };
         (0..ahead).step_by(CACHE_LINE).for_each(|at| prefetch_for_writing(next.wrapping_add(at)));
     }
 

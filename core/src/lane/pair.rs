@@ -132,6 +132,9 @@ impl Lane {
     /// The longest payload that travels in the ring itself.
     pub(crate) const INLINE: usize = ring::MAX_PAYLOAD;
 
+    /// The longest payload of a frame that fills one slot of the ring.
+    pub(crate) const SHORT: usize = ring::SHORT;
+
     /// The longest payload.
     pub(crate) const LONGEST: usize = bulk::BLOCK;
 
@@ -210,6 +213,19 @@ impl Lane {
         }
         let len = want.min(Self::INLINE);
         Some(Room::new(Bytes { ptr: self.tx.reserve(len)?, len }))
+    }
+
+    /// Room for the first `len` bytes of `send`, to be filled before they are asked for.
+    pub(crate) fn start_draft(&mut self, pool: &mut Pool, send: u64, len: usize) -> Option<Bytes> {
+        let room = self.reserve(pool, len).filter(|room| room.staged)?;
+        self.fill.draft = Some((send, room.bytes.len));
+        Some(room.bytes)
+    }
+
+    /// Reserves the room of `start_draft` again, if it still holds those bytes.
+    pub(crate) fn take_draft(&mut self, pool: &mut Pool, send: u64) -> Option<Room> {
+        let len = pool.drafted(&self.reader, &self.fill, send)?;
+        self.reserve(pool, len)
     }
 
     /// Sends the first `len` bytes of the room that was last reserved.
@@ -359,12 +375,19 @@ impl Burst<'_> {
         self.lane.payload(slot)
     }
 
+    /// The payload of a frame that fills one slot of the ring.
+    #[inline(always)]
+    pub(crate) fn short_payload(&self, slot: &Slot) -> Option<Bytes> {
+        let is_short = slot.words[0] & STAGED == 0 && slot.len <= ring::SHORT;
+        is_short.then_some(Bytes { ptr: slot.payload, len: slot.len })
+    }
+
     /// A long frame is given back at once, since the sender may well be waiting for its room.
     #[inline(always)]
     pub(crate) fn pass(&mut self, slot: &Slot) {
         self.rx.pass(slot.len);
         self.rx.prefetch();
-        if slot.words[0] & STAGED != 0 || slot.len > 8 {
+        if slot.words[0] & STAGED != 0 || slot.len > ring::SHORT {
             self.end();
         }
     }

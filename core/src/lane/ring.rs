@@ -9,6 +9,8 @@ use super::sync::{AtomicU64, Ordering, prefetch};
 
 const SLOT: u64 = 32;
 const HEADER: usize = 24;
+/// The longest payload of a frame that fills one slot.
+pub(super) const SHORT: usize = SLOT as usize - HEADER;
 /// The ring's size in bytes, and so the bit of a position that changes with each lap.
 const LAP: u64 = if cfg!(loom) { 128 } else { 1 << 14 };
 /// The longest payload.
@@ -26,7 +28,7 @@ pub const WORDS: usize =
 /// The position after a frame with `len` bytes of payload.
 #[inline(always)]
 fn after(position: u64, len: usize) -> u64 {
-    if len <= SLOT as usize - HEADER {
+    if len <= SHORT {
         return position + SLOT;
     }
     let size = ((HEADER + len) as u64 + SLOT - 1) & !(SLOT - 1);
@@ -101,7 +103,7 @@ impl Producer {
         header[2].store(third, Ordering::Relaxed);
         header[0].store(first | len as u64 | (!start & LAP), Ordering::Release);
         self.position = end;
-        if len > SLOT as usize - HEADER {
+        if len > SHORT {
             self.dirty_until = end + LAP;
         }
     }

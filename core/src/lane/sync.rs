@@ -37,3 +37,13 @@ pub(super) fn prefetch_for_writing<T>(_line: *const T) {
         std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
     }
 }
+
+/// The longest copy that is faster after `prefetch_for_writing`. On AMD's processors a longer one
+/// overwrites whole lines without fetching them, and the prefetches more than double its time.
+pub(super) fn worth_prefetching() -> usize {
+    #[cfg(target_arch = "x86_64")]
+    if std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Genu" {
+        return usize::MAX;
+    }
+    2 << 10
+}

@@ -80,6 +80,23 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
+/// [`copy`] for a few bytes, with no call.
+///
+/// # Safety
+///
+/// As for [`copy`].
+#[inline(always)]
+pub(crate) unsafe fn copy_short(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: each access is within the `len` bytes that the caller vouches for.
+    unsafe {
+        match len {
+            8 => copy_word::<u64>(from, to),
+            4 => copy_word::<u32>(from, to),
+            _ => (0..len).for_each(|at| copy_word::<u8>(from.add(at), to.add(at))),
+        }
+    }
+}
+
 /// [`copy`] for the size of `T`, in one piece.
 #[inline(always)]
 pub(super) unsafe fn copy_word<T: Copy>(from: *const u8, to: *mut u8) {

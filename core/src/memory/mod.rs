@@ -18,7 +18,7 @@ pub use buf::{Buf, SharedBuf};
 pub use buffer::{BorrowedSink, Buffer, OwnedBuffer, Sink, Source};
 pub(crate) use buffer::{Lend, Lent};
 pub use bytes::Bytes;
-pub(crate) use bytes::{copy, copy_past_cache};
+pub(crate) use bytes::{copy, copy_past_cache, copy_short};
 pub use elements::{Elements, NewGroup, Typed, Values, WithSource};
 pub(crate) use held::{AnyVec, Held, Owned};
 pub use layout::Layout;

@@ -118,6 +118,22 @@ fn pull(e: &mut Engine, index: u32) {
     transmit::control(e, peer, Control { header, field });
 }
 
+/// In a lane, small pieces let the receiver copy one while the sender copies the next; large ones cost less.
+pub(super) fn piece_of(total: usize) -> usize {
+    (total / 4).clamp(4 << 10, 32 << 10).next_power_of_two()
+}
+
+/// Stages the first piece of a send that has just been announced, while the `Pull` is on its way.
+pub(super) fn draft(net: &mut Net, link: &mut Link, slot: &mut Slot) {
+    let piece = piece_of(slot.span.len);
+    if let Some(lane) = link.lane.as_mut().filter(|_| piece < slot.span.len)
+        && let Some(room) = lane.start_draft(&mut net.hub.pool, slot.id.0, piece)
+    {
+        // SAFETY: the room is writable.
+        unsafe { slot.span.read(&mut slot.transfer.cursor, room) };
+    }
+}
+
 /// The sender's side of `Pull`.
 pub(super) fn pulled(e: &mut Engine, mut frame: Frame) -> Result<(), Fault> {
     let ([_, send, receive], [len]) = (frame.header.0, frame.fields()?);
@@ -129,6 +145,11 @@ pub(super) fn pulled(e: &mut Engine, mut frame: Frame) -> Result<(), Fault> {
     (slot.state, slot.transfer.total, slot.transfer.other) =
         (State::Streaming, len as usize, receive);
     let link = e.peers.open_link(frame.peer);
+    let draft = link.lane.as_mut().and_then(|lane| lane.take_draft(&mut e.net.hub.pool, send));
+    match draft.filter(|room| room.bytes.len < slot.transfer.total) {
+        Some(room) => e.net.commit(link, room, Header::new(Kind::Data, receive, 0)),
+        None => slot.transfer.cursor = Cursor::default(),
+    }
     link.outbox.streams.push_back(slot.id);
     link.traffic.outgoing(Protocol::Streamed).add(1, len as usize);
     transmit::flush(e, frame.peer);

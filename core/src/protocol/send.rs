@@ -30,9 +30,9 @@ pub(crate) fn without_progress(e: &mut Engine, envelope: &Envelope, span: &Span)
 #[inline(always)]
 fn into_ring(e: &mut Engine, envelope: &Envelope, span: &Span) -> bool {
     let len = span.len;
-    if !e.net.hub.doorbell().is_rung()
+    if let Some(link) = e.peers.link(envelope.peer)
         && span.is_contiguous()
-        && let Some(link) = e.peers.link(envelope.peer)
+        && !e.net.hub.doorbell().is_rung()
         && len < link.quick_limit
         && link.allowance.covers(len)
         && let Some(lane) = &mut link.lane

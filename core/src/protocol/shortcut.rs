@@ -6,9 +6,10 @@ use std::ops::ControlFlow;
 use super::{Header, charge, frame::Kind};
 use crate::{
     Envelope, Match, Peer, Protocol,
-    engine::{Engine, Link, progress},
+    engine::{Engine, Link, State, progress},
+    lane::Lane,
     matching::Pattern,
-    memory::{Bytes, Span, copy},
+    memory::{Bytes, Span, copy, copy_short},
     provider::Event,
 };
 
@@ -25,6 +26,51 @@ fn fits(span: &Span, len: usize) -> bool {
 /// Completes receives for as long as each message meets the oldest entry.
 #[inline(always)]
 pub(super) fn take_expected(e: &mut Engine, peer: Peer) {
+    if !e.posted.oldest().is_empty() && !take_short(e, peer) {
+        take_any(e, peer);
+    }
+}
+
+/// For messages of one slot, and receives that nobody need be told of. This loop makes no call, and so
+/// stays in registers. Returns whether it took any.
+#[inline(never)]
+fn take_short(e: &mut Engine, peer: Peer) -> bool {
+    let Some(Link { lane: Some(lane), ledger, traffic, .. }) = e.peers.link(peer) else {
+        return false;
+    };
+    let (entries, slots) = (e.posted.oldest(), e.ops.slots());
+    let affordable = (ledger.slack() / charge(Lane::SHORT)) as usize;
+    let (mut burst, mut taken, mut all, mut spent) = (lane.burst(), 0, 0, 0);
+    for entry in &entries[..entries.len().min(affordable)] {
+        let Some(frame) = burst.peek() else { break };
+        let header = Header(frame.words);
+        let Some(bytes) = burst.short_payload(&frame).filter(|_| header.is(Kind::Message)) else {
+            break;
+        };
+        let envelope = header.envelope(peer, bytes.len);
+        let Some(index) = entry.takes_once(envelope.key()) else { break };
+        let Some(slot) = slots.get_mut(index as usize) else { break };
+        if !fits(&slot.span, bytes.len) || slot.is_watched() {
+            break;
+        }
+        (slot.envelope, slot.state) = (envelope, State::Finished);
+        // SAFETY: the payload is readable until it is passed, and the sink has room for it.
+        unsafe { copy_short(bytes.ptr, slot.span.ptr, bytes.len) };
+        burst.pass(&frame);
+        (taken, all, spent) = (taken + 1, all + bytes.len, spent + charge(bytes.len));
+    }
+    if taken > 0 {
+        burst.end();
+        ledger.spend(spent);
+        traffic.incoming(Protocol::Eager).add(taken, all);
+        e.posted.use_oldest(taken);
+        e.ops.endings += taken as u64;
+    }
+    taken > 0
+}
+
+#[inline(never)]
+fn take_any(e: &mut Engine, peer: Peer) {
     let Some(Link { lane: Some(lane), ledger, traffic, .. }) = e.peers.link(peer) else { return };
     let (mut burst, mut slack, mut taken, mut all) = (lane.burst(), ledger.slack(), 0, 0);
     for entry in e.posted.oldest() {

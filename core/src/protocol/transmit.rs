@@ -208,6 +208,9 @@ impl Pump<'_> {
         let header = Header::of(Kind::Announce, &slot.envelope).until(slot.transfer.level);
         put_fields(self.net, self.link, header.flag(REGION, region.is_some()), fields)?;
         slot.state = State::Offered;
+        if region.is_none() && self.link.open_sends == 1 {
+            rendezvous::draft(self.net, self.link, slot);
+        }
         Ok(())
     }
 
@@ -223,7 +226,7 @@ impl Pump<'_> {
             } else {
                 let header = Header::new(Kind::Data, slot.transfer.other, 0);
                 let piece = if self.link.lane.is_some() {
-                    piece_of(slot.transfer.total)
+                    rendezvous::piece_of(slot.transfer.total)
                 } else {
                     usize::MAX
                 };
@@ -262,9 +265,4 @@ impl Pump<'_> {
             self.ops[index].state = State::Sent;
         }
     }
-}
-
-/// In a lane, small pieces let the receiver copy one while the sender copies the next; large ones cost less.
-fn piece_of(total: usize) -> usize {
-    (total / 8).clamp(4 << 10, 32 << 10).next_power_of_two()
 }
