@@ -43,8 +43,9 @@ fn name(item: &PublicItem) -> Option<&str> {
     item.tokens().map(Token::text).skip_while(|&text| text != "::").nth(1)
 }
 
-fn is_use(item: &PublicItem) -> bool {
-    item.to_string().starts_with("pub use ")
+/// The `NAME` of `pub use krate::module::NAME`.
+fn used_name(item: &PublicItem) -> Option<&str> {
+    item.tokens().map(Token::text).last().filter(|_| item.to_string().starts_with("pub use "))
 }
 
 fn main() -> Result<()> {
@@ -52,15 +53,12 @@ fn main() -> Result<()> {
         panic!("usage: list-api OUTER.json INNER.json");
     };
     let (outer, inner) = (read(outer)?, read(inner)?);
-    for group in &outer {
-        let mut items = Vec::from_iter(group);
-        if is_use(&group[0]) {
-            let is_meant = |other: &&Vec<PublicItem>| name(&other[0]) == name(&group[0]);
-            items = inner.iter().filter(is_meant).flatten().collect();
-            let is_found = items.first().is_some_and(|item| !is_use(item));
-            assert!(is_found, "the second file does not describe `{}`", group[0]);
+    for item in outer.iter().flatten() {
+        println!("{item}");
+        if let Some(used) = used_name(item) {
+            let is_meant = |group: &&Vec<PublicItem>| name(&group[0]) == Some(used);
+            inner.iter().filter(is_meant).flatten().for_each(|item| println!("{item}"));
         }
-        items.iter().for_each(|item| println!("{item}"));
     }
     Ok(())
 }
