@@ -2,7 +2,7 @@
 
 #![no_main]
 
-#[path = "../../src/tuning.rs"]
+#[path = "../../src/host/tuning.rs"]
 mod tuning;
 
 use std::{fs::File, io::Write, os::fd::AsRawFd, path::PathBuf};
