@@ -22,7 +22,7 @@ pub(crate) struct Type {
     /// What the address of an element must be a multiple of.
     pub(crate) alignment: usize,
     pub(crate) family: Family,
-    choose: fn(Operator, bool) -> Option<Kernel>,
+    code: u8,
 }
 
 impl Type {
@@ -38,7 +38,7 @@ impl Type {
 
     #[inline(always)]
     pub(super) fn kernel(&self, operator: Operator, wide: bool) -> Option<Kernel> {
-        (self.choose)(operator, wide)
+        KERNELS[usize::from(self.code)](operator, wide)
     }
 }
 
@@ -162,8 +162,12 @@ macro_rules! types {
             size: size_of::<$type>(),
             alignment: align_of::<$type>(),
             family: Family::$family,
-            choose: operators!($family $type),
+            code: $code,
         }),*];
+
+        /// As part of the constant, they would be compiled again for each module that used it.
+        static KERNELS: [fn(Operator, bool) -> Option<Kernel>; TYPES.len()] =
+            [$(operators!($family $type)),*];
 
         $(impl Number for $type {}
 
