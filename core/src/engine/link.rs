@@ -6,6 +6,7 @@ use super::{OpId, payload::Payload};
 use crate::{
     Envelope, Level, Traffic,
     lane::Lane,
+    memory::{Bytes, Cursor, Span},
     protocol::{Allowance, Control, Header, Ledger},
     provider::{Limits, LinkId},
     rma::service::Request,
@@ -46,6 +47,22 @@ impl Link {
         match (&self.lane, self.route) {
             (None, Some(route)) => route.limits.frame - Header::BYTES,
             _ => Lane::LONGEST,
+        }
+    }
+
+    /// Copies the next bytes of `span` into a room that was reserved on this link, or a part of one.
+    ///
+    /// # Safety
+    ///
+    /// `room` must be writable.
+    #[inline]
+    pub(crate) unsafe fn stage(&mut self, span: &Span, cursor: &mut Cursor, room: Bytes) {
+        // SAFETY: the caller vouches for the room.
+        unsafe {
+            match &mut self.lane {
+                Some(lane) => lane.stage(span, cursor, room),
+                None => span.read(cursor, room),
+            }
         }
     }
 }

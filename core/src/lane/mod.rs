@@ -11,6 +11,7 @@ mod hub;
 mod models;
 mod pair;
 pub mod ring;
+mod stores;
 mod sync;
 
 pub(crate) use bell::links_of;

@@ -8,9 +8,13 @@ use super::{
     bulk::{self, Fill, Reader, Shortage},
     hub::BULK_START,
     ring::{self, Consumer, Producer, Slot},
+    stores::{self, Stores},
     sync::{AtomicU64, Ordering, fence, light_fence},
 };
-use crate::provider::{Bytes, Mapping};
+use crate::{
+    memory::{Cursor, Span},
+    provider::{Bytes, Mapping},
+};
 
 /// Set in the first word of a frame whose payload is in the sender's staging memory. The ring then
 /// carries one word: the length above the offset.
@@ -117,6 +121,7 @@ pub struct Lane {
     peer_bulk: Bytes,
     reader: Reader,
     fill: Fill,
+    stores: Stores,
     peer_bell: u32,
     peer_graves: *const Graves,
     /// What this side writes in the locks of its peer's segments.
@@ -162,6 +167,7 @@ impl Lane {
             theirs: &theirs.flags,
             peer_bulk: peer_bulk.expect("the peer's home is whole"),
             fill: Fill::default(),
+            stores: Stores::default(),
             peer_bell: wiring.peer_bell,
             peer_graves: Graves::in_home(port.peer_home()),
             signature: Graves::in_home(port.peer_home()).signature(wiring.peer_bell),
@@ -213,6 +219,26 @@ impl Lane {
         }
         let len = want.min(Self::INLINE);
         Some(Room::new(Bytes { ptr: self.tx.reserve(len)?, len }))
+    }
+
+    /// Copies the next bytes of `span` into a room of this lane, or a part of one.
+    ///
+    /// # Safety
+    ///
+    /// `room` must be writable.
+    #[inline]
+    pub(crate) unsafe fn stage(&mut self, span: &Span, cursor: &mut Cursor, room: Bytes) {
+        let next = span.bytes().and_then(|all| all.range(cursor.done as u64, room.len));
+        // SAFETY: a span is readable, and is no part of the staging memory.
+        unsafe {
+            match next.filter(|_| room.len >= stores::SHORTEST) {
+                Some(next) => {
+                    self.stores.copy(next.ptr, room);
+                    cursor.done += room.len;
+                }
+                None => span.read(cursor, room),
+            }
+        }
     }
 
     /// Room for the first `len` bytes of `send`, to be filled before they are asked for.

@@ -130,7 +130,7 @@ pub(super) fn draft(net: &mut Net, link: &mut Link, slot: &mut Slot) {
         && let Some(room) = lane.start_draft(&mut net.hub.pool, slot.id.0, piece)
     {
         // SAFETY: the room is writable.
-        unsafe { slot.span.read(&mut slot.transfer.cursor, room) };
+        unsafe { lane.stage(&slot.span, &mut slot.transfer.cursor, room) };
     }
 }
 

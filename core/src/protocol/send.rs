@@ -72,7 +72,7 @@ pub(crate) fn if_clear(e: &mut Engine, envelope: &Envelope, span: &Span) -> bool
         _ => e.net.reserve(link, span.len).filter(|room| room.bytes.len == span.len).is_some_and(
             |room| {
                 // SAFETY: the room is writable.
-                unsafe { span.read(&mut Cursor::default(), room.bytes) };
+                unsafe { link.stage(span, &mut Cursor::default(), room.bytes) };
                 e.net.commit(link, room, header);
                 true
             },

@@ -176,7 +176,7 @@ impl Pump<'_> {
         unsafe {
             let ptr = Bytes::put_words(room.bytes.ptr, fields);
             let data = Bytes { ptr, len: room.bytes.len - size_of_val(fields) };
-            span.read(&mut transfer.cursor, data);
+            self.link.stage(span, &mut transfer.cursor, data);
         }
         self.net.commit(self.link, room, Header::of(kind, envelope).until(transfer.level));
         self.link.allowance.spend(len);
@@ -250,7 +250,7 @@ impl Pump<'_> {
         if left > 0 {
             let room = self.net.reserve(self.link, left.min(most)).ok_or(Blocked::Room)?;
             // SAFETY: the room is writable.
-            unsafe { span.read(&mut transfer.cursor, room.bytes) };
+            unsafe { self.link.stage(span, &mut transfer.cursor, room.bytes) };
             self.net.commit(self.link, room, header);
             self.moved = true;
         }
