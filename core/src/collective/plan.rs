@@ -62,6 +62,11 @@ impl Plan {
         (self.scratch, self.shares_scratch) = (0, false);
     }
 
+    #[inline(always)]
+    pub(super) fn is_shared(&self, stretch: Stretch) -> bool {
+        self.shares_scratch && stretch.area == Area::Scratch
+    }
+
     pub(super) fn push(&mut self, step: Step) {
         if matches!(step, Step::AwaitAll | Step::AwaitReceives) {
             for earlier in self.steps.iter_mut().rev() {

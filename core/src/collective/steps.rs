@@ -173,7 +173,7 @@ impl Run {
         if send::without_progress(e, &envelope, &span) {
             return Ok(());
         }
-        if stretch.area == Area::Scratch && self.plan.shares_scratch {
+        if self.plan.is_shared(stretch) {
             span.shape = self.shared.shape();
         }
         let index = self.open_step(e, key, span)?;
@@ -301,6 +301,10 @@ impl Run {
                 )?,
                 Step::Absorb(rank, stretch, sum) => {
                     self.receive(e, key, (rank, stretch), false, Some(sum))?
+                }
+                Step::Copy(from, to) if self.plan.is_shared(to) && !self.plan.is_shared(from) => {
+                    // SAFETY: as in `copy`, and the two are in different areas.
+                    unsafe { e.net.hub.stores.copy(self.bytes(from).ptr, self.bytes(to)) }
                 }
                 Step::Copy(from, to) => self.copy(from, to),
                 Step::Combine(left, right) => self.combine(&self.combiner, left, right)?,

@@ -122,13 +122,17 @@ impl Pool {
             }
         }
         let expired = |block: &usize| self.leases[*block].as_ref().is_some_and(Lease::has_expired);
-        if let Some(block) = oldest.map(|(block, _)| block).filter(expired) {
+        // A lane goes round all the blocks that it may have: lines that have just been read are the
+        // slowest to take back.
+        let unused = self.leases.iter().position(Option::is_none).filter(|_| held < PER_LANE);
+        if let Some(block) = oldest.map(|(block, _)| block).filter(expired)
+            && unused.is_none()
+        {
             return Ok(block);
         }
         if held == PER_LANE {
             return Err(Shortage::Behind);
         }
-        let unused = self.leases.iter().position(Option::is_none);
         let Some(block) = unused.or_else(|| (0..BLOCKS).find(expired)) else {
             return Err(if held == 0 { Shortage::Crowded } else { Shortage::Behind });
         };

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Doorbell, Graves, Pool, bulk};
-use crate::provider::Mapping;
+use crate::{memory::Stores, provider::Mapping};
 
 /// A home is a doorbell, graves, and staging memory.
 const GRAVES_START: usize = 4096;
@@ -17,6 +17,8 @@ pub struct Hub {
     doorbell: *const Doorbell,
     graves: *const Graves,
     pub(crate) pool: Pool,
+    /// For what collectives lay out for several peers at once.
+    pub(crate) stores: Stores,
     barrier: fn() -> bool,
     _memory: Arc<dyn Send + Sync>,
 }
@@ -30,7 +32,14 @@ impl Hub {
     pub fn new(home: Arc<Mapping>, barrier: fn() -> bool) -> Self {
         let doorbell = std::ptr::from_ref(Doorbell::in_home(&home));
         let pool = Pool::new(home.bytes().ptr.wrapping_add(BULK_START));
-        Self { doorbell, graves: Graves::in_home(&home), pool, barrier, _memory: home }
+        Self {
+            doorbell,
+            graves: Graves::in_home(&home),
+            pool,
+            stores: Stores::default(),
+            barrier,
+            _memory: home,
+        }
     }
 
     /// The hub of an endpoint that has no lanes.
@@ -41,6 +50,7 @@ impl Hub {
             doorbell: Arc::as_ptr(&memory),
             graves: std::ptr::null(),
             pool,
+            stores: Stores::default(),
             barrier: || true,
             _memory: memory,
         }

@@ -11,7 +11,6 @@ mod hub;
 mod models;
 mod pair;
 pub mod ring;
-mod stores;
 mod sync;
 
 pub(crate) use bell::links_of;

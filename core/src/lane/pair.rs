@@ -8,11 +8,10 @@ use super::{
     bulk::{self, Fill, Reader, Shortage},
     hub::BULK_START,
     ring::{self, Consumer, Producer, Slot},
-    stores::{self, Stores},
     sync::{AtomicU64, Ordering, fence, light_fence},
 };
 use crate::{
-    memory::{Cursor, Span},
+    memory::{Cursor, Span, Stores},
     provider::{Bytes, Mapping},
 };
 
@@ -231,7 +230,7 @@ impl Lane {
         let next = span.bytes().and_then(|all| all.range(cursor.done as u64, room.len));
         // SAFETY: a span is readable, and is no part of the staging memory.
         unsafe {
-            match next.filter(|_| room.len >= stores::SHORTEST) {
+            match next {
                 Some(next) => {
                     self.stores.copy(next.ptr, room);
                     cursor.done += room.len;

@@ -10,6 +10,7 @@ mod layout;
 mod segment;
 mod shared_file;
 mod span;
+mod stores;
 mod views;
 
 pub use arena::Arena;
@@ -27,4 +28,5 @@ pub use segment::{Atomics, Segment, SegmentRange, Sharing};
 pub(crate) use segment::{Store, misaligned, out_of_range};
 pub use shared_file::{Mapping, SharedFile};
 pub(crate) use span::{Cursor, Shape, Span};
+pub(crate) use stores::Stores;
 pub use views::{Cells, Fresh, Shaped, Slices, SlicesMut};

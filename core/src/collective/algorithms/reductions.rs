@@ -105,7 +105,8 @@ pub(super) fn reduce_scatter(d: &mut Draft<'_>, blocks: Blocks<'_>, input: Stret
 /// lays the result out in turn. That goes a slice at a time, so that it stays in the caches.
 pub(super) fn direct(d: &mut Draft<'_>, unit: usize, input: Stretch, sum: Stretch) {
     const BLOCK: usize = 128 << 10;
-    let slice = (BLOCK / unit).max(1) * unit * d.size;
+    const LEAST_SLICE: usize = 512 << 10;
+    let slice = (BLOCK.max(LEAST_SLICE / d.size) / unit).max(1) * unit * d.size;
     let (staging, spare) = (d.scratch(sum.len.min(slice)), d.scratch(sum.len.min(slice / d.size)));
     d.plan.shares_scratch = true;
     for start in (0..sum.len.max(1)).step_by(slice) {
@@ -118,11 +119,11 @@ pub(super) fn direct(d: &mut Draft<'_>, unit: usize, input: Stretch, sum: Stretc
             d.copy(of(input, rank), of(staging, rank));
             d.send(rank, of(staging, rank));
         }
-        let own = of(staging, d.me);
+        let (own, result) = (of(sum, d.me), of(staging, d.me));
         d.copy(of(input, d.me), own);
         (1..size).for_each(|distance| d.absorb(d.before(distance), spare, own));
-        (1..size).for_each(|distance| d.send(d.after(distance), own));
-        d.copy(own, of(sum, d.me));
+        d.copy(own, result);
+        (1..size).for_each(|distance| d.send(d.after(distance), result));
         (1..size).for_each(|distance| d.receive(d.before(distance), of(sum, d.before(distance))));
         d.wait();
     }

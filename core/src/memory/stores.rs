@@ -1,18 +1,18 @@
-//! Chooses how a lane's staging memory is written: through the cache, or past it.
+//! Chooses how memory that another process will read is written: through the cache, or past it.
 //!
 //! Between cores that share no cache, as on different dies of an EPYC, taking lines back from the reader
 //! takes up to three times as long as going by way of memory. Between cores that do share one, memory
-//! is the slower. Threads move, and a virtual machine hides where they are, so the lane times both.
+//! is the slower. Threads move, and a virtual machine hides where they are, so both are timed.
 
 use std::{
     sync::atomic::{Ordering, fence},
     time::Instant,
 };
 
-use crate::memory::{Bytes, copy, copy_past_cache};
+use super::{Bytes, copy, copy_past_cache};
 
 /// Below this, the fence that ends a copy past the cache costs more than the copy can save.
-pub(super) const SHORTEST: usize = 4 << 10;
+const SHORTEST: usize = 4 << 10;
 /// Copies from one trial to the next.
 const PERIOD: u8 = 128;
 /// The trials in a row that change the way. One alone may have been interrupted.
@@ -29,7 +29,7 @@ enum Way {
 
 /// A trial times one copy in the usual way, and the next of a similar length in the other.
 #[derive(Default)]
-pub(super) struct Stores {
+pub(crate) struct Stores {
     usual: Way,
     until_trial: u8,
     /// The trials in a row that the usual way has lost.
@@ -43,8 +43,8 @@ impl Stores {
     ///
     /// # Safety
     ///
-    /// `to` must be writable and not empty, and `from` readable for as many bytes, none of them the same.
-    pub(super) unsafe fn copy(&mut self, from: *const u8, to: Bytes) {
+    /// `to` must be writable, and `from` readable for as many bytes, none of them the same.
+    pub(crate) unsafe fn copy(&mut self, from: *const u8, to: Bytes) {
         let (way, is_timed) = self.plan(to.len);
         let start = is_timed.then(settled_now);
         // SAFETY: the caller vouches for both.
@@ -61,6 +61,9 @@ impl Stores {
 
     /// The way of the next copy, and whether `learn` must be told its time.
     fn plan(&mut self, len: usize) -> (Way, bool) {
+        if len < SHORTEST {
+            return (Way::Through, false);
+        }
         if self.until_trial == 0 {
             self.until_trial = PERIOD;
             return (self.usual, true);
