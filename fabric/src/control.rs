@@ -95,8 +95,11 @@ impl Control {
                     Command::Connect(peer, address) => calls.connect(traffic, peer, address),
                     Command::Close(link) => calls.close(link),
                 });
+            // A peer that is leaving closes its endpoint once it is answered, and `rxm` can crash if a
+            // message from it is then unread.
+            let reads = (0..BATCH).take_while(|_| has_calls && traffic.progress()).count();
             let _served = has_calls && (0..BATCH).all(|_| calls.serve(traffic));
-            let has_moved = self.work(state);
+            let has_moved = self.work(state) || reads > 0;
             if !goes_on {
                 return self.leave(&mut state.traffic);
             }

@@ -88,11 +88,19 @@ impl Traffic {
         self.read_queue(None)
     }
 
+    /// Reading comes first. Inside a send that waits for its connection, libfabric's `rxm` handles the
+    /// ends of all the others, and crashes on one that has a message unread.
     #[inline(always)]
-    fn read_queue(&mut self, mut first: Option<&mut Option<Arrival>>) -> bool {
+    fn read_queue(&mut self, first: Option<&mut Option<Arrival>>) -> bool {
+        let has_read = self.read_batch(first);
         if self.is_stalled() {
             self.retry();
         }
+        has_read
+    }
+
+    #[inline(always)]
+    fn read_batch(&mut self, mut first: Option<&mut Option<Arrival>>) -> bool {
         let mut entries = [std::mem::MaybeUninit::uninit(); BATCH];
         match self.port.read(&mut entries[..BATCH.min(self.port.can.receives / 2).max(1)]) {
             Ok([]) => return false,
