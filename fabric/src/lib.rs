@@ -74,6 +74,11 @@ impl Fabric {
         sys::load()?;
         let (choice, ip) = signals::keeping_all(|| choice::choose(options))?;
         let (name, provider) = (choice.name(), choice.provider.clone());
+        if provider == "verbs;ofi_rxm" && std::env::var_os("FI_OFI_RXM_USE_SRX").is_none() {
+            tracing::warn!(
+                "libfabric's verbs can crash when a connection ends; set FI_OFI_RXM_USE_SRX=1"
+            );
+        }
         let failed =
             |why: &dyn std::fmt::Display| sys::unavailable(format_args!("with {provider}, {why}"));
         let port =
