@@ -51,12 +51,13 @@ fn relax(
 ) {
     let (stride, len) = (change.len(), columns.len());
     let change = &mut change[columns.start..][..len];
-    for at in rows.map(|row| row * stride + columns.start) {
-        // Slices of one length need no bounds checks in the inner loop.
-        let line = |at: usize| &old[at..][..len];
-        let (up, down) = (line(at - stride), line(at + stride));
-        let (left, middle, right) = (line(at - 1), line(at), line(at + 1));
-        let new = &mut new[at..][..len];
+    for row in rows {
+        // Slices whose lengths do not depend on the row keep bounds checks out of the loops.
+        let around = &old[(row - 1) * stride..][..3 * stride];
+        let line = |at: usize| &around[columns.start + at - 1..][..len];
+        let (up, down) = (line(1), line(2 * stride + 1));
+        let (left, middle, right) = (line(stride), line(stride + 1), line(stride + 2));
+        let new = &mut new[row * stride..][..stride][columns.start..][..len];
         for j in 0..len {
             new[j] = 0.25 * ((up[j].get() + down[j].get()) + (left[j].get() + right[j].get()));
             let moved = (new[j] - middle[j].get()).abs();
