@@ -125,7 +125,9 @@ unsafe fn abilities(choice: &Choice, domain: *mut sys::fid_domain) -> Abilities 
             mr_mode: attributes.mr_mode as u32,
             key_bytes: attributes.mr_key_size,
             // That of `cxi` is for messages, and for writes only if a variable asks for it.
-            has_completion_data: attributes.cq_data_size >= 4 && choice.core() != "cxi",
+            // `verbs` takes a write's for a message, if the peer has a shared receive queue.
+            has_completion_data: attributes.cq_data_size >= 4
+                && !matches!(choice.core(), "cxi" | "verbs"),
             outlives_peers: choice.is_stream() && choice.ip.is_some_and(|ip| !ip.is_loopback()),
             orders_reads: tx.msg_order & (u64::from(FI_ORDER_RAR) | FI_ORDER_RMA_RAR) != 0,
         }
