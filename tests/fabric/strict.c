@@ -63,8 +63,9 @@ static void *library;
 #define REAL(name) ((__typeof__(name) *)dlsym(library, #name))
 
 __attribute__((constructor)) static void load(void) {
-    /* Layered providers call fi_getinfo themselves, and must reach their own library's. */
-    library = dlopen(REAL_LIBFABRIC, RTLD_NOW | RTLD_DEEPBIND);
+    /* Layered providers call fi_getinfo themselves, and reach their own library's as long as this
+     * one is not loaded globally. RTLD_DEEPBIND would hide the harness's fopen from them. */
+    library = dlopen(REAL_LIBFABRIC, RTLD_NOW | RTLD_LOCAL);
     RULE(library, dlerror());
 }
 
