@@ -52,7 +52,7 @@ fn relax(
     let (stride, len) = (change.len(), columns.len());
     let change = &mut change[columns.start..][..len];
     for row in rows {
-        // Slices whose lengths do not depend on the row keep bounds checks out of the loops.
+        // Slices whose lengths do not depend on the row let most bounds checks leave the loops.
         let around = &old[(row - 1) * stride..][..3 * stride];
         let line = |at: usize| &around[columns.start + at - 1..][..len];
         let (up, down) = (line(1), line(2 * stride + 1));
