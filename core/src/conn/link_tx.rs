@@ -150,7 +150,7 @@ impl LinkTx<'_> {
     }
 
     /// Writes all of a span as one frame, if one frame can carry that now.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn write_whole(&mut self, header: Header, span: &Span) -> bool {
         if let (Path::Network(path), Some(payload)) = (&self.link.path, span.payload())
             && Header::BYTES + payload.len() <= path.capabilities.max_frame
@@ -158,10 +158,18 @@ impl LinkTx<'_> {
             return self.providers.network(path.network).send(path.id, &header.to_words(), payload);
         }
         let mut is_sent = false;
-        let _no_room = self.write_frame(span.len(), |mut place| {
-            is_sent = place.room().len() == span.len();
-            is_sent.then(|| (header, place.pack(0, span, &mut Cursor::default())))
-        });
+        let _no_room = self.write_frame(
+            span.len(),
+            #[inline(always)]
+            |mut place| {
+                is_sent = place.room().len() == span.len();
+                if is_sent {
+                    Some((header, place.pack(0, span, &mut Cursor::default())))
+                } else {
+                    None
+                }
+            },
+        );
         is_sent
     }
 

@@ -18,7 +18,7 @@ use std::sync::Arc;
 use matchwire_transport::{Budget, Fence};
 
 pub(crate) use receive::{Receiver, Refusal, SourceState};
-pub(crate) use send::{Sender, try_send, try_send_short};
+pub(crate) use send::{Sender, try_send, try_send_short, try_send_whole};
 
 use crate::{
     Envelope, Error, Level, Peer,

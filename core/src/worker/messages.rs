@@ -57,7 +57,7 @@ impl Worker {
         } else {
             self.cx.passes = passes;
         }
-        tag::try_send(&mut self.cx, &envelope, &span)
+        tag::try_send_whole(&mut self.cx, &envelope, &span)
     }
 
     /// Starts to send a request's span, as a message with the tag, data and channel of `envelope`.

@@ -128,7 +128,7 @@ impl ShmChannel {
     }
 
     /// Room for `want` bytes of payload, or for as many as one frame can carry now. It may be left unused.
-    #[inline]
+    #[inline(always)]
     pub fn reserve<'a>(
         &'a mut self,
         pool: &'a mut StagingPool,
@@ -318,7 +318,7 @@ impl Reservation<'_> {
 
     /// Copies a payload to `offset` in the room, in the way that has lately been fastest for this peer.
     /// Panics if it does not fit.
-    #[inline]
+    #[inline(always)]
     pub fn stage(&mut self, offset: usize, payload: Payload<'_>) {
         let bytes = self.bytes.range(offset as u64, payload.len());
         // SAFETY: the channel and the pool keep their memory alive.
@@ -328,7 +328,7 @@ impl Reservation<'_> {
 
     /// Sends the first `len` bytes of the room. The first word of the header must leave its low 16
     /// bits clear.
-    #[inline]
+    #[inline(always)]
     pub fn commit(self, mut header: [u64; 3], len: usize) {
         debug_assert!(len <= self.len());
         let channel = self.channel;

@@ -26,7 +26,23 @@ pub(super) fn send(
 /// Sends a whole message now, with no request, if it has credit and room, and would overtake nothing.
 #[inline(always)]
 pub(crate) fn try_send(cx: &mut Context, envelope: &Envelope, span: &Span) -> bool {
-    try_send_short(cx, envelope, span) || try_send_whole(cx, *envelope, *span)
+    #[inline(never)]
+    fn out_of_line(cx: &mut Context, envelope: Envelope, span: Span) -> bool {
+        try_send_whole(cx, &envelope, &span)
+    }
+    try_send_short(cx, envelope, span) || out_of_line(cx, *envelope, *span)
+}
+
+/// The same, inlined whole, for a caller that has tried [`try_send_short`] already.
+#[inline(always)]
+pub(crate) fn try_send_whole(cx: &mut Context, envelope: &Envelope, span: &Span) -> bool {
+    send_if_unblocked(
+        cx,
+        envelope,
+        span,
+        #[inline(always)]
+        |tx, header| tx.write_whole(header, span),
+    )
 }
 
 /// The same, but only for a short message that fits in an shm ring. This is inlined whole.
@@ -39,11 +55,6 @@ pub(crate) fn try_send_short(cx: &mut Context, envelope: &Envelope, span: &Span)
         #[inline(always)]
         |tx, header| tx.write_short(header, span),
     )
-}
-
-#[inline(never)]
-fn try_send_whole(cx: &mut Context, envelope: Envelope, span: Span) -> bool {
-    send_if_unblocked(cx, &envelope, &span, |tx, header| tx.write_whole(header, &span))
 }
 
 #[inline(always)]

@@ -7,7 +7,7 @@ mod pump;
 
 use std::collections::VecDeque;
 
-pub(crate) use eager::{try_send, try_send_short};
+pub(crate) use eager::{try_send, try_send_short, try_send_whole};
 pub(super) use ending::leave_unconfirmed;
 
 use super::MAX_OPEN_SENDS;
