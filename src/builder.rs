@@ -10,19 +10,20 @@ use std::{
     },
 };
 
-use matchwire_core::setup::{AnyProvider, Config, Setup};
+use matchwire_core::setup::{Config, Setup};
 use matchwire_transport::{
     Budget, EndpointId, random,
-    wireup::{Admission, Secret},
+    wireup::{Admission, Secret, node_id},
 };
 
 use crate::{
-    Address, Endpoint, Error, ErrorKind, Group, Result,
-    bootstrap::{self, BootstrapClient, BootstrapListener},
+    Endpoint, Error, ErrorKind, Group, Result,
+    dialer::{self, LookUp},
     host::{System, observing::TraceFile},
     launcher::{Placement, Seed, Session, hold},
-    providers::{self, Reach},
+    providers,
     settings::{self, Choice, PMIX_LIBRARY, Values},
+    wire_up::{self, Locality, Reach},
 };
 
 static HAS_TRACED: AtomicBool = AtomicBool::new(false);
@@ -34,6 +35,7 @@ struct Membership {
     size: u32,
     /// Absent without a launcher.
     placement: Option<Placement>,
+    reach: Reach,
 }
 
 /// Opens an endpoint with settings that override those of the environment. `matchwire info --settings`
@@ -78,8 +80,7 @@ impl Builder {
     /// Lets endpoints that have the [`secret`](Self::secret) [`dial`](Endpoint::dial) this one at `place`,
     /// which is `host:port`. With port 0, [`Endpoint::listening`] tells which it got.
     ///
-    /// On a loopback address it takes only callers from this machine. On any other, such as `0.0.0.0`,
-    /// the network providers listen too.
+    /// On a loopback address it takes only callers from this machine. No other port need be open.
     ///
     /// ```
     /// let builder = matchwire::Builder::new().secret("long and random");
@@ -131,9 +132,14 @@ impl Builder {
             Err(_) if values.node.is_some() => Placement::Unknown,
             placement => placement?,
         };
-        let mut place = session.enter(self.index)?;
-        let membership =
-            Membership { seed: place.seed, rank, size: session.size, placement: Some(placement) };
+        let mut place = session.enter(self.index, Locality::of(&values))?;
+        let membership = Membership {
+            seed: place.seed,
+            rank,
+            size: session.size,
+            placement: Some(placement),
+            reach: place.reach,
+        };
         let setup = self.assemble(values, membership).inspect_err(|error| place.decline(error))?;
         Endpoint::open(Setup { directory: Some(Box::new(place)), ..setup })
     }
@@ -186,13 +192,18 @@ impl Builder {
     }
 
     fn alone(self, values: Values) -> Result<(Endpoint, Group)> {
-        let membership = Membership { seed: random()?, rank: 0, size: 1, placement: None };
+        let membership = Membership {
+            seed: random()?,
+            rank: 0,
+            size: 1,
+            placement: None,
+            reach: Reach::alone(&values, self.place.is_some()),
+        };
         Endpoint::open(self.assemble(values, membership)?)
     }
 
     fn assemble(self, mut values: Values, membership: Membership) -> Result<Setup> {
-        let Membership { seed, rank, size, placement } = membership;
-        let spans_nodes = placement.is_some_and(|placement| placement != Placement::Together);
+        let Membership { seed, rank, size, placement, reach } = membership;
         if let Some(Placement::Node(number)) = placement {
             values.node.get_or_insert_with(|| format!("the launcher's node {number}"));
         }
@@ -206,24 +217,27 @@ impl Builder {
             secret: values.secret.clone().unwrap_or_else(|| Secret::new(secret)),
             budget: Budget::new(values.config.unexpected_budget),
         };
-        let listener = self.place.as_deref().map(bootstrap::bind).transpose()?;
-        let reach = match listener.as_ref().map(|(_, place)| place.ip()) {
-            Some(ip) if !(spans_nodes && ip.is_loopback()) => Reach::External(ip),
-            _ if spans_nodes || values.node.is_some() => Reach::Job,
-            _ => Reach::Node,
-        };
-        values.network.is_local = placement == Some(Placement::Together);
-        let (providers, unavailable) = providers::open_all(&admission, values.clone(), reach)?;
-        let address = Address::of(admission.id, providers.iter().map(AnyProvider::as_provider));
-        let listener = listener
-            .map(|listener| BootstrapListener::open(listener, &address, admission.secret.clone()));
-        let client = BootstrapClient { admission: admission.clone(), values: values.clone() };
+        let service = self.place.as_deref().map(dialer::resolve).transpose()?;
+        let (connector, providers) =
+            wire_up::start(admission.clone(), values.clone(), reach, service.unwrap_or_default())?;
         // No rank writes before the first has opened its endpoint.
         let afresh = placement.is_some() && rank == 0 && !HAS_TRACED.swap(true, Ordering::Relaxed);
         let trace = values.trace.as_deref().map(|path| TraceFile::open(path, afresh));
-        let host = Box::new(System::new(client, listener.transpose()?, trace.transpose()?)?);
-        let node = matchwire_shm::node_id(values.node.as_deref().unwrap_or_default());
-        let config = Config { node, ..values.config };
-        Ok(Setup { config, admission, size, directory: None, providers, unavailable, host })
+        let host = Box::new(System::new(
+            &values,
+            LookUp(connector.control().clone()),
+            trace.transpose()?,
+        )?);
+        let config =
+            Config { node: node_id(values.node.as_deref().unwrap_or_default()), ..values.config };
+        Ok(Setup {
+            config,
+            admission,
+            size,
+            directory: None,
+            providers,
+            connector: Box::new(connector),
+            host,
+        })
     }
 }

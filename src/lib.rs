@@ -28,14 +28,15 @@
 
 #![deny(unsafe_code)]
 
-mod bootstrap;
 mod builder;
+mod dialer;
 mod host;
 mod launcher;
 #[cfg(doctest)]
 mod misuse;
 mod providers;
 mod settings;
+mod wire_up;
 
 pub use builder::Builder;
 /// Its `Pod` marks the plain data that can be sent.
@@ -77,6 +78,7 @@ pub mod task {
 pub mod internal {
     pub use matchwire_core::{MAX_GROUPS, MAX_OPEN_SENDS, MAX_OPERATIONS};
 
+    pub use crate::dialer::resolve;
     pub use crate::launcher::{OWNER_VARIABLE, SOCKET_VARIABLE};
     pub use crate::settings::{Choice, Origin, SETTINGS, Setting, algorithms, parse_size};
 }

@@ -1,26 +1,31 @@
-//! Which providers an endpoint opens. Only this file knows which of them the build has.
+//! Opens providers. Only this file knows which of them the build has.
 
-use std::{net::IpAddr, time::Duration};
+use std::{
+    net::IpAddr,
+    sync::atomic::{AtomicBool, Ordering},
+    time::Duration,
+};
 
 use matchwire_core::setup::{AnyProvider, WaitMode};
 use matchwire_shm::Shm;
-use matchwire_transport::{unavailable, wireup::Admission};
+use matchwire_transport::{
+    self as transport, log, unavailable,
+    wireup::{Control, Interface, Opener, Ports, Selection},
+};
 
 use crate::{Error, ErrorKind, Result, settings::Values};
 
-/// The providers, best first. All but the first listen on a network.
-const NAMES: [&str; 3] = ["shm", "verbs", "fabric"];
-/// What any two machines with libfabric share.
-const TCP: &str = "fabric:tcp";
-
-type Providers = Vec<AnyProvider>;
+pub(crate) const SHM: &str = "shm";
+pub(crate) const TCP: &str = "tcp";
+/// The providers, best first.
+pub(crate) const NAMES: [&str; 4] = [SHM, "verbs", "fabric", TCP];
 
 /// What the network providers are opened with. Every build accepts all of their settings.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Network {
     pub(crate) device: Option<String>,
-    pub(crate) interface: Option<String>,
-    pub(crate) address: Option<IpAddr>,
+    pub(crate) selection: Selection,
+    pub(crate) tcp_ports: Ports,
     /// The address to prefer.
     pub(crate) near: Option<IpAddr>,
     pub(crate) keepalive: Duration,
@@ -36,19 +41,6 @@ pub(crate) struct Network {
     pub(crate) fabric_provider: Option<String>,
     /// Whether every peer is known to be on this machine.
     pub(crate) is_local: bool,
-    /// Whether it is the provider that registers the MRs of keys.
-    pub(crate) registers_mrs: bool,
-}
-
-/// Who an endpoint's peers may be.
-#[derive(Clone, Copy)]
-pub(crate) enum Reach {
-    /// Those that share its memory.
-    Node,
-    /// The ranks of a job on several nodes.
-    Job,
-    /// External peers, which dial this address.
-    External(IpAddr),
 }
 
 pub(crate) fn check(values: &Values) -> Result<()> {
@@ -62,146 +54,159 @@ pub(crate) fn check(values: &Values) -> Result<()> {
     Err(Error::new(ErrorKind::Unavailable, text))
 }
 
-fn open(name: &str, admission: Admission, values: &Values) -> Result<AnyProvider> {
-    if name.split(':').next() != Some(NAMES[0]) {
-        return open_network(name, admission, values).map(AnyProvider::Network);
-    }
-    let node = values.node.as_deref().unwrap_or_default();
-    let shm = Shm::open(admission, node, values.config.wait == WaitMode::Sleep)?;
-    Ok(AnyProvider::Shm(Box::new(shm)))
+/// A provider's name, and for libfabric that of its own provider.
+fn split(name: &str) -> (&str, Option<&str>) {
+    name.split_once(':').map_or((name, None), |(outer, inner)| (outer, Some(inner)))
 }
 
-#[cfg_attr(not(any(feature = "verbs", feature = "fabric")), expect(unused_variables))]
-fn open_network(
-    name: &str,
-    admission: Admission,
-    values: &Values,
-) -> Result<Box<dyn matchwire_transport::Network>> {
-    let outer = name.split_once(':').map_or(name, |(outer, _)| outer);
-    match outer {
-        #[cfg(feature = "verbs")]
-        "verbs" => {
-            let network = values.network.clone();
-            let options = matchwire_verbs::Options {
-                device: network.device,
-                port: network.port,
-                interface: network.interface,
-                address: network.address,
-                near: network.near,
-                keepalive: network.keepalive,
-                linger: values.config.linger,
-                traffic_class: network.traffic_class,
-                inline: network.inline,
-                depth: network.depth,
-                uses_srq: network.uses_srq,
+/// The providers that an endpoint may have: it opens some at its start, and others when a peer has them.
+pub(crate) struct Catalogue {
+    values: Values,
+    /// Those that could not be opened at the start, each with the reason.
+    failures: Vec<(String, transport::Error)>,
+    /// Whether a provider registers the MRs of keys. A key has one, so only the first that can does.
+    has_mrs: AtomicBool,
+}
+
+impl Catalogue {
+    pub(crate) fn new(values: Values) -> Self {
+        Self { values, failures: Vec::new(), has_mrs: false.into() }
+    }
+
+    pub(crate) fn failures(&self) -> Vec<String> {
+        self.failures.iter().map(|(_, error)| error.to_string()).collect()
+    }
+
+    /// Opens those of some providers that can be opened, of which there must be one.
+    pub(crate) fn open_all(
+        &mut self,
+        control: &Control,
+        names: &[&str],
+    ) -> Result<Vec<AnyProvider>> {
+        let mut providers = Vec::new();
+        for &name in names {
+            let opened = if name == SHM {
+                Shm::open(control, self.values.config.wait == WaitMode::Sleep)
+                    .map(|shm| AnyProvider::Shm(Box::new(shm)))
+            } else {
+                self.open_network(control, name, self.values.network.clone())
+                    .map(AnyProvider::Network)
             };
-            Ok(Box::new(matchwire_verbs::Verbs::open(admission, options)?))
-        }
-        #[cfg(feature = "fabric")]
-        "fabric" => {
-            let network = values.network.clone();
-            let inner = name.split_once(':').map(|(_, inner)| inner.to_owned());
-            let options = matchwire_fabric::Options {
-                is_provider_asked_for: network.fabric_provider.is_some(),
-                provider: inner.or(network.fabric_provider),
-                device: network.device,
-                interface: network.interface,
-                address: network.address,
-                near: network.near,
-                keepalive: network.keepalive,
-                linger: values.config.linger,
-                is_local: network.is_local,
-                registers_mrs: network.registers_mrs,
-            };
-            Ok(Box::new(matchwire_fabric::Fabric::open(admission, &options)?))
-        }
-        _ if NAMES.contains(&outer) => {
-            let why = format_args!(
-                "this build leaves it out; build with matchwire's Cargo feature `{outer}`"
-            );
-            Err(unavailable(outer, why).into())
-        }
-        _ => Err(unavailable(outer, "this release does not have it").into()),
-    }
-}
-
-fn settle_near(values: &mut Values, ip: IpAddr) {
-    let near = Some(ip.to_canonical()).filter(|ip| !ip.is_unspecified());
-    values.network.near = near;
-    values.network.is_local = near.is_some_and(|ip| ip.is_loopback());
-}
-
-/// The providers that an endpoint starts with, and why others could not be opened.
-pub(crate) fn open_all(
-    admission: &Admission,
-    mut values: Values,
-    reach: Reach,
-) -> Result<(Providers, Vec<Error>)> {
-    if let Reach::External(ip) = reach {
-        settle_near(&mut values, ip);
-    }
-    let only = values.provider.clone();
-    let names = match (only.as_deref(), reach) {
-        (Some(only), _) => vec![only],
-        (None, Reach::Node) => vec![NAMES[0]],
-        (None, Reach::Job) => NAMES.to_vec(),
-        (None, Reach::External(_)) if values.network.is_local => vec![NAMES[0], TCP],
-        (None, Reach::External(_)) => [&NAMES[..], &[TCP]].concat(),
-    };
-    let mut providers = Providers::new();
-    let mut failures = Vec::new();
-    for name in names {
-        // A key has one MR, which the best provider registers.
-        values.network.registers_mrs =
-            !providers.iter().any(|provider| matches!(provider, AnyProvider::Network(network) if network.capabilities().has_mrs));
-        if providers.iter().all(|provider| provider.as_provider().name() != name) {
-            match open(name, admission.clone(), &values) {
+            match opened {
                 Ok(provider) => {
-                    matchwire_transport::log!(
+                    let opened = provider.as_provider();
+                    log!(
                         debug,
-                        provider = provider.as_provider().name(),
-                        device = provider.as_provider().describe().device(),
+                        provider = opened.name(),
+                        device = opened.describe().device(),
                         "opened"
                     );
                     providers.push(provider);
                 }
-                Err(error) if providers.is_empty() => return Err(error),
                 // The peers that would have needed it get the reason in their error.
                 Err(error) => {
-                    matchwire_transport::log!(info, "{error}");
-                    failures.push(error);
+                    log!(info, "{error}");
+                    self.failures.push((name.to_owned(), error));
                 }
             }
         }
+        match self.failures.first() {
+            Some((_, error)) if providers.is_empty() => Err(error.clone().into()),
+            _ => Ok(providers),
+        }
     }
-    Ok((providers, failures))
+
+    fn open_network(
+        &self,
+        control: &Control,
+        name: &str,
+        network: Network,
+    ) -> transport::Result<Box<dyn transport::Network>> {
+        let opened: Box<dyn transport::Network> = match split(name) {
+            (TCP, None) => {
+                let is_likely = |found: &Interface| {
+                    network.near.map_or(found.ip().is_loopback() == network.is_local, |near| {
+                        near == found.ip()
+                    })
+                };
+                let allowed = network.selection.interfaces()?;
+                let interface = allowed
+                    .iter()
+                    .find(|found| is_likely(found))
+                    .unwrap_or(&allowed[0])
+                    .name
+                    .clone();
+                let options = matchwire_tcp::Options {
+                    keepalive: network.keepalive,
+                    linger: self.values.config.linger,
+                    interface,
+                };
+                Box::new(matchwire_tcp::Tcp::open(control, options)?)
+            }
+            #[cfg(feature = "verbs")]
+            ("verbs", None) => {
+                let options = matchwire_verbs::Options {
+                    device: network.device,
+                    port: network.port,
+                    selection: network.selection,
+                    near: network.near,
+                    keepalive: network.keepalive,
+                    traffic_class: network.traffic_class,
+                    inline: network.inline,
+                    depth: network.depth,
+                    uses_srq: network.uses_srq,
+                };
+                Box::new(matchwire_verbs::Verbs::open(control, options)?)
+            }
+            #[cfg(feature = "fabric")]
+            ("fabric", inner) => {
+                let options = matchwire_fabric::Options {
+                    is_provider_asked_for: network.fabric_provider.is_some(),
+                    wants_device: inner.is_none() && self.values.provider.is_none(),
+                    provider: inner.map(str::to_owned).or(network.fabric_provider),
+                    device: network.device,
+                    selection: network.selection,
+                    ports: network.tcp_ports,
+                    near: network.near,
+                    keepalive: network.keepalive,
+                    is_local: network.is_local,
+                    registers_mrs: !self.has_mrs.load(Ordering::Relaxed),
+                };
+                Box::new(matchwire_fabric::Fabric::open(control, &options)?)
+            }
+            (outer, _) if NAMES[1..].contains(&outer) => {
+                let why = format_args!(
+                    "this build leaves it out; build with matchwire's Cargo feature `{outer}`"
+                );
+                return Err(unavailable(outer, why));
+            }
+            (outer, _) => return Err(unavailable(outer, "this release does not have it")),
+        };
+        self.has_mrs.fetch_or(opened.capabilities().has_mrs, Ordering::Relaxed);
+        Ok(opened)
+    }
 }
 
-/// Opens the provider that a listener's address names, if the settings allow it.
-pub(crate) fn open_named(
-    name: &str,
-    admission: Admission,
-    mut values: Values,
-    near: IpAddr,
-    with_mrs: bool,
-) -> Result<Box<dyn matchwire_transport::Network>> {
-    let (outer, inner) = name.split_once(':').unwrap_or((name, ""));
-    let is_allowed = values.provider.as_ref().is_none_or(|only| only == outer)
-        && values
-            .network
-            .fabric_provider
-            .as_ref()
-            .is_none_or(|only| only.split(';').next() == Some(inner));
-    if !is_allowed {
-        return Err(Error::new(
-            ErrorKind::Unavailable,
-            "MATCHWIRE_PROVIDER names another provider",
-        ));
+impl Opener for Catalogue {
+    fn obstacle(&self, name: &str) -> Option<String> {
+        let (outer, inner) = split(name);
+        let Values { provider, network, .. } = &self.values;
+        let is_allowed = provider.as_ref().is_none_or(|only| only == outer)
+            && network.fabric_provider.as_ref().is_none_or(|only| only.split(';').next() == inner);
+        if !is_allowed {
+            return Some("MATCHWIRE_PROVIDER names another provider here".to_owned());
+        }
+        let failure = self.failures.iter().find(|(failed, _)| failed == name);
+        failure.map(|(_, error)| error.to_string())
     }
-    if outer == NAMES[0] {
-        return Err(Error::new(ErrorKind::Unavailable, "the two endpoints are on different nodes"));
+
+    fn open(
+        &self,
+        control: &Control,
+        name: &str,
+        near: Option<IpAddr>,
+    ) -> transport::Result<Box<dyn transport::Network>> {
+        let is_local = near.is_none_or(|ip| ip.is_loopback());
+        self.open_network(control, name, Network { near, is_local, ..self.values.network.clone() })
     }
-    settle_near(&mut values, near);
-    values.network.registers_mrs = with_mrs;
-    open_network(name, admission, &values)
 }

@@ -1,13 +1,14 @@
-//! Who an endpoint is and where its providers listen, in a form that can travel.
+//! Who an endpoint is and where it listens, in a form that can travel.
 
 use std::{fmt, str::FromStr};
 
-use matchwire_transport::{EndpointId, Provider};
+use matchwire_transport::EndpointId;
 
 use crate::{Error, Result};
 
 const VERSION: u8 = 1;
 const PREFIX: &str = "matchwire:";
+const ROUTE: &str = "route";
 
 /// Where to reach one incarnation of an endpoint. It holds no secret, and travels as text
 /// (`to_string`, `parse`) or as bytes.
@@ -15,20 +16,24 @@ const PREFIX: &str = "matchwire:";
 #[doc(alias = "worker address")]
 pub struct Address {
     pub(crate) id: EndpointId,
-    /// Each provider's name, with the bytes that it understands.
-    pub(crate) parts: Vec<(Vec<u8>, Vec<u8>)>,
+    /// Each with its name. The format leaves room for more than the route.
+    parts: Vec<(Vec<u8>, Vec<u8>)>,
 }
 
 impl Address {
-    /// The address of an endpoint that has these providers.
+    /// The address of the endpoint that its connector reaches by `route`.
     #[doc(hidden)]
-    pub fn of<'a>(id: EndpointId, providers: impl Iterator<Item = &'a dyn Provider>) -> Self {
-        let parts = providers.map(|provider| (provider.name().into(), provider.address()));
-        Self { id, parts: parts.collect() }
+    pub fn new(id: EndpointId, route: Vec<u8>) -> Self {
+        Self { id, parts: vec![(ROUTE.into(), route)] }
     }
 
-    pub(crate) fn part(&self, provider: &str) -> Option<&[u8]> {
-        let found = self.parts.iter().find(|(name, _)| name == provider.as_bytes());
+    #[doc(hidden)]
+    pub fn route(&self) -> Option<&[u8]> {
+        self.part(ROUTE)
+    }
+
+    fn part(&self, wanted: &str) -> Option<&[u8]> {
+        let found = self.parts.iter().find(|(name, _)| name == wanted.as_bytes());
         found.map(|(_, bytes)| &bytes[..])
     }
 

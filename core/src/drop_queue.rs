@@ -10,7 +10,7 @@ use std::sync::{
 
 use crate::{Error, Result};
 
-/// Tells an endpoint that one of its drop queues has an entry.
+/// Tells an endpoint that one of its drop queues, or its connector, has an entry.
 pub(crate) struct DropSignal {
     is_raised: AtomicBool,
     /// The endpoint may be asleep, waiting for what a peer does once the handle has been cleaned up.
@@ -27,6 +27,11 @@ impl DropSignal {
     #[inline(always)]
     pub(crate) fn is_raised(&self) -> bool {
         self.is_raised.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn raise(&self) {
+        self.is_raised.store(true, Ordering::Release);
+        self.wake();
     }
 
     /// Must come before the queues are emptied, so that a later entry raises the signal again.
@@ -70,8 +75,7 @@ impl<T> DropQueue<T> {
             return;
         }
         self.entries().push(entry);
-        self.signal.is_raised.store(true, Ordering::Release);
-        self.signal.wake();
+        self.signal.raise();
     }
 
     pub(crate) fn take(&self) -> Vec<T> {

@@ -1,13 +1,12 @@
 //! What the core is given when an endpoint opens: its settings, its job, and the outside world.
 
 use std::{
-    net::{IpAddr, SocketAddr},
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use matchwire_shm::SharedMemory;
-use matchwire_transport::{Network, Provider, wireup::Admission};
+use matchwire_transport::{Connector, Network, Provider, wireup::Admission};
 
 pub use crate::algorithm::{Algorithm, Kind, Preferences};
 use crate::{Address, Result};
@@ -74,16 +73,13 @@ impl AnyProvider {
     }
 }
 
-/// Finds endpoints by host and port. Each call may block, and gets a thread of its own.
+/// Finds endpoints by host and port.
 pub trait Dialer: Send + Sync {
-    /// The address of the endpoint that listens at `place`, and this machine's on the way there.
-    fn look_up(&self, place: &str) -> Result<(Address, IpAddr)>;
-
-    /// Opens a network provider, if it can at the address `near`.
-    fn open(&self, name: &str, near: IpAddr, with_mrs: bool) -> Result<Box<dyn Network>>;
+    /// The address of the endpoint that listens at `place`. The call may block, and gets a thread of its own.
+    fn look_up(&self, place: &str) -> Result<Address>;
 }
 
-/// Time, the scheduler, files and listening, which a simulation replaces.
+/// Time, the scheduler, files and names, which a simulation replaces.
 pub trait Host: Send {
     /// The present.
     fn now(&self) -> Instant;
@@ -108,14 +104,6 @@ pub trait Host: Send {
     fn dialer(&self) -> Option<Arc<dyn Dialer>> {
         None
     }
-
-    /// Where others can dial the endpoint.
-    fn listening(&self) -> Option<SocketAddr> {
-        None
-    }
-
-    /// Frees that port.
-    fn stop_listening(&mut self) {}
 
     /// Lets something else use the core.
     fn yield_now(&mut self);
@@ -152,8 +140,8 @@ pub struct Setup {
     pub directory: Option<Box<dyn Directory>>,
     /// Its providers, best first.
     pub providers: Vec<AnyProvider>,
-    /// Why other providers could not be opened.
-    pub unavailable: Vec<crate::Error>,
+    /// What makes their links.
+    pub connector: Box<dyn Connector>,
     /// The outside world.
     pub host: Box<dyn Host>,
 }

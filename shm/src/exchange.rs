@@ -5,9 +5,9 @@
 use std::collections::VecDeque;
 
 use hashbrown::HashSet;
-use rustix::io::Errno;
+use matchwire_transport::wireup::{ConnId, Connections, Message};
 
-use crate::{packet::Packet, shared::Shared, socket::Socket};
+use crate::{handshake::copy_of, packet::Packet, shared::Shared};
 
 #[derive(Default)]
 pub(crate) struct ExtentExchange {
@@ -50,26 +50,30 @@ impl ExtentExchange {
         was_sent
     }
 
-    /// Sends what is waiting, and fails at the first packet that cannot go.
-    pub(crate) fn flush(&mut self, shared: &Shared, socket: &Socket) -> rustix::io::Result<()> {
+    /// Sends what is waiting, until the connection is congested.
+    pub(crate) fn flush(&mut self, shared: &Shared, conns: &mut Connections, conn: ConnId) {
+        while !conns.is_congested(conn)
+            && let Some(message) = self.next(shared)
+        {
+            conns.send(conn, message);
+        }
+    }
+
+    fn next(&mut self, shared: &Shared) -> Option<Message> {
         if let Some(&key) = self.wanted.front().filter(|_| !self.has_asked) {
-            socket.send(&Packet::Fetch(key).encode(), &[])?;
             self.has_asked = true;
+            return Some(Message::new(&Packet::Fetch(key)));
         }
-        if let Some(key) = self.unanswered {
-            let answer = Packet::Extent(key).encode();
-            match shared.exported(key).map(|extent| socket.send(&answer, &[extent.file()])) {
-                Some(Ok(())) => drop(self.sent.insert(key)),
-                Some(Err(Errno::AGAIN)) => return Err(Errno::AGAIN),
-                // The peer does without the extent if its descriptor cannot be passed.
-                Some(Err(_)) | None => socket.send(&answer, &[])?,
+        if let Some(key) = self.unanswered.take() {
+            let mut answer = Message::new(&Packet::Extent(key));
+            // The peer does without the extent if its descriptor cannot be passed.
+            if let Some(file) = shared.exported(key).and_then(|extent| copy_of(extent.file()).ok())
+            {
+                answer.files.push(file);
+                self.sent.insert(key);
             }
-            self.unanswered = None;
+            return Some(answer);
         }
-        while let Some(&key) = self.recalled.last() {
-            socket.send(&Packet::Retired(key).encode(), &[])?;
-            self.recalled.pop();
-        }
-        Ok(())
+        self.recalled.pop().map(|key| Message::new(&Packet::Retired(key)))
     }
 }

@@ -1,180 +1,85 @@
-//! The exchange in which two endpoints prove the secret and come to share a channel.
-//!
-//! The connector makes the channel's memory and sends `Hello`; the other answers `Welcome`. Each error
-//! here is a reason that reads well on either side.
+//! How two endpoints come to share a channel. The caller makes its memory, and each side passes its descriptors.
 
 use std::{
-    os::fd::{AsFd, OwnedFd},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::Arc,
 };
 
 use matchwire_transport::{
-    Capabilities, Connection, EndpointId, Error, InitialCredit, LinkId, Mapping, SharedFile,
-    random, wireup::EventFd,
+    Error, ErrorKind, LinkId, Mapping, Result, SharedFile,
+    wireup::{EventFd, Meeting, Message},
+    with_descriptor,
 };
-use rustix::io::Errno;
 
 use crate::{
     channel::{ChannelMemory, ControlSegment, PeerMappings, ShmChannel, Side, Wiring, ready_bit},
-    packet::{Hello, Packet},
+    packet::Terms,
     shared::Shared,
-    socket::Socket,
 };
-
-/// Maps the peer's control segment, and keeps its eventfd to wake it.
-fn map_peer(
-    side: Side,
-    memory: Mapping,
-    segment: &OwnedFd,
-    event_fd: OwnedFd,
-) -> Result<Arc<PeerMappings>, String> {
-    let segment =
-        Mapping::open(segment.as_fd(), ControlSegment::BYTES).map_err(|error| error.to_string())?;
-    let event_fd = EventFd(event_fd);
-    let wake = move || event_fd.raise();
-    Ok(PeerMappings::new(
-        side,
-        ChannelMemory::mapped(memory),
-        ControlSegment::mapped(segment),
-        wake,
-    ))
-}
-
-/// A `Hello` that awaits its answer.
-pub(crate) struct ConnectAttempt {
-    hello: Hello,
-    memory: Mapping,
-    granted: InitialCredit,
-}
 
 /// What comes of a handshake.
 pub(crate) struct Established {
-    pub(crate) connection: Box<Connection>,
     pub(crate) channel: Box<ShmChannel>,
     pub(crate) mappings: Arc<PeerMappings>,
 }
 
-fn signed_hello(
-    shared: &Shared,
-    to: EndpointId,
-    link: LinkId,
-    granted: &InitialCredit,
-    nonce: [u8; 16],
-) -> Hello {
-    let unsigned = Hello {
-        from: shared.admission.id.into(),
-        to: to.into(),
-        credit: granted.bytes(),
-        ready_bit: ready_bit(link),
-        has_barrier: shared.has_barrier.into(),
-        nonce,
-        proof: [0; _],
-    };
-    Hello { proof: unsigned.expected_proof(&shared.admission.secret).into(), ..unsigned }
+fn refusal(why: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Unavailable, why)
 }
 
-/// Checks a hello, and returns who it is from.
-pub(crate) fn verify(shared: &Shared, theirs: &Hello) -> Result<EndpointId, String> {
-    if theirs.expected_proof(&shared.admission.secret) != theirs.proof {
-        return Err("the two endpoints have different secrets".to_owned());
+pub(crate) fn copy_of(file: BorrowedFd<'_>) -> Result<OwnedFd> {
+    with_descriptor(|| rustix::io::fcntl_dupfd_cloexec(file, 0))
+        .map_err(|cause| Error::system("pass a descriptor", cause))
+}
+
+fn terms(shared: &Shared, meeting: &Meeting, link: LinkId) -> Result<Message> {
+    if !meeting.is_same_user {
+        return Err(refusal("the two processes belong to different users"));
     }
-    if theirs.to != shared.admission.id.into() || theirs.from == theirs.to {
-        return Err("another endpoint is at that address".to_owned());
-    }
-    Ok(theirs.from.into())
+    let mut message =
+        Message::new(&Terms { ready_bit: ready_bit(link), has_barrier: shared.has_barrier });
+    message.files = vec![copy_of(shared.file.as_fd())?, copy_of(shared.event_fd.as_fd())?];
+    Ok(message)
 }
 
-fn establish(
+/// Maps the peer's control segment, and keeps its eventfd to wake it.
+fn establish(shared: &Shared, side: Side, memory: Mapping, theirs: Message) -> Result<Established> {
+    let Terms { ready_bit, has_barrier } = theirs.decode().map_err(refusal)?;
+    let [segment, event_fd] =
+        theirs.files.try_into().map_err(|_| refusal("a greeting came without its descriptors"))?;
+    let segment = ControlSegment::mapped(Mapping::open(segment.as_fd(), ControlSegment::BYTES)?);
+    let event_fd = EventFd(event_fd);
+    let mappings =
+        PeerMappings::new(side, ChannelMemory::mapped(memory), segment, move || event_fd.raise());
+    let wiring =
+        Wiring { peer_ready_bit: ready_bit, is_fenced: !(shared.has_barrier && has_barrier) };
+    Ok(Established { channel: Box::new(ShmChannel::new(mappings.clone(), wiring)), mappings })
+}
+
+/// Returns the channel's memory, for [`complete`], and the offer.
+pub(crate) fn offer(
     shared: &Shared,
+    meeting: &Meeting,
     link: LinkId,
-    theirs: &Hello,
-    granted: InitialCredit,
-    mappings: Arc<PeerMappings>,
-) -> Established {
-    let is_fenced = !shared.has_barrier || theirs.has_barrier == 0;
-    let wiring = Wiring { peer_ready_bit: theirs.ready_bit, is_fenced };
-    let connection = Connection {
-        peer: theirs.from.into(),
-        link,
-        capabilities: Capabilities::default(),
-        granted,
-        credit: theirs.credit,
-    };
-    let channel = Box::new(ShmChannel::new(mappings.clone(), wiring));
-    Established { connection: Box::new(connection), channel, mappings }
+) -> Result<(Mapping, Message)> {
+    let mut offer = terms(shared, meeting, link)?;
+    let SharedFile { file, mapping } = SharedFile::create("matchwire-pair", ChannelMemory::BYTES)?;
+    offer.files.push(file);
+    Ok((mapping, offer))
 }
 
-fn exactly<const N: usize>(files: Vec<OwnedFd>) -> Result<[OwnedFd; N], String> {
-    files.try_into().map_err(|_| "a greeting came without its descriptors".to_owned())
-}
-
-/// A hello that has yet to go out.
-pub(crate) struct Unsent {
-    packet: Packet,
-    memory: Option<OwnedFd>,
-}
-
-impl Unsent {
-    /// Returns false if the user has too many descriptors in flight, which lasts until peers have
-    /// read the hellos that they were sent.
-    pub(crate) fn send(&self, shared: &Shared, socket: &Socket) -> Result<bool, String> {
-        let files = [shared.file.as_fd(), shared.event_fd.as_fd()].into_iter();
-        let files: Vec<_> = files.chain(self.memory.as_ref().map(AsFd::as_fd)).collect();
-        match socket.send(&self.packet.encode(), &files) {
-            Ok(()) => Ok(true),
-            // If the acceptor has closed its socket, its reason is there to be read.
-            Err(Errno::PIPE | Errno::CONNRESET) if self.memory.is_some() => Ok(true),
-            Err(Errno::TOOMANYREFS) => Ok(false),
-            Err(cause) => Err(Error::system("send a greeting", cause).to_string()),
-        }
-    }
-}
-
-pub(crate) fn start(
-    shared: &Shared,
-    link: LinkId,
-    peer: EndpointId,
-) -> Result<(ConnectAttempt, Unsent), String> {
-    let memory = SharedFile::create("matchwire-pair", ChannelMemory::BYTES)
-        .map_err(|error| error.to_string())?;
-    let granted = shared.admission.budget.initial_credit();
-    let hello =
-        signed_hello(shared, peer, link, &granted, random().map_err(|error| error.to_string())?);
-    let unsent = Unsent { packet: Packet::Hello(hello), memory: Some(memory.file) };
-    Ok((ConnectAttempt { hello, memory: memory.mapping, granted }, unsent))
-}
-
-/// Answers a `Hello` that has been verified.
 pub(crate) fn answer(
     shared: &Shared,
+    meeting: &Meeting,
     link: LinkId,
-    hello: &Hello,
-    files: Vec<OwnedFd>,
-) -> Result<(Established, Unsent), String> {
-    let [peer_segment, peer_event_fd, memory] = exactly(files)?;
+    mut offer: Message,
+) -> Result<(Established, Message)> {
     let memory =
-        Mapping::open(memory.as_fd(), ChannelMemory::BYTES).map_err(|error| error.to_string())?;
-    let mappings = map_peer(Side::Acceptor, memory, &peer_segment, peer_event_fd)?;
-    let granted = shared.admission.budget.initial_credit();
-    let packet =
-        Packet::Welcome(signed_hello(shared, hello.from.into(), link, &granted, hello.nonce));
-    Ok((establish(shared, link, hello, granted, mappings), Unsent { packet, memory: None }))
+        offer.files.pop().ok_or_else(|| refusal("a greeting came without its descriptors"))?;
+    let memory = Mapping::open(memory.as_fd(), ChannelMemory::BYTES)?;
+    Ok((establish(shared, Side::Acceptor, memory, offer)?, terms(shared, meeting, link)?))
 }
 
-impl ConnectAttempt {
-    pub(crate) fn complete(
-        self,
-        shared: &Shared,
-        link: LinkId,
-        welcome: &Hello,
-        files: Vec<OwnedFd>,
-    ) -> Result<Established, String> {
-        verify(shared, welcome)?;
-        if welcome.from != self.hello.to || welcome.nonce != self.hello.nonce {
-            return Err("another endpoint is at that address".to_owned());
-        }
-        let [peer_segment, peer_event_fd] = exactly(files)?;
-        let mappings = map_peer(Side::Connector, self.memory, &peer_segment, peer_event_fd)?;
-        Ok(establish(shared, link, welcome, self.granted, mappings))
-    }
+pub(crate) fn complete(shared: &Shared, memory: Mapping, answer: Message) -> Result<Established> {
+    establish(shared, Side::Connector, memory, answer)
 }

@@ -1,40 +1,34 @@
 //! The shared-memory provider of `matchwire`.
 //!
 //! Frames go through a [`ShmChannel`], which the core drives inline. [`Shm`] sets the channels up: its
-//! control thread accepts connections, passes descriptors and notices deaths, whatever the
-//! application is doing.
+//! agent on the control thread passes descriptors and notices deaths, whatever the application is doing.
 
+mod agent;
 mod channel;
-mod control;
 mod exchange;
 mod foreign;
 mod handshake;
 mod packet;
 mod shared;
 mod shared_memory;
-mod socket;
 #[cfg(test)]
 mod tests;
-mod timer;
 
 use std::{
     os::fd::{AsFd, BorrowedFd},
     sync::{Arc, mpsc},
 };
 
+use agent::{CmEvent, Order, ShmAgent};
 pub use channel::*;
-use control::{CmEvent, Command};
 use foreign::ForeignExtents;
 use hashbrown::HashMap;
 use matchwire_transport::{
-    Arena, EndpointId, Event, Fence, LinkId, Provider, ProviderInfo, RemoteAddr, Result, Sleep,
-    Unfenced,
-    wireup::{Admission, ControlThread},
+    Arena, Event, Fence, LinkId, Provider, ProviderInfo, RemoteAddr, Result, Sleep, Unfenced,
+    wireup::Control,
 };
 use shared::Shared;
 pub use shared_memory::{Mapped, SharedMemory};
-use socket::Name;
-pub use socket::node_id;
 
 /// The application's side of a connection.
 #[derive(Default)]
@@ -48,9 +42,7 @@ struct Link {
 
 /// One endpoint's shared-memory provider.
 pub struct Shm {
-    control: ControlThread<Command>,
     shared: Arc<Shared>,
-    name: Name,
     events: mpsc::Receiver<CmEvent>,
     /// The ids of extents that have been exported, each at a place that its id gives. Finding one here
     /// spares a long message the lock.
@@ -60,19 +52,16 @@ pub struct Shm {
 }
 
 impl Shm {
-    /// Starts to accept connections from endpoints with the same `node` on this machine.
+    /// Attaches the provider to a control thread, which had best not have started.
     ///
     /// An endpoint that `sleeps_often` has its peers use a fence for
     /// each frame, which spares it a heavy barrier for each sleep.
-    pub fn open(admission: Admission, node: &str, sleeps_often: bool) -> Result<Self> {
-        let shared = Arc::new(Shared::create(admission, sleeps_often)?);
-        let name = Name::new(node)?;
+    pub fn open(control: &Control, sleeps_often: bool) -> Result<Self> {
+        let (mailbox, orders) = control.mailbox();
+        let shared = Arc::new(Shared::create(mailbox, sleeps_often)?);
         let (outbox, events) = mpsc::channel();
-        let control = ControlThread::spawn("shm", |commands| {
-            control::prepare(shared.clone(), &name, commands, outbox)
-        })?;
-        let links = HashMap::new();
-        Ok(Self { control, shared, name, events, lately_exported: [0; _], registered: 0, links })
+        control.attach(ShmAgent::new(shared.clone(), orders, outbox));
+        Ok(Self { shared, events, lately_exported: [0; _], registered: 0, links: HashMap::new() })
     }
 }
 
@@ -89,22 +78,10 @@ impl Provider for Shm {
         vec![("registrations", self.registered)]
     }
 
-    fn address(&self) -> Vec<u8> {
-        bytemuck::bytes_of(&self.name).to_vec()
-    }
-
-    fn reaches(&self, address: &[u8]) -> bool {
-        bytemuck::try_from_bytes(address).is_ok_and(|name| self.name.is_neighbour(name))
-    }
-
-    fn connect(&mut self, peer: EndpointId, address: &[u8]) {
-        self.control.order(Command::Connect(peer, *bytemuck::from_bytes(address)));
-    }
-
     fn disconnect(&mut self, link: LinkId) -> Unfenced {
         let may_be_running = self.links.remove(&link).is_some_and(|link| !link.is_lost);
         let fence = may_be_running.then(Fence::default);
-        self.control.order(Command::Disconnect(link, fence.clone()));
+        self.shared.agent.order(Order::Disconnect(link, fence.clone()));
         Unfenced { writes: fence, ..Unfenced::default() }
     }
 
@@ -116,7 +93,6 @@ impl Provider for Shm {
                     .insert(connection.link, Link { channel: Some(channel), ..Link::default() });
                 Some(Event::Connected(connection))
             }
-            CmEvent::Unreachable(peer, reason) => Some(Event::Unreachable(peer, reason)),
             CmEvent::Lost(link, reason) => {
                 self.links.get_mut(&link)?.is_lost = true;
                 Some(Event::Lost(link, reason))
@@ -162,7 +138,7 @@ impl SharedMemory for Shm {
 
     fn map(&mut self, link: LinkId, rkey: u64) -> Mapped<'_> {
         let Some(Link { extents, .. }) = self.links.get_mut(&link) else { return Mapped::No };
-        extents.map(rkey, || self.control.order(Command::Fetch(link, rkey)))
+        extents.map(rkey, || self.shared.agent.order(Order::Fetch(link, rkey)))
     }
 
     fn export(&mut self, arena: &Arc<Arena>) -> Option<RemoteAddr> {

@@ -8,14 +8,16 @@ use std::{
 use hashbrown::HashMap;
 use matchwire_transport::{
     Extent, LinkId, Result, SharedFile,
-    wireup::{Admission, EventFd},
+    wireup::{EventFd, Mailbox},
 };
 use rustix::thread::{MembarrierCommand, membarrier};
 
-use crate::channel::{ControlSegment, EVENTS_BIT, ShmLocal, ready_bit};
+use crate::{
+    agent::Order,
+    channel::{ControlSegment, EVENTS_BIT, ShmLocal, ready_bit},
+};
 
 pub(crate) struct Shared {
-    pub(crate) admission: Admission,
     /// The memfd of `segment`.
     pub(crate) file: OwnedFd,
     segment: ControlSegment,
@@ -23,18 +25,12 @@ pub(crate) struct Shared {
     pub(crate) event_fd: EventFd,
     /// Whether this process both issues heavy barriers and is subject to those of its peers.
     pub(crate) has_barrier: bool,
-    /// Wakes the control thread when an exported extent has been dropped.
-    pub(crate) retirement: EventFd,
+    pub(crate) agent: Mailbox<Order>,
+    /// The extents that peers may ask for, by id.
     extents: Mutex<Extents>,
 }
 
-#[derive(Default)]
-struct Extents {
-    /// Those that peers may ask for, by id.
-    exported: HashMap<u64, Weak<Extent>>,
-    /// The ids of those that have been dropped, until the control thread takes them.
-    retired: Vec<u64>,
-}
+type Extents = HashMap<u64, Weak<Extent>>;
 
 fn heavy_barrier() -> bool {
     membarrier(MembarrierCommand::GlobalExpedited).is_ok()
@@ -43,18 +39,17 @@ fn heavy_barrier() -> bool {
 impl Shared {
     /// Registering for barriers is instant only while the process has one thread, so this comes
     /// before the control thread is started.
-    pub(crate) fn create(admission: Admission, sleeps_often: bool) -> Result<Self> {
+    pub(crate) fn create(agent: Mailbox<Order>, sleeps_often: bool) -> Result<Self> {
         let SharedFile { file, mapping } =
             SharedFile::create("matchwire-home", ControlSegment::BYTES)?;
         Ok(Self {
-            admission,
             file,
             segment: ControlSegment::mapped(mapping),
             event_fd: EventFd::new()?,
             has_barrier: !sleeps_often
                 && membarrier(MembarrierCommand::RegisterGlobalExpedited).is_ok()
                 && heavy_barrier(),
-            retirement: EventFd::new()?,
+            agent,
             extents: Mutex::default(),
         })
     }
@@ -70,29 +65,21 @@ impl Shared {
     /// Lets peers ask for an extent, and returns false if they already could.
     pub(crate) fn export(self: &Arc<Self>, extent: &Arc<Extent>) -> bool {
         let id = extent.id();
-        if self.extents().exported.insert(id, Arc::downgrade(extent)).is_some() {
+        if self.extents().insert(id, Arc::downgrade(extent)).is_some() {
             return false;
         }
         let shared = Arc::downgrade(self);
         extent.on_drop(move || {
             if let Some(shared) = shared.upgrade() {
-                let mut extents = shared.extents();
-                extents.exported.remove(&id);
-                extents.retired.push(id);
-                shared.retirement.raise();
+                shared.extents().remove(&id);
+                shared.agent.order(Order::Retire(id));
             }
         });
         true
     }
 
     pub(crate) fn exported(&self, id: u64) -> Option<Arc<Extent>> {
-        self.extents().exported.get(&id)?.upgrade()
-    }
-
-    /// The ids of the exported extents that have been dropped since the last call.
-    pub(crate) fn take_retired(&self) -> Vec<u64> {
-        self.retirement.clear();
-        std::mem::take(&mut self.extents().retired)
+        self.extents().get(&id)?.upgrade()
     }
 
     /// Tells every peer that the connection on this link has ended, so that they stop waiting for its locks.

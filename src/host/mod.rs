@@ -1,10 +1,9 @@
-//! The real clock, scheduler, files, signal and bootstrap listener.
+//! The real clock, scheduler, files and signal.
 
 pub(crate) mod observing;
 pub(crate) mod tuning;
 
 use std::{
-    net::SocketAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -17,34 +16,26 @@ use self::{
     observing::{SignalThread, TraceFile},
     tuning::Tuning,
 };
-use crate::{
-    Result,
-    bootstrap::{BootstrapClient, BootstrapListener},
-};
+use crate::{Result, dialer::LookUp, settings::Values};
 
 pub(crate) struct System {
     /// Always empty between sleeps, and kept for its memory.
     descriptors: Vec<PollFd<'static>>,
     tuning: Option<Tuning>,
-    client: Arc<BootstrapClient>,
-    bootstrap: Option<BootstrapListener>,
+    dialer: Arc<LookUp>,
+    report_signal: Option<i32>,
     trace: Option<TraceFile>,
     signal_thread: Option<SignalThread>,
 }
 
 impl System {
-    pub(crate) fn new(
-        client: BootstrapClient,
-        bootstrap: Option<BootstrapListener>,
-        trace: Option<TraceFile>,
-    ) -> Result<Self> {
-        let values = &client.values;
+    pub(crate) fn new(values: &Values, dialer: LookUp, trace: Option<TraceFile>) -> Result<Self> {
         let tuning = values.config.collectives.tunes.then(|| Tuning::open(&values.tuning_file));
         Ok(Self {
             descriptors: Vec::new(),
             tuning: tuning.transpose()?,
-            client: client.into(),
-            bootstrap,
+            dialer: dialer.into(),
+            report_signal: values.report_signal,
             trace,
             signal_thread: None,
         })
@@ -79,22 +70,13 @@ impl Host for System {
     }
 
     fn on_request(&mut self, report: Box<dyn Fn() + Send>) -> Result<()> {
-        let signal = self.client.values.report_signal;
         self.signal_thread =
-            signal.map(|signal| SignalThread::start(signal, report)).transpose()?;
+            self.report_signal.map(|signal| SignalThread::start(signal, report)).transpose()?;
         Ok(())
     }
 
     fn dialer(&self) -> Option<Arc<dyn Dialer>> {
-        Some(self.client.clone())
-    }
-
-    fn listening(&self) -> Option<SocketAddr> {
-        self.bootstrap.as_ref().map(|bootstrap| bootstrap.place)
-    }
-
-    fn stop_listening(&mut self) {
-        self.bootstrap = None;
+        Some(self.dialer.clone())
     }
 
     fn yield_now(&mut self) {

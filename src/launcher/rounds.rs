@@ -4,6 +4,9 @@
 //! a *round* of two barriers. Before the first, rank 0 announces (*calls*) an index, and gives the
 //! seed that providers need before they can listen. Before the second, each rank's thread with that
 //! index publishes its address. The addresses of one round are its *book*.
+//!
+//! A launcher that has put every rank on one machine does not know whether they are in containers. So in such a
+//! job one more barrier comes first, after which rank 0 works out how far the ranks must listen.
 
 use std::{
     collections::HashMap,
@@ -14,8 +17,11 @@ use std::{
 use matchwire_core::setup::Directory;
 use matchwire_transport::random;
 
-use super::{Session, ending, failure, say};
-use crate::{Address, Error, ErrorKind, Result};
+use super::{Placement, Session, ending, failure, say};
+use crate::{
+    Address, Error, ErrorKind, Result,
+    wire_up::{Locality, Reach},
+};
 
 /// Random, the same for all the ranks, and new in each round: an id and then a secret.
 pub(crate) type Seed = [u8; 40];
@@ -32,7 +38,7 @@ enum Turn {
     /// A thread is talking to the launcher, or opening its providers.
     Taken,
     /// The round is waiting for the thread that has this index.
-    Called(u32, Seed),
+    Called(u32, Seed, Reach),
     /// There will be no more rounds.
     Over(Error),
 }
@@ -68,6 +74,7 @@ pub(crate) struct Place {
     session: &'static Session,
     index: u32,
     pub(crate) seed: Seed,
+    pub(crate) reach: Reach,
     book: Arc<Book>,
     has_published: bool,
     is_closing: bool,
@@ -96,7 +103,7 @@ impl Rounds {
 
 impl Session {
     /// Waits until every rank is ready to open its endpoint `index`.
-    pub(crate) fn enter(&'static self, index: u32) -> Result<Place> {
+    pub(crate) fn enter(&'static self, index: u32, locality: Locality) -> Result<Place> {
         let mut state = lock(&self.rounds.state);
         let mut has_warned = false;
         if state.endpoints.contains_key(&index) {
@@ -115,11 +122,11 @@ impl Session {
                     let books: Vec<_> = state.endpoints.values().flatten().cloned().collect();
                     drop(state);
                     books.iter().for_each(|book| self.fetch_ahead(book));
-                    let called = self.call(round, index);
+                    let called = self.call(round, index, locality);
                     state = lock(&self.rounds.state);
                     self.rounds.pass(&mut state, called);
                 }
-                Turn::Called(called, seed) if called == index => {
+                Turn::Called(called, seed, reach) if called == index => {
                     state.turn = Turn::Taken;
                     let book = Book { key: format!("address-{round}"), copies: Mutex::default() };
                     let book = Arc::new(book);
@@ -127,6 +134,7 @@ impl Session {
                         session: self,
                         index,
                         seed,
+                        reach,
                         book,
                         has_published: false,
                         is_closing: false,
@@ -141,7 +149,7 @@ impl Session {
                     let waited = self.rounds.changed.wait_timeout(state, SUSPICIOUS);
                     let (woken, wait) = waited.unwrap_or_else(PoisonError::into_inner);
                     state = woken;
-                    if let Turn::Called(called, _) = state.turn
+                    if let Turn::Called(called, ..) = state.turn
                         && wait.timed_out()
                         && !std::mem::replace(&mut has_warned, true)
                     {
@@ -165,18 +173,36 @@ impl Session {
         }
     }
 
+    /// How far apart the ranks are. Only rank 0 learns the truth.
+    fn survey(&self, round: u64, locality: Locality) -> Result<Reach> {
+        if !matches!(self.placement, Ok(Placement::Together)) {
+            return Ok(Reach::Network);
+        }
+        let key = format!("locality-{round}");
+        self.launcher.put(&key, bytemuck::bytes_of(&locality))?;
+        self.launcher.barrier()?;
+        let others = if self.rank == 0 { 1..self.size } else { 0..0 };
+        others.into_iter().try_fold(Reach::Node, |farthest, rank| {
+            let theirs = bytemuck::try_pod_read_unaligned(&self.launcher.get(rank, &key)?);
+            Ok(farthest.max(theirs.map_or(Reach::Network, |theirs| locality.reach(theirs))))
+        })
+    }
+
     /// Starts a round, which is for `index` if this is rank 0.
-    fn call(&self, round: u64, index: u32) -> Result<Turn> {
+    fn call(&self, round: u64, index: u32, locality: Locality) -> Result<Turn> {
+        let reach = self.survey(round, locality)?;
         let key = format!("call-{round}");
         if self.rank == 0 {
             let seed: Seed = random()?;
-            self.launcher.put(&key, &[&index.to_le_bytes()[..], &seed].concat())?;
-            return self.launcher.barrier().map(|()| Turn::Called(index, seed));
+            self.launcher.put(&key, &[&index.to_le_bytes()[..], &seed, &[reach as u8]].concat())?;
+            return self.launcher.barrier().map(|()| Turn::Called(index, seed, reach));
         }
         self.launcher.barrier()?;
         let call = self.launcher.get(0, &key)?;
-        let turn = call.split_first_chunk().and_then(|(index, seed)| {
-            Some(Turn::Called(u32::from_le_bytes(*index), seed.try_into().ok()?))
+        let turn = call.split_first_chunk().and_then(|(index, rest)| {
+            let (seed, &[reach]) = rest.split_first_chunk()? else { return None };
+            let reach = *[Reach::Node, Reach::Machine, Reach::Network].get(usize::from(reach))?;
+            Some(Turn::Called(u32::from_le_bytes(*index), *seed, reach))
         });
         turn.ok_or_else(|| failure("the launcher damaged the job's seed"))
     }

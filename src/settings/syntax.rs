@@ -31,16 +31,29 @@ pub(super) fn or_auto<T: FromStr>(text: &str) -> Option<Option<T>> {
     }
 }
 
-pub(super) fn ranks(text: &str) -> Option<Vec<RangeInclusive<u32>>> {
+/// A list of numbers and ranges, such as `0, 3, 8-11`.
+fn ranges<T: FromStr + PartialOrd>(list: &str) -> Option<Vec<RangeInclusive<T>>> {
     let range = |text: &str| {
         let (first, last) = text.split_once('-').unwrap_or((text, text));
         Some(first.trim().parse().ok()?..=last.trim().parse().ok()?)
             .filter(|range| !range.is_empty())
     };
+    list.trim_end_matches(',').split(',').map(range).collect()
+}
+
+pub(super) fn ranks(text: &str) -> Option<Vec<RangeInclusive<u32>>> {
     match &*text.to_lowercase() {
         "none" => Some(Vec::new()),
         "all" => Some(vec![0..=u32::MAX]),
-        list => list.trim_end_matches(',').split(',').map(range).collect(),
+        list => ranges(list),
+    }
+}
+
+/// Firewalls write a range as `7000:7100` too.
+pub(super) fn ports(text: &str) -> Option<Vec<RangeInclusive<u16>>> {
+    match &*text.to_lowercase().replace([':', '–'], "-") {
+        "any" | "auto" => Some(Vec::new()),
+        list => ranges(list).filter(|ports| ports.iter().all(|range| !range.contains(&0))),
     }
 }
 
@@ -81,6 +94,17 @@ mod tests {
             assert_eq!(time(text), Some(Duration::from_millis(1500)), "{text}");
         }
         assert_eq!((time("0"), time("5")), (Some(Duration::ZERO), None));
+    }
+
+    #[test]
+    fn ports_are_listed_as_people_type_them() {
+        for text in ["7000-7100", "7000 - 7100", "7000:7100", "7000–7100,"] {
+            assert_eq!(ports(text), Some(vec![7000..=7100]), "{text}");
+        }
+        assert_eq!((ports("Any"), ports("22, 80")), (Some(vec![]), Some(vec![22..=22, 80..=80])));
+        for text in ["", "0-10", "7100-7000", "7000-70000", "http"] {
+            assert_eq!(ports(text), None, "{text}");
+        }
     }
 
     #[test]

@@ -3,12 +3,12 @@
 use std::num::NonZeroU8;
 
 use matchwire_core::setup::{Kind, WaitMode};
-use matchwire_transport::wireup::Secret;
+use matchwire_transport::wireup::{Filter, Ports, Secret};
 use signal_hook::consts::{SIGUSR1, SIGUSR2};
 
 use super::{
     PMIX_LIBRARY, Setting,
-    syntax::{SIZE, TIME, is_off, or_auto, ranks, size, switch, time},
+    syntax::{SIZE, TIME, is_off, or_auto, ports, ranks, size, switch, time},
 };
 
 macro_rules! algorithm_of {
@@ -29,7 +29,7 @@ pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "provider",
         default: "auto",
-        accepts: "auto, shm, verbs, fabric, or fabric:NAME, such as fabric:tcp",
+        accepts: "auto, shm, verbs, tcp, fabric, or fabric:NAME, such as fabric:efa",
         meaning: "The only provider to use. One that is unavailable is an error.",
         apply: |values, text| {
             let text = text.to_lowercase().replace(char::is_whitespace, "");
@@ -187,9 +187,27 @@ pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "interface",
         default: "auto",
-        accepts: "auto, or a network interface's name, such as eth0",
-        meaning: "The network interface whose address is listened on and connected from.",
-        apply: |values, text| or_auto(text).map(|name| values.network.interface = name),
+        accepts: "auto, or a list of interfaces, patterns and subnets, such as eth0,eno* or ^docker0 or 10.9.0.0/24",
+        meaning: "The network interfaces whose addresses are listened on and connected from, the most wanted first.",
+        apply: |values, text| {
+            Filter::parse(text, true).map(|list| values.network.selection.interface = list)
+        },
+    },
+    Setting {
+        name: "address",
+        default: "auto",
+        accepts: "auto, or a list of addresses, patterns and subnets, such as 10.9.0.0/24,fd00::1 or ^172.17.*",
+        meaning: "The addresses to listen on and connect from, the most wanted first. They also decide a RoCE port and GID.",
+        apply: |values, text| {
+            Filter::parse(text, false).map(|list| values.network.selection.address = list)
+        },
+    },
+    Setting {
+        name: "tcp_ports",
+        default: "any",
+        accepts: "any, or ports from 1 to 65535, such as 7000-7100",
+        meaning: "The TCP ports to listen at. Each endpoint of a machine that listens takes one.",
+        apply: |values, text| ports(text).map(|ports| values.network.tcp_ports = Ports(ports)),
     },
     Setting {
         name: "keepalive",
@@ -209,15 +227,6 @@ pub const SETTINGS: &[Setting] = &[
         meaning: "The port of that device.",
         apply: |values, text| {
             or_auto::<NonZeroU8>(text).map(|port| values.network.port = port.map(NonZeroU8::get))
-        },
-    },
-    Setting {
-        name: "address",
-        default: "auto",
-        accepts: "auto, or an IPv4 or IPv6 address of this machine",
-        meaning: "The address to listen on and connect from, which decides the device, port and GID.",
-        apply: |values, text| {
-            or_auto(text.trim_matches(['[', ']'])).map(|address| values.network.address = address)
         },
     },
     Setting {

@@ -1,7 +1,9 @@
 //! The names of endpoints and of connections.
 
 /// One incarnation of an endpoint. When two connect to each other at once, the lower one wins.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
 pub struct EndpointId {
     /// Random, and shared by the ranks of a job.
     pub job: u64,

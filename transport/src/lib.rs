@@ -1,13 +1,14 @@
 //! The interface between `matchwire`'s core and its providers, and the parts that providers share.
 //!
-//! A [`Provider`] makes connections and reports [`Event`]s. A [`Network`] also carries frames, and
+//! A [`Connector`] makes links, whose [`Provider`] reports [`Event`]s. A [`Network`] also carries frames, and
 //! may have an [`Rdma`] part. Bytes cross the interface as a [`Payload`] or a [`Room`], and registered
-//! memory comes from a [`Heap`] of [`Arena`]s. [`wireup`] has what a handshake needs.
+//! memory comes from a [`Heap`] of [`Arena`]s. [`wireup`] is how links are really made.
 //!
 //! None of this is covered by `matchwire`'s compatibility promise.
 
 mod arena;
 mod budget;
+mod connector;
 mod error;
 mod fence;
 mod id;
@@ -17,12 +18,14 @@ mod memory;
 mod provider;
 mod rdma;
 mod sleep;
+mod stream;
 mod sync;
 mod system;
 pub mod wireup;
 
 pub use arena::{Arena, Block, Extent, Heap, Mapping, Registrations, SharedFile};
 pub use budget::{Budget, InitialCredit};
+pub use connector::{Connector, ConnectorEvent};
 pub use error::{Error, ErrorKind, Result, unavailable};
 pub use fence::{Fence, Unfenced};
 pub use id::{EndpointId, LinkId};
@@ -37,7 +40,8 @@ pub use rdma::{
     LocalAtomics, LocalBuffer, MemoryRegions, MrAccess, Rdma, RdmaOp, RemoteAddr, WrId,
 };
 pub use sleep::{LONGEST_NAP, NAP, Sleep, nap_after};
+pub use stream::{Bulk, Replies, Responder, Responders};
 pub use system::{
-    ParentOnly, ip_addresses, line_rate, raise_descriptor_limit, random, registration_failed,
-    with_descriptor, with_file_size,
+    ParentOnly, line_rate, raise_descriptor_limit, random, registration_failed, with_descriptor,
+    with_file_size,
 };

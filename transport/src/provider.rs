@@ -1,6 +1,6 @@
-//! What a provider does for the core: connections, events, and ordered frames for each peer.
+//! What a provider does for the core: links, events, and ordered frames for each peer.
 
-use std::{os::fd::BorrowedFd, time::Instant};
+use std::{os::fd::BorrowedFd, sync::Arc, time::Instant};
 
 use crate::{
     budget::InitialCredit,
@@ -10,6 +10,7 @@ use crate::{
     memory::{Payload, Room},
     rdma::{Rdma, WrId},
     sleep::Sleep,
+    stream::{Bulk, Responders},
 };
 
 /// The least that [`Capabilities::max_frame`] may be on a network.
@@ -30,6 +31,8 @@ pub struct Capabilities {
     pub has_atomics: bool,
     /// Whether RDMA reads, its own and its peers', can outlast their link.
     pub reads_outlast_link: bool,
+    /// Whether it has [`Network::bulk`].
+    pub has_bulk: bool,
 }
 
 /// A connection that is ready for frames.
@@ -51,10 +54,11 @@ pub enum Event<'a> {
     /// A connection was made, by either side. An earlier one with the same peer has ended, though
     /// that may be reported later.
     Connected(Box<Connection>),
-    /// No connection could be made with this peer, for this reason.
-    Unreachable(EndpointId, String),
     /// The next frame of a network's link. The provider leaves its bytes in place until the next `poll`.
     Frame(LinkId, Payload<'a>),
+    /// Up to this many bytes of the payload of a bulk frame with this header can be [received](Bulk::receive)
+    /// straight into their sink. If they are not, they come as frames.
+    Bulk(LinkId, [u64; 3], usize),
     /// Shared memory has the answer to a pending request to map a peer's arena.
     Mapped(LinkId),
     /// A WR has completed, with the bytes that it fetched if it was staged. The provider leaves those
@@ -75,15 +79,6 @@ pub trait Provider: Send {
     fn describe(&self) -> ProviderInfo {
         ProviderInfo::new(self.name(), "memory", None, [])
     }
-
-    /// Its part of the endpoint's address.
-    fn address(&self) -> Vec<u8>;
-
-    /// Whether it can reach the endpoint that has this part in its address.
-    fn reaches(&self, address: &[u8]) -> bool;
-
-    /// Starts to connect. `Connected` or `Unreachable` follows, or is already on its way.
-    fn connect(&mut self, peer: EndpointId, address: &[u8]);
 
     /// Ends a link; called once for each. Returns what may still touch local memory. The provider wakes
     /// the endpoint when it passes one of those fences.
@@ -147,6 +142,15 @@ pub trait Network: Provider {
     fn is_confirmed(&mut self, _link: LinkId, _since: Instant) -> bool {
         true
     }
+
+    /// Its way of carrying long data without a copy, if it is a byte stream.
+    fn bulk(&mut self) -> Option<&mut dyn Bulk> {
+        None
+    }
+
+    /// Gives it the means to answer one-sided requests while the program computes. One that takes them offers every
+    /// frame to its link's responder first.
+    fn set_responders(&mut self, _responders: Arc<dyn Responders>) {}
 
     /// Its RDMA, if it has any.
     fn rdma(&mut self) -> Option<&mut dyn Rdma> {

@@ -134,7 +134,7 @@ pub unsafe trait Rdma {
     }
 
     /// Its atomics on this endpoint's own MRs, if it has them.
-    fn local_atomics(&mut self) -> Option<&mut dyn LocalAtomics> {
+    fn local_atomics(&mut self) -> Option<Arc<dyn LocalAtomics>> {
         None
     }
 }
@@ -159,7 +159,8 @@ pub trait MemoryRegions {
 }
 
 /// Atomics through the device on local memory, which are atomic with those of peers.
-pub trait LocalAtomics {
+/// The control thread uses them too, outside any call of the provider's agent.
+pub trait LocalAtomics: Send + Sync {
     /// Does an atomic on a word in one of this endpoint's own MRs, and waits for its old value.
-    fn update(&mut self, op: RdmaOp, word: RemoteAddr) -> Result<u64>;
+    fn update(&self, op: RdmaOp, word: RemoteAddr) -> Result<u64>;
 }

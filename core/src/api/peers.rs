@@ -18,7 +18,7 @@ impl Endpoint {
 
     /// Where it takes the calls of [`dial`](Self::dial), if it was opened to.
     pub fn listening(&self) -> Option<SocketAddr> {
-        self.worker.host().listening()
+        self.worker.conn().listening()
     }
 
     /// The handle of the endpoint at `address`, which need not be of this job. The connection is

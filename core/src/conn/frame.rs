@@ -60,9 +60,9 @@ pub(crate) enum Kind {
     RevokeAck = 19,
     /// News of the group that the channel names, as the collective layer lays it out.
     Group = 20,
-    /// Asks for a sign that the peer is making progress.
+    /// Asks for a sign that the peer would deal with a request now. Arg: the [`Errand`](super::Errand).
     Ping = 21,
-    /// That sign.
+    /// That sign. Arg: the same.
     Pong = 22,
     /// The sender has taken a message back, and sends no more of it. A receive that it had matched is posted
     /// again. Arg: send id.
@@ -72,6 +72,9 @@ pub(crate) enum Kind {
     /// The sender is closing. With [`Flags::LAST`] it has started all its messages. Otherwise the args and
     /// one field sum up the channels and tags of those that it has not.
     Shutdown = 25,
+    /// The first bytes of the message whose RTS has just gone, on a byte stream. They land if the CTS says
+    /// [`Flags::EXPECTED`] and asks for the whole message, and are otherwise dropped. Arg: send id.
+    EarlyData = 26,
 }
 
 bitflags::bitflags! {
@@ -88,6 +91,8 @@ bitflags::bitflags! {
         const REFUSED = 1 << 27;
         /// This `Credit` answers `AskCredit`.
         const ANSWER = 1 << 28;
+        /// On `Cts`, with the same bit: the receive was posted before the RTS came.
+        const EXPECTED = 1 << 28;
         /// The last reply to an `RmaFragment`, or the last `Shutdown`.
         const LAST = 1 << 29;
         /// The message was refused because its group has been dropped, and not because of a close.
@@ -151,12 +156,12 @@ impl Header {
     }
 
     #[inline(always)]
-    pub(super) fn from_words([descriptor, first, second]: [u64; 3]) -> Self {
+    pub(crate) fn from_words([descriptor, first, second]: [u64; 3]) -> Self {
         Self { descriptor, arguments: [first, second] }
     }
 
     #[inline(always)]
-    pub(super) fn to_words(self) -> [u64; 3] {
+    pub(crate) fn to_words(self) -> [u64; 3] {
         let [first, second] = self.arguments;
         [self.descriptor, first, second]
     }

@@ -10,7 +10,8 @@ use std::{
 
 use hashbrown::HashSet;
 use matchwire_shm::{
-    ConnectionEpochs, Fate, HazardWatch, KeyHazard, KeyRefusal, RevocationScan, ready_bit,
+    ConnectionEpochs, ControlSegment, Fate, HazardWatch, KeyHazard, KeyRefusal, RevocationScan,
+    ready_bit,
 };
 use matchwire_transport::Room;
 
@@ -46,6 +47,15 @@ impl<'a> LockHolderId<'a> {
     /// What has become of the holder that made a signature.
     pub(crate) fn fate_of(self, signature: u64) -> Fate {
         self.epochs.map_or(Fate::Connected, |epochs| epochs.fate(signature))
+    }
+}
+
+/// What any thread needs in order to take the locks of this endpoint's own segments.
+pub(crate) struct OwnerId(Option<ControlSegment>);
+
+impl OwnerId {
+    pub(crate) fn signer(&self) -> LockHolderId<'_> {
+        LockHolderId::owner(self.0.as_ref().map(ControlSegment::epochs))
     }
 }
 
@@ -129,6 +139,11 @@ impl Connections {
     /// How this endpoint takes the locks of its own segments.
     pub(crate) fn own_signer(&self) -> LockHolderId<'_> {
         LockHolderId::owner(self.providers.local.epochs())
+    }
+
+    /// The same for another thread.
+    pub(crate) fn owner_id(&self) -> OwnerId {
+        OwnerId(self.providers.local.segment())
     }
 
     /// The keys that connected peers are using now. Any other whose revocation `scan` has noted will never

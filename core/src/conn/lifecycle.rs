@@ -4,11 +4,12 @@
 
 use std::{
     fmt::Display,
+    net::SocketAddr,
     time::{Duration, Instant},
 };
 
 use matchwire_shm::ready_bit;
-use matchwire_transport::{Connection, EndpointId, Unfenced, log};
+use matchwire_transport::{Connection, ConnectorEvent, EndpointId, Unfenced, log};
 
 use super::{
     Connections, Link, NetworkId, RxCredits,
@@ -53,6 +54,24 @@ pub(crate) struct Loss {
 }
 
 impl Connections {
+    /// This endpoint's address.
+    pub(crate) fn address(&self) -> Address {
+        Address::new(self.peers.id(), self.connector.route())
+    }
+
+    /// Where others can dial it.
+    pub(crate) fn listening(&self) -> Option<SocketAddr> {
+        self.connector.listening()
+    }
+
+    pub(crate) fn stop_listening(&mut self) {
+        self.connector.stop_listening();
+    }
+
+    pub(crate) fn poll_connector(&mut self) -> Option<ConnectorEvent> {
+        self.connector.poll()
+    }
+
     /// Makes this rank's address known to its job, and returns once every rank has done so.
     pub(crate) fn join_job(&mut self) -> Result<()> {
         let address = self.address();
@@ -108,23 +127,17 @@ impl Connections {
         peer
     }
 
-    /// Starts to connect through the best provider that reaches a peer which has no link.
+    /// Starts to connect to a peer that has no link.
     fn connect(&mut self, peer: Peer, address: &Address) {
-        if self.is_closed {
-            return self.give_up(peer, ": this endpoint has closed");
+        let started = match address.route() {
+            _ if self.is_closed => Err("this endpoint has closed".to_owned()),
+            Some(route) => self.connector.connect(address.id, route),
+            None => Err("its address was made by another release".to_owned()),
+        };
+        match started {
+            Ok(()) => _ = self.peers.open_link(peer),
+            Err(why) => self.give_up(peer, format_args!(": {why}")),
         }
-        for provider in self.providers.all.iter_mut().map(AnyProvider::as_provider_mut) {
-            if let Some(part) = address.part(provider.name()).filter(|part| provider.reaches(part))
-            {
-                provider.connect(address.id, part);
-                self.peers.open_link(peer);
-                return;
-            }
-        }
-        let names = Vec::from_iter(self.providers().map(|provider| provider.name())).join(", ");
-        let unavailable = self.providers.unavailable.iter();
-        let reasons: String = unavailable.map(|error| format!("; {error}")).collect();
-        self.give_up(peer, format_args!(" by any provider here ({names}){reasons}"));
     }
 
     /// Marks a peer as lost that has no link, and so no requests.

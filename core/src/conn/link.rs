@@ -24,7 +24,8 @@ pub(crate) struct Link {
     has_queued_sends: bool,
     /// One more than the longest eager message.
     pub(super) eager_below: usize,
-    pub(super) pings: Pings,
+    /// For each errand.
+    pub(super) pings: [Pings; 2],
     /// What may still come, once the peer has begun to close.
     pub(super) shutdown: Option<Shutdown>,
     pub(super) congestion: Congestion,

@@ -6,6 +6,7 @@
 //! [`LinkRx`] or as an [`Event`].
 
 mod backlog;
+mod bulk;
 mod credit;
 mod frame;
 mod hazards;
@@ -26,12 +27,12 @@ mod shutdown;
 mod traffic;
 
 use hashbrown::HashMap;
-use matchwire_transport::EndpointId;
+use matchwire_transport::{Connector, EndpointId};
 
 pub(crate) use backlog::BacklogRound;
 pub(crate) use credit::{BudgetCache, NoCreditAction, RxCredits, TxCredits, charge};
 pub(crate) use frame::{Control, Flags, Frame, Header, Kind, Violation};
-pub(crate) use hazards::{CutPeer, LockHolderId};
+pub(crate) use hazards::{CutPeer, LockHolderId, OwnerId};
 pub(crate) use lifecycle::{Admitted, EndedLink, Loss, NewLink};
 pub(crate) use link::Link;
 pub(crate) use link_rx::{FrameConsumer, Frames, LinkRx};
@@ -41,18 +42,21 @@ pub(crate) use matchwire_shm::{Fate, KeyRefusal, RevocationScan};
 pub(crate) use mrs::Mr;
 pub(crate) use peer_map::PeerMap;
 pub(crate) use peers::PeerTable;
+pub(crate) use ping::Errand;
 pub(crate) use polling::{Event, NetworkId};
 pub(crate) use rdma::{CopyMode, Purpose, TypedWrId};
 pub(crate) use shutdown::{Labels, Shutdown};
 pub use traffic::{Protocol, Tally, Traffic};
 
 use crate::{
-    Error, Peer,
+    Peer,
     setup::{AnyProvider, Directory},
 };
 
 pub(crate) struct Connections {
     peers: PeerTable,
+    /// It is dropped before the providers, whose agents may have work to finish.
+    connector: Box<dyn Connector>,
     providers: providers::Providers,
     /// The peers whose shm channels are polled on every pass. Any other channel sets its ready bit.
     polled: Vec<Peer>,
@@ -71,13 +75,14 @@ impl Connections {
     pub(crate) fn new(
         peers: PeerTable,
         providers: Vec<AnyProvider>,
-        unavailable: Vec<Error>,
+        connector: Box<dyn Connector>,
         directory: Option<Box<dyn Directory>>,
         eager_limit: usize,
     ) -> Self {
         Self {
             peers,
-            providers: providers::Providers::new(providers, unavailable),
+            connector,
+            providers: providers::Providers::new(providers),
             polled: Vec::new(),
             backlog: backlog::Backlog::default(),
             directory,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use matchwire_transport::{Arena, Bytes, MemoryRegions, MrAccess, RdmaOp, RemoteAddr};
+use matchwire_transport::{Arena, Bytes, LocalAtomics, MemoryRegions, MrAccess, RemoteAddr};
 
 use super::{Connections, NetworkId};
 use crate::Result;
@@ -65,11 +65,9 @@ impl Connections {
         self.regions(mr.network).deregister_mr(mr.start)
     }
 
-    /// Does an atomic on the word at `offset` in an MR through the NIC, so that it is atomic with those of
-    /// peers. Returns the old value, unless the NIC fails.
-    pub(crate) fn update_by_nic(&mut self, mr: Mr, offset: usize, op: RdmaOp) -> Option<u64> {
-        let atomics = self.providers.network(mr.network).rdma()?.local_atomics()?;
-        atomics.update(op, mr.start.offset(offset as u64)).ok()
+    /// What does atomics in an MR through the NIC, so that they are atomic with those of peers.
+    pub(crate) fn local_atomics(&mut self, mr: Mr) -> Option<Arc<dyn LocalAtomics>> {
+        self.providers.network(mr.network).rdma()?.local_atomics()
     }
 
     /// Lets the NICs that can use `mr` read an arena too. Returns the rkey and address of `offset` there.

@@ -10,6 +10,21 @@ use crate::{
     request::{RequestIndex, RequestTable},
 };
 
+/// What a ping is for.
+#[derive(Clone, Copy)]
+pub(crate) enum Errand {
+    /// A message, which only the peer's program can take.
+    Message = 0,
+    /// A one-sided operation, which the peer's control thread may serve, and so answer for.
+    Access = 1,
+}
+
+impl Errand {
+    pub(crate) fn of(header: Header) -> Self {
+        if header.arg() == Self::Access as u64 { Self::Access } else { Self::Message }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Pings {
     /// While a `Ping` is unanswered, the newest request when it was sent.
@@ -26,28 +41,29 @@ impl LinkTx<'_> {
         &mut self,
         requests: &RequestTable,
         index: RequestIndex,
+        errand: Errand,
     ) -> bool {
         let request = &requests[index];
-        let pings = &mut self.link().pings;
+        let pings = &mut self.link().pings[errand as usize];
         let is_covered = |newest: OpId| !newest.is_older_than(request.id());
         if !request.has_deadline() || pings.answered.is_some_and(is_covered) {
             return true;
         }
         if pings.asked.is_none() {
             pings.asked = Some(requests.newest_id());
-            self.send_control(Header::without_args(Kind::Ping).into());
+            self.send_control(Header::with_arg(Kind::Ping, errand as u64).into());
         }
         false
     }
 }
 
 impl Connections {
-    pub(crate) fn ping_arrived(&mut self, peer: Peer) {
-        self.send_control(peer, Header::without_args(Kind::Pong));
+    pub(crate) fn ping_arrived(&mut self, peer: Peer, errand: Errand) {
+        self.send_control(peer, Header::with_arg(Kind::Pong, errand as u64));
     }
 
-    pub(crate) fn pong_arrived(&mut self, peer: Peer) {
-        let pings = &mut self.live_link(peer).pings;
+    pub(crate) fn pong_arrived(&mut self, peer: Peer, errand: Errand) {
+        let pings = &mut self.live_link(peer).pings[errand as usize];
         pings.answered = pings.asked.take().or(pings.answered);
     }
 }

@@ -2,7 +2,7 @@
 //! arming of both for sleep.
 
 use matchwire_shm::{EVENTS_BIT, Poller, RingFrame, ShmChannel, ShmLocal, links_of};
-use matchwire_transport::{self as transport, EndpointId, Payload, Sleep};
+use matchwire_transport::{self as transport, Payload, Sleep};
 
 use super::{Connections, Frame, Header, Link, NewLink, TypedWrId, Violation};
 use crate::{Peer, setup::AnyProvider};
@@ -17,6 +17,12 @@ pub(crate) struct NetworkId(pub(super) usize);
 /// What a provider has reported, in terms of peers.
 pub(crate) enum Event<'a> {
     Frame(Frame<'a>),
+    /// Up to `len` bytes of a frame's payload can be read straight into their sink.
+    Bulk {
+        peer: Peer,
+        header: Header,
+        len: usize,
+    },
     /// A WR has completed, with the bytes that it fetched if it was staged.
     Completed {
         peer: Peer,
@@ -26,10 +32,6 @@ pub(crate) enum Event<'a> {
     /// Memory of the peer's that was asked for has been mapped, or cannot be.
     Mapped(Peer),
     Connected(NewLink),
-    Unreachable {
-        id: EndpointId,
-        reason: String,
-    },
     /// The link has ended, after all of its frames.
     Lost {
         peer: Peer,
@@ -158,6 +160,11 @@ impl Connections {
                 }
                 None => Event::Malformed { peer, fault: Violation::WRONG_LENGTH },
             }),
+            transport::Event::Bulk(link, words, len) => peer_on(link).map(|peer| Event::Bulk {
+                peer,
+                header: Header::from_words(words),
+                len,
+            }),
             transport::Event::Completed(link, wr_id, fetched) => peer_on(link)
                 .zip(TypedWrId::decode(wr_id))
                 .map(|(peer, work)| Event::Completed { peer, work, fetched }),
@@ -165,7 +172,6 @@ impl Connections {
             transport::Event::Connected(connection) => {
                 Some(Event::Connected(NewLink { provider, connection }))
             }
-            transport::Event::Unreachable(id, reason) => Some(Event::Unreachable { id, reason }),
             transport::Event::Lost(link, reason) => {
                 peer_on(link).map(|peer| Event::Lost { peer, reason })
             }
@@ -210,10 +216,11 @@ impl Connections {
         let provider = self.providers.shm?;
         let event = match self.providers.shared_memory()?.poll()? {
             transport::Event::Connected(connection) => transport::Event::Connected(connection),
-            transport::Event::Unreachable(id, reason) => transport::Event::Unreachable(id, reason),
             transport::Event::Mapped(link) => transport::Event::Mapped(link),
             transport::Event::Lost(link, reason) => transport::Event::Lost(link, reason),
-            transport::Event::Frame(..) | transport::Event::Completed(..) => {
+            transport::Event::Frame(..)
+            | transport::Event::Bulk(..)
+            | transport::Event::Completed(..) => {
                 return Some(Event::Stale);
             }
         };

@@ -2,13 +2,13 @@
 
 #![forbid(unsafe_code)]
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use matchwire_shm::{SharedMemory, ShmLocal};
-use matchwire_transport::{LinkId, Network, Provider};
+use matchwire_transport::{LinkId, Network, Provider, Responders};
 
 use super::{Connections, NetworkId, link::Path, polling::DeferredEvent};
-use crate::{Address, Error, Peer, setup::AnyProvider};
+use crate::{Peer, setup::AnyProvider};
 
 pub(super) struct Providers {
     /// What the shm channels share. It is detached if there is no shm provider.
@@ -27,12 +27,12 @@ pub(super) struct Providers {
     pub(super) cq_empty_count: u64,
     /// An event that was taken from a network and is not yet handled. None is polled meanwhile.
     pub(super) deferred: Option<DeferredEvent>,
-    /// Why other providers could not be opened.
-    pub(super) unavailable: Vec<Error>,
+    /// What each network is given, once there is a one-sided layer.
+    responders: Option<Arc<dyn Responders>>,
 }
 
 impl Providers {
-    pub(super) fn new(all: Vec<AnyProvider>, unavailable: Vec<Error>) -> Self {
+    pub(super) fn new(all: Vec<AnyProvider>) -> Self {
         let mut providers = Self {
             local: ShmLocal::detached(),
             all: Vec::new(),
@@ -42,7 +42,7 @@ impl Providers {
             with_mrs: None,
             cq_empty_count: 0,
             deferred: None,
-            unavailable,
+            responders: None,
         };
         for provider in all {
             providers.add(provider, true);
@@ -59,6 +59,9 @@ impl Providers {
             }
             AnyProvider::Network(network) => {
                 self.has_networks = true;
+                if let Some(responders) = &self.responders {
+                    network.set_responders(responders.clone());
+                }
                 if may_serve_keys && network.capabilities().has_mrs {
                     self.with_mrs.get_or_insert(NetworkId(position));
                 }
@@ -120,11 +123,6 @@ impl Connections {
         &self.providers.all
     }
 
-    /// This endpoint's address.
-    pub(crate) fn address(&self) -> Address {
-        Address::of(self.peers.id(), self.providers())
-    }
-
     /// The name of the provider that a peer is connected through.
     pub(crate) fn provider_of(&self, peer: Peer) -> Option<&'static str> {
         let (provider, _) = self.providers.of_path(&self.link(peer)?.path)?;
@@ -140,15 +138,17 @@ impl Connections {
         sums
     }
 
-    /// Whether any network can register MRs for one-sided access.
-    pub(crate) fn has_network_with_mrs(&self) -> bool {
-        self.providers.all.iter().any(|provider| match provider {
-            AnyProvider::Network(network) => network.capabilities().has_mrs,
-            AnyProvider::Shm(_) => false,
-        })
+    /// Lets the networks that can do so serve emulated accesses without the worker.
+    pub(crate) fn set_responders(&mut self, responders: Arc<dyn Responders>) {
+        for provider in &mut self.providers.all {
+            if let AnyProvider::Network(network) = provider {
+                network.set_responders(responders.clone());
+            }
+        }
+        self.providers.responders = Some(responders);
     }
 
-    /// Adds a network that a dial has opened. Its MRs are used only if no key has been made without them.
+    /// Adds a network that has been opened for a peer. Its MRs are used only if no key has been made without them.
     pub(crate) fn add_network(&mut self, network: Box<dyn Network>, has_keys: bool) {
         self.providers.add(AnyProvider::Network(network), !has_keys);
     }

@@ -114,7 +114,7 @@ pub(crate) enum SendPhase {
     AwaitingCts {
         /// Whether the RTS had the buffer's rkey, so that the peer may read it at any time.
         is_exposed: bool,
-        /// The bytes that have been staged ahead of the CTS.
+        /// The bytes that have been staged ahead of the CTS, or on a byte stream sent.
         staged: Cursor,
     },
     /// The `len` bytes that a CTS asked for are going out, to the peer's request `receive`.

@@ -36,7 +36,7 @@ use self::{
     exports::Exports,
     key_frames::KeyFrames,
     origin::Origin,
-    target::{EmulatedTarget, TargetContext},
+    target::{EmulatedTarget, Owner},
 };
 use crate::{
     Envelope, Error, ErrorKind, OpId, Peer, Result,
@@ -56,11 +56,13 @@ pub(crate) struct Rma {
 
 /// What the program asks for.
 impl Rma {
-    pub(crate) fn new(cx: &Context) -> Self {
+    pub(crate) fn new(cx: &mut Context) -> Self {
+        let exports = Exports::new(&cx.drops);
+        cx.conn.set_responders(Arc::new(Owner::new(exports.served().clone(), cx.conn.owner_id())));
         Self {
-            exports: Exports::new(&cx.drops),
+            target: EmulatedTarget::new(exports.served().clone()),
+            exports,
             origin: Origin::default(),
-            target: EmulatedTarget::default(),
             key_frames: KeyFrames::default(),
         }
     }
@@ -151,7 +153,7 @@ impl Rma {
         cx: &mut Context,
         frame: Frame<'_>,
     ) -> Result<(), Violation> {
-        self.target.fragment_arrived(&mut TargetContext::new(&self.exports, cx), frame)?;
+        self.target.fragment_arrived(cx, frame)?;
         if self.target.has_waiting(frame.peer) {
             self.progress_link(cx, frame.peer);
         }
@@ -254,11 +256,7 @@ impl Rma {
         tx.batch(true);
         let mut moved = false;
         let control = tx.send_queued_control(&mut moved);
-        let replies = self.target.progress_pending(
-            &mut TargetContext::new(&self.exports, cx),
-            peer,
-            &mut moved,
-        );
+        let replies = self.target.progress_pending(cx, peer, &mut moved);
         let accesses = self.origin.progress_pending(cx, peer, &mut moved);
         let mut tx = cx.conn.live_tx(peer);
         tx.batch(false);
@@ -278,7 +276,7 @@ impl Rma {
         cx.pending_work.remove(PendingWork::POLL_RMA);
         self.exports.poll(cx)
             | self.origin.retry_stalled(cx)
-            | self.target.poll(&mut TargetContext::new(&self.exports, cx))
+            | self.target.poll(cx)
             | self.origin.acknowledge_revocations(cx, &mut self.key_frames)
             | self.key_frames.send_queued(cx)
     }
@@ -327,7 +325,7 @@ impl Rma {
         let is_running = self.exports.link_ended(cx, lost.map(|(peer, _)| peer), ended);
         if let Some((peer, error)) = lost {
             self.origin.link_ended(peer, error);
-            self.target.link_ended(&mut TargetContext::new(&self.exports, cx), peer);
+            self.target.link_ended(cx, peer);
             self.key_frames.forget(peer);
         }
         is_running

@@ -7,6 +7,9 @@ use crate::{
     conn::{Blocked, Control, Flags, Frame, Header, Kind, LinkTx, Violation},
 };
 
+/// The most `EarlyData` of one message. Sending it takes about as long as the CTS takes to come on a fast network.
+pub(super) const EARLY_BYTES: usize = 256 << 10;
+
 /// RTS (ready to send): what a sender tells of a message whose data it keeps.
 #[derive(Clone, Copy)]
 pub(super) struct Rts {
@@ -54,17 +57,20 @@ pub(super) struct Cts {
     pub(super) send: u64,
     pub(super) receive: u64,
     pub(super) len: u64,
+    /// Whether the receive was posted before the RTS came.
+    pub(super) was_expected: bool,
 }
 
 impl Cts {
     pub(super) fn encode(self) -> Control {
-        Control::new(Header::new(Kind::Cts, [self.send, self.receive]), [self.len])
+        let header = Header::new(Kind::Cts, [self.send, self.receive]);
+        Control::new(header.with(Flags::EXPECTED, self.was_expected), [self.len])
     }
 
     pub(super) fn decode(mut frame: Frame<'_>) -> Result<Self, Violation> {
         let [send, receive] = frame.header.arguments();
         let [len] = frame.fields()?;
-        Ok(Self { send, receive, len })
+        Ok(Self { send, receive, len, was_expected: frame.header.has(Flags::EXPECTED) })
     }
 }
 

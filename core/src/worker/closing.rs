@@ -68,7 +68,7 @@ impl Worker {
     }
 
     fn stop_receiving(&mut self) {
-        self.cx.host.stop_listening();
+        self.cx.conn.stop_listening();
         for id in self.cx.requests.select_open(|it| matches!(it.state, State::Collective(_))) {
             if let Some(index) = self.cx.requests.find_open(id) {
                 self.coll.stop(&mut self.tag, &mut self.cx, index);

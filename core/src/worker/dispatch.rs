@@ -6,7 +6,7 @@ use super::Worker;
 use crate::{
     Peer,
     buffer::Span,
-    conn::{Event, Frame, Kind, Purpose, TypedWrId, Violation},
+    conn::{Errand, Event, Frame, Kind, Purpose, TypedWrId, Violation},
     context::Upcall,
     tag::{self, MAX_OPEN_SENDS},
 };
@@ -53,10 +53,13 @@ impl Worker {
                     self.disconnect_for_violation(frame.peer, fault);
                 }
             }
+            Event::Bulk { peer, header, len } => {
+                self.tag.receiver.data_offered(&mut self.cx, peer, header, len);
+                self.dispatch_upcalls();
+            }
             Event::Completed { peer, work, fetched } => self.work_completed(peer, work, fetched),
             Event::Mapped(peer) => self.tag.receiver.mapped(&mut self.cx, peer),
             Event::Connected(new) => self.connected(new),
-            Event::Unreachable { id, reason } => self.unreachable(id, &reason),
             Event::Lost { peer, reason } => self.link_lost(peer, &reason),
             Event::Malformed { peer, fault } => self.disconnect_for_violation(peer, fault),
             Event::Stale => {}
@@ -72,7 +75,7 @@ impl Worker {
             Kind::EagerMiddle => tag.receiver.eager_middle_arrived(cx, frame)?,
             Kind::Rts => tag.receiver.rts_arrived(cx, frame)?,
             Kind::Cts => tag.sender.cts_arrived(cx, frame)?,
-            Kind::Data => tag.receiver.data_arrived(cx, frame)?,
+            Kind::Data | Kind::EarlyData => tag.receiver.data_arrived(cx, frame)?,
             Kind::Fin => tag.sender.fin_arrived(cx, frame)?,
             Kind::CoopCopy => tag.sender.coop_copy_arrived(cx, frame)?,
             Kind::CoopCopyDone => tag.receiver.coop_copy_done_arrived(cx, frame)?,
@@ -90,9 +93,9 @@ impl Worker {
             Kind::Revoke => rma.revoke_arrived(cx, frame)?,
             Kind::RevokeAck => rma.revoke_ack_arrived(cx, frame)?,
             Kind::Group => coll.frame_arrived(tag, cx, frame)?,
-            Kind::Ping => cx.conn.ping_arrived(peer),
+            Kind::Ping => cx.conn.ping_arrived(peer, Errand::of(frame.header)),
             Kind::Pong => {
-                cx.conn.pong_arrived(peer);
+                cx.conn.pong_arrived(peer, Errand::of(frame.header));
                 self.progress_pending(peer);
             }
             Kind::Shutdown => self.shutdown_arrived(frame)?,

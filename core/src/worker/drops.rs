@@ -70,6 +70,7 @@ impl Worker {
                 Chore::PrintStallReport => report::print(&self.stall_report(None)),
             }
         }
+        self.take_connector_events();
         self.rma.take_dropped(&mut self.cx);
         self.coll.take_dropped(&mut self.tag, &mut self.cx);
         self.dispatch_upcalls();

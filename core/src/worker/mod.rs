@@ -71,17 +71,20 @@ unsafe impl Send for Worker {}
 
 impl Worker {
     pub(crate) fn new(setup: Setup) -> Result<Self> {
-        let Setup { config, admission, size, directory, providers, unavailable, host } = setup;
+        let Setup { config, admission, size, directory, providers, mut connector, host } = setup;
         // Random, so that a handle from another endpoint is refused instead of being misread.
         let stamp = u32::from_le_bytes(random()?) >> 1 | 1;
         let waker = providers.iter().find_map(|provider| provider.as_provider().waker());
+        let drops = DropSignal::new(waker);
+        let signal = drops.clone();
+        connector.set_waker(Box::new(move || signal.raise()));
         let peers = PeerTable::new(admission.id, size, stamp);
-        let conn = Connections::new(peers, providers, unavailable, directory, config.eager_limit);
+        let conn = Connections::new(peers, providers, connector, directory, config.eager_limit);
         let requests = RequestTable::new(stamp, config.traces);
-        let mut cx = Context::new(requests, conn, config, host, DropSignal::new(waker));
+        let mut cx = Context::new(requests, conn, config, host, drops);
         Ok(Self {
             tag: TagLayer::new(&cx, admission.budget),
-            rma: Rma::new(&cx),
+            rma: Rma::new(&mut cx),
             coll: Collectives::new(&cx),
             triggers: triggers::Triggers::default(),
             peer_events: peer_events::PeerEvents::default(),

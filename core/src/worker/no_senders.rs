@@ -16,7 +16,7 @@ impl Worker {
     #[cold]
     fn finds_no_sender(&mut self) -> bool {
         !self.is_closing()
-            && self.cx.host.listening().is_none()
+            && self.cx.conn.listening().is_none()
             && self.cx.conn.have_all_ranks_gone()
     }
 

@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, fmt::Display, fmt::Write, time::Instant};
 
 use hashbrown::HashMap;
-use matchwire_transport::{EndpointId, Network, log};
+use matchwire_transport::{ConnectorEvent, log};
 
 use super::{PeerEvent, Worker, report};
 use crate::{
@@ -44,11 +44,6 @@ impl Worker {
     /// As [`Connections::is_confirmed`](crate::conn::Connections::is_confirmed).
     pub(crate) fn is_confirmed(&mut self, peer: Peer, since: Instant) -> bool {
         self.cx.conn.is_confirmed(peer, since)
-    }
-
-    /// Adds a network that a dial has opened.
-    pub(crate) fn add_network(&mut self, network: Box<dyn Network>) {
-        self.cx.conn.add_network(network, self.rma.has_keys());
     }
 
     /// Cuts a valid peer off for the program, once what it has sent has been taken.
@@ -96,9 +91,18 @@ impl Worker {
         }
     }
 
-    pub(super) fn unreachable(&mut self, id: EndpointId, reason: &str) {
-        if let Some(peer) = self.cx.conn.still_connecting(id) {
-            self.lose(peer, format_args!("cannot be reached: {reason}"), true);
+    pub(super) fn take_connector_events(&mut self) {
+        while let Some(event) = self.cx.conn.poll_connector() {
+            match event {
+                ConnectorEvent::Unreachable(id, reason) => {
+                    if let Some(peer) = self.cx.conn.still_connecting(id) {
+                        self.lose(peer, format_args!("cannot be reached: {reason}"), true);
+                    }
+                }
+                ConnectorEvent::Opened(network) => {
+                    self.cx.conn.add_network(network, self.rma.has_keys())
+                }
+            }
         }
     }
 

@@ -66,6 +66,11 @@ impl ShmLocal {
         self.segment.as_ref().map(ControlSegment::epochs)
     }
 
+    /// Its control segment, which another thread can keep for the sake of those epochs.
+    pub fn segment(&self) -> Option<ControlSegment> {
+        self.segment.clone()
+    }
+
     /// The staging memory.
     #[inline(always)]
     pub fn pool(&mut self) -> &mut StagingPool {

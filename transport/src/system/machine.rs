@@ -1,6 +1,4 @@
-//! What providers ask of the machine: random bytes, its addresses, its ports' speeds, and why an MR failed.
-
-use std::net::IpAddr;
+//! What providers ask of the machine: random bytes, its ports' speeds, and why an MR failed.
 
 use rustix::{
     io::Errno,
@@ -14,20 +12,6 @@ pub fn random<const N: usize>() -> Result<[u8; N]> {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes).map_err(|cause| Error::system("get random bytes", cause))?;
     Ok(bytes)
-}
-
-/// The machine's addresses, each with the name of its interface. IPv6's link-local ones are left out.
-pub fn ip_addresses() -> Result<Vec<(String, IpAddr)>> {
-    let interfaces =
-        nix::ifaddrs::getifaddrs().map_err(|cause| Error::system("list addresses", cause))?;
-    let addresses = interfaces.filter_map(|interface| {
-        let address = interface.address?;
-        let v6 =
-            address.as_sockaddr_in6().map(|v6| v6.ip()).filter(|ip| !ip.is_unicast_link_local());
-        let ip = address.as_sockaddr_in().map(|v4| v4.ip().into()).or(v6.map(IpAddr::from))?;
-        Some((interface.interface_name, ip))
-    });
-    Ok(addresses.collect())
 }
 
 /// The bits a second of an RDMA device's port, or else of the network interface with that name.

@@ -1,4 +1,4 @@
-//! What is asked of the operating system: limits, addresses, randomness, and what a fork inherits.
+//! What is asked of the operating system: limits, randomness, and what a fork inherits.
 
 mod cgroup;
 mod fork;
@@ -9,4 +9,4 @@ pub(crate) use cgroup::MemoryLimits;
 pub use fork::ParentOnly;
 pub(crate) use limits::{has_descriptors_to_spare, largest_file};
 pub use limits::{raise_descriptor_limit, with_descriptor, with_file_size};
-pub use machine::{ip_addresses, line_rate, random, registration_failed};
+pub use machine::{line_rate, random, registration_failed};

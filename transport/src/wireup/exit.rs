@@ -33,7 +33,8 @@ fn listeners() -> MutexGuard<'static, Slab<Listener>> {
     LISTENERS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// A call of `exit`, which waits until this is dropped.
+/// A call of `exit`, which waits until this and all its clones are dropped.
+#[derive(Clone)]
 pub struct Exit {
     heartbeat: mpsc::Sender<()>,
     since: Instant,

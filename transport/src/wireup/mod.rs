@@ -1,14 +1,44 @@
-//! What providers need to make connections while the application computes: who may connect, a control
-//! thread, and its table of connections.
+//! The wire-up: how two endpoints find each other, prove the secret, and come to share a link.
+//!
+//! An endpoint has one control thread, and one control connection with each peer: a Unix socket on a node, and TCP
+//! between nodes. A caller tries the addresses of the peer's [`Route`] until one proves to be that peer. It then
+//! offers its providers, best first, until one connects. Each provider takes part through its [`Agent`], which the
+//! control thread runs, so none of this waits for a program that is computing.
 
+mod accepting;
 mod admission;
-mod connection_table;
+mod agent;
+mod callers;
+mod calls;
+mod candidates;
+mod connections;
+mod context;
+mod control;
 mod control_thread;
 mod event_fd;
 mod exit;
+mod handshake;
+mod interfaces;
+mod listeners;
+mod negotiation;
+mod packet;
+mod route;
+mod selection;
+mod socket;
+mod tries;
+mod wire_up;
 
 pub use admission::{Admission, Secret, WIRE_VERSION};
-pub use connection_table::ConnectionTable;
-pub use control_thread::{Commands, ControlThread, spawn};
+pub use agent::{Agent, Departure, End, Meeting, Message, Opening, Readiness};
+pub use connections::{ConnId, Connections};
+pub use control::{Control, Mailbox, spawn};
 pub use event_fd::EventFd;
 pub use exit::Exit;
+pub use interfaces::{Interface, interfaces};
+pub use listeners::{Ports, Scope, listen_at};
+#[cfg(fuzzing)]
+pub use packet::recode;
+pub use route::{Route, network_id, node_id};
+pub use selection::{Filter, Selection};
+pub use socket::Stream;
+pub use wire_up::{LookUpError, OnOpen, Opener, Options, WireUp};

@@ -7,12 +7,14 @@
 mod quarantine;
 mod revocation;
 mod segments;
+mod served;
 
 use std::sync::{Arc, Weak};
 
 use hashbrown::{HashMap, HashSet};
 use matchwire_transport::{Block, Bytes, EndpointId, Fence, Heap, RemoteAddr, random};
 
+pub(super) use self::served::{ServedKey, ServedKeys};
 use self::{
     quarantine::Quarantine,
     revocation::{Revocations, RevokedKey},
@@ -20,12 +22,10 @@ use self::{
 };
 use super::{
     Key, Rights,
-    denial::Denial,
     key::KeyAttributes,
     key_frames::KeyFrames,
     local_target::LocalTarget,
     lock::Lock,
-    op::nic_atomic,
     record::{KeyRecord, RECORD_BYTES, RecordContents},
 };
 use crate::{
@@ -34,7 +34,6 @@ use crate::{
     conn::{Connections, EndedLink, Kind, Mr, Violation},
     context::Context,
     drop_queue::{DropQueue, DropSignal},
-    reduce::Update,
     request::{RequestIndex, State},
 };
 
@@ -116,6 +115,7 @@ pub(crate) struct Exports {
     /// The memory of the keys' records and of the segments' locks.
     records: Heap,
     valid: HashMap<u64, ExportedKey>,
+    served: ServedKeys,
     /// The keys, valid or revoked, among whose holders each peer is.
     held_by: HashMap<Peer, HashSet<u64>>,
     revocations: Revocations,
@@ -132,6 +132,7 @@ impl Exports {
         Self {
             records: Heap::for_records(),
             valid: HashMap::new(),
+            served: ServedKeys::default(),
             held_by: HashMap::new(),
             revocations: Revocations::default(),
             segments: Segments::default(),
@@ -193,6 +194,10 @@ impl Exports {
         let mapped_record = key.publish(conn, key_id, range);
         let registered_record = mr.and_then(|mr| conn.register_beside(mr, key.record.place()));
         self.valid.insert(key_id, key);
+        let nic = mr
+            .filter(|_| has_nic_atomics)
+            .and_then(|mr| Some((conn.local_atomics(mr)?, mr.start())));
+        self.served.lock().insert(key_id, ServedKey { attributes, target, nic });
         Ok(Key {
             owner: conn.peers().id(),
             id: key_id,
@@ -223,17 +228,14 @@ impl Exports {
         self.registrations
     }
 
-    /// Does an atomic at `offset` in a key's range through this endpoint's NIC, and returns the old value.
-    pub(super) fn update_by_nic(
-        &self,
-        conn: &mut Connections,
-        key_id: u64,
-        offset: usize,
-        update: &Update,
-        operand: u64,
-    ) -> Result<u64, Denial> {
-        let mr = self.valid(key_id).and_then(|key| key.mr).ok_or(Denial::Revoked)?;
-        conn.update_by_nic(mr, offset, nic_atomic(update, operand)).ok_or(Denial::NicFailed)
+    pub(super) fn served(&self) -> &ServedKeys {
+        &self.served
+    }
+}
+
+impl Drop for Exports {
+    fn drop(&mut self) {
+        self.served.lock().clear();
     }
 }
 
@@ -274,6 +276,7 @@ impl Exports {
     /// Refuses every access through a key that has not begun.
     fn revoke_one(&mut self, cx: &mut Context, frames: &mut KeyFrames, key_id: u64) {
         let Some(key) = self.valid.remove(&key_id) else { return };
+        self.served.lock().remove(&key_id);
         key.record().revoke();
         for &holder in &key.holders {
             frames.send(cx, holder, Kind::Revoke, key_id);

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     Error,
-    conn::{Blocked, Header, Kind, LinkTx, Violation},
+    conn::{Blocked, Errand, Header, Kind, LinkTx, Violation},
     context::Context,
     request::{Request, RequestTable},
     rma::{
@@ -54,7 +54,9 @@ impl EmulatedOrigin {
         let Route::Emulated(mut emulated) = running.route else { return Ok(Status::Running) };
         let owner = running.access.owner();
         let mut tx = cx.conn.live_tx(owner);
-        if running.sent.done == 0 && !tx.ensure_peer_responsive(&cx.requests, running.index) {
+        if running.sent.done == 0
+            && !tx.ensure_peer_responsive(&cx.requests, running.index, Errand::Access)
+        {
             return Ok(Status::Running);
         }
         while !emulated.is_all_sent && outstanding.unanswered(owner) < MAX_UNANSWERED {

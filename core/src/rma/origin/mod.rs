@@ -194,13 +194,7 @@ impl Origin {
         {
             // The segment is this endpoint's own, but the atomic must be atomic with those of peers' NICs.
             let offset = access.location.block_at(0, len).start;
-            match exports.update_by_nic(
-                &mut cx.conn,
-                remote.key_id,
-                offset,
-                &update,
-                access.operand,
-            ) {
+            match exports.served().update_by_nic(remote.key_id, offset, &update, access.operand) {
                 Ok(old) => {
                     cx.requests[index].envelope.data = old;
                     cx.requests.finish(index);

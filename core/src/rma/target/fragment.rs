@@ -2,16 +2,14 @@
 
 use matchwire_transport::{Payload, Room};
 
-use super::TargetContext;
 use crate::{
-    Peer,
     buffer::{Cursor, Shape, Span},
     conn::{Blocked, Flags, Frame, Header, Kind, LockHolderId, Violation},
     reduce::Update,
     rma::{
         RmaOp,
         denial::Denial,
-        exports::Exports,
+        exports::{ServedKey, ServedKeys},
         local_target::LocalTarget,
         lock::{Locker, Obstacle, Waiter},
         retry::LockRetry,
@@ -33,11 +31,22 @@ impl From<Blocked> for Delay {
     }
 }
 
+/// The way back to a fragment's origin.
+pub(super) trait ReplyPath {
+    /// Gives `fill` room for `want` bytes of payload, or for as many as one frame can carry now, and the name under
+    /// which to take a segment's lock. It returns the header and the bytes that it has used, or nothing to send no frame.
+    fn reply(
+        &mut self,
+        want: usize,
+        fill: impl FnOnce(Room<'_>, LockHolderId<'_>) -> Option<(Header, usize)>,
+    ) -> Result<(), Blocked>;
+}
+
 /// Where a fragment that its key admits is done.
-enum Admitted {
+enum Admitted<'a> {
     InMemory(LocalTarget),
     /// It is an atomic that must be atomic with those of peers' NICs.
-    ByNic(Update),
+    ByNic(&'a ServedKey, Update),
 }
 
 enum StepError {
@@ -90,55 +99,57 @@ impl RmaFragment {
     /// Does what is left of it, and replies.
     pub(super) fn serve(
         &mut self,
-        context: &mut TargetContext<'_>,
-        origin: Peer,
+        keys: &ServedKeys,
+        path: &mut impl ReplyPath,
         operands: Payload<'_>,
     ) -> Result<(), Delay> {
-        let denial = match self.admit(context.keys) {
-            Ok(Admitted::InMemory(target)) => {
-                // SAFETY: the fragment has just been admitted, and the borrowed keys keep the range alive.
-                return unsafe { self.serve_in_memory(context, origin, target, operands) };
-            }
-            Ok(Admitted::ByNic(update)) => {
-                // The atomic cannot be undone, so there must be room for its reply first.
-                context.conn.live_tx(origin).write_with(size_of::<u64>(), |_| None)?;
-                match self.update_by_nic(context, &update, operands) {
+        let keys = keys.lock();
+        match self.admit(keys.get(&self.key)) {
+            // SAFETY: the fragment has just been admitted, and the locked keys keep the range alive.
+            Ok(Admitted::InMemory(target)) => unsafe {
+                self.serve_in_memory(path, target, operands)
+            },
+            // The atomic cannot be undone, so it is done only once there is room for its reply.
+            Ok(Admitted::ByNic(key, update)) => Ok(path.reply(size_of::<u64>(), |room, _| {
+                Some(match key.update_by_nic(self.word_offset(), &update, word_of(operands)) {
                     Ok(old) => {
-                        // A field is written little-endian, and the origin expects the word's own bytes.
-                        let mut tx = context.conn.live_tx(origin);
-                        return Ok(tx.write_fields(self.reply(None, true), &[old.to_le()])?);
+                        room.copy_from(old.to_ne_bytes()[..].into());
+                        (self.reply(None, true), size_of::<u64>())
                     }
-                    Err(denial) => denial,
-                }
-            }
-            Err(denial) => denial,
-        };
-        Ok(context.conn.live_tx(origin).write_fields(self.reply(Some(denial), true), &[])?)
+                    Err(denial) => (self.reply(Some(denial), true), 0),
+                })
+            })?),
+            Err(denial) => Ok(path.reply(0, |_, _| Some((self.reply(Some(denial), true), 0)))?),
+        }
     }
 
     /// Does what is left of it for an origin that has gone, or tells when to try its lock again.
     pub(super) fn serve_without_reply(
         &mut self,
-        context: &mut TargetContext<'_>,
+        keys: &ServedKeys,
+        signer: LockHolderId<'_>,
         operands: Payload<'_>,
     ) -> Result<(), LockRetry> {
-        match self.admit(context.keys) {
+        let keys = keys.lock();
+        match self.admit(keys.get(&self.key)) {
             Ok(Admitted::InMemory(target)) => {
-                // SAFETY: the fragment has just been admitted, and the borrowed keys keep the range alive.
-                match unsafe { self.step(target, context.conn.own_signer(), operands, None) } {
+                // SAFETY: the fragment has just been admitted, and the locked keys keep the range alive.
+                match unsafe { self.step(target, signer, operands, None) } {
                     Err(StepError::Busy(retry)) => return Err(retry),
                     Ok(()) | Err(StepError::Poisoned) => {}
                 }
             }
-            Ok(Admitted::ByNic(update)) => _ = self.update_by_nic(context, &update, operands),
+            Ok(Admitted::ByNic(key, update)) => {
+                _ = key.update_by_nic(self.word_offset(), &update, word_of(operands))
+            }
             Err(_denial) => {}
         }
         Ok(())
     }
 
-    fn admit(&self, keys: &Exports) -> Result<Admitted, Denial> {
-        let key = keys.valid(self.key).ok_or(Denial::Revoked)?;
-        let attributes = key.attributes();
+    fn admit<'a>(&self, key: Option<&'a ServedKey>) -> Result<Admitted<'a>, Denial> {
+        let key = key.ok_or(Denial::Revoked)?;
+        let attributes = &key.attributes;
         let op = self.fields.op;
         attributes.allow(&op)?;
         if attributes.sharing.node_only && !self.is_from_node {
@@ -159,9 +170,9 @@ impl RmaFragment {
         if let RmaOp::Atomic(update) = op
             && attributes.has_nic_atomics
         {
-            return Ok(Admitted::ByNic(update));
+            return Ok(Admitted::ByNic(key, update));
         }
-        Ok(Admitted::InMemory(key.target()))
+        Ok(Admitted::InMemory(key.target))
     }
 
     fn reply(&self, denial: Option<Denial>, is_last: bool) -> Header {
@@ -174,16 +185,6 @@ impl RmaFragment {
         self.runs[0].start
     }
 
-    fn update_by_nic(
-        &self,
-        context: &mut TargetContext<'_>,
-        update: &Update,
-        operands: Payload<'_>,
-    ) -> Result<u64, Denial> {
-        let operand = word_of(operands);
-        context.keys.update_by_nic(context.conn, self.key, self.word_offset(), update, operand)
-    }
-
     /// Executes one chunk for each reply, fetching straight into the reply's frame.
     ///
     /// # Safety
@@ -191,18 +192,16 @@ impl RmaFragment {
     /// As for [`step`](Self::step).
     unsafe fn serve_in_memory(
         &mut self,
-        context: &mut TargetContext<'_>,
-        origin: Peer,
+        path: &mut impl ReplyPath,
         target: LocalTarget,
         operands: Payload<'_>,
     ) -> Result<(), Delay> {
         let op = self.fields.op;
-        let mut tx = context.conn.live_tx(origin);
         let mut is_last = false;
         while !is_last {
             let want = if op.fetches() { self.fields.len - self.cursor.done } else { 0 };
             let mut busy = None;
-            tx.write_as_owner(want, |room, signer| {
+            path.reply(want, |room, signer| {
                 let len = room.len() - room.len() % op.element_size();
                 let results = room.range(0, len).filter(|_| op.fetches());
                 // SAFETY: the caller vouches for the target.

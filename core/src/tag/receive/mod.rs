@@ -5,7 +5,7 @@
 //! | `matching` | Posts a receive, and offers a message to the posted queue |
 //! | `unexpected` | Keeps the messages that have yet to be received |
 //! | `expected` | Lands whole eager messages straight from the link, the common case |
-//! | `eager`, `rendezvous` | Any other arrival of either protocol |
+//! | `eager`, `rendezvous`, `streamed` | Any other arrival of either protocol |
 //! | `landing` | Fills a matched receive, and ends it |
 //! | `requeue` | Gives a message back when its receive is dropped |
 //! | `withdrawal`, `tentative` | Undoes a match when its sender takes the message back |
@@ -24,6 +24,7 @@ mod multi_recv;
 mod probes;
 mod rendezvous;
 mod requeue;
+mod streamed;
 mod tentative;
 mod unexpected;
 mod withdrawal;
@@ -77,6 +78,10 @@ struct Inbound {
     streamed: HashMap<u64, RequestIndex>,
     /// The bytes that those have asked for and have not had.
     awaited_bytes: u128,
+    /// The send whose RTS is being matched as it arrives.
+    arriving: Option<u64>,
+    /// The last send that was expected in full, and its receive, in which its `EarlyData` lands.
+    early: Option<(u64, OpId)>,
     /// The receives that wait for the peer's memory to be mapped.
     awaiting_mapping: Vec<OpId>,
     /// The receives that have RDMA reads to post.

@@ -14,18 +14,15 @@ use crate::{
     },
     context::Context,
     request::{Matched, Receive, Rendezvous, Request, RequestIndex, State, Transfer},
-    tag::wire::{CoopCopy, Cts, Rts},
+    tag::wire::{CoopCopy, Rts},
 };
 
-/// About as much of the last-level cache as one core keeps. Data with more than this still to come behind it
-/// would be evicted before the program could read it.
-const CACHE_SHARE: u128 = 8 << 20;
 /// Below this, the two extra frames of a cooperative copy take longer than half of the copy.
 const COOP_COPY_MIN: usize = 48 << 10;
 /// The most RDMA reads posted in one pass, so that a long transfer leaves time for other work.
 const READS: usize = 16;
 
-fn rendezvous_of(request: &mut Request) -> &mut Rendezvous {
+pub(super) fn rendezvous_of(request: &mut Request) -> &mut Rendezvous {
     request.state.rendezvous_mut().expect("the receive is in a rendezvous")
 }
 
@@ -36,7 +33,10 @@ impl Receiver {
         frame: Frame<'_>,
     ) -> Result<(), Violation> {
         let (envelope, rts) = Rts::decode(frame)?;
-        self.message_arrived(cx, envelope, Body::Rendezvous(rts))
+        self.peers.entry(frame.peer).arriving = Some(rts.send);
+        let arrived = self.message_arrived(cx, envelope, Body::Rendezvous(rts));
+        self.peers.entry(frame.peer).arriving = None;
+        arrived
     }
 
     /// Starts to move a message from a peer that is not lost, into the receive that it has matched.
@@ -60,7 +60,7 @@ impl Receiver {
     }
 
     /// Completes a receive, and the send with it.
-    fn send_fin(&mut self, cx: &mut Context, index: RequestIndex) {
+    pub(super) fn send_fin(&mut self, cx: &mut Context, index: RequestIndex) {
         let request = &mut cx.requests[index];
         let Rendezvous { matched, send, len, .. } = *rendezvous_of(request);
         cx.conn.send_control(request.envelope.peer, Header::new(Kind::Fin, [send, len as u64]));
@@ -100,56 +100,6 @@ impl Receiver {
             }
             MapResult::Unavailable => self.send_cts(cx, index),
         }
-    }
-
-    fn send_cts(&mut self, cx: &mut Context, index: RequestIndex) {
-        let request = &mut cx.requests[index];
-        let receive = request.id().0;
-        let peer = request.envelope.peer;
-        let Rendezvous { send, len, transfer, .. } = rendezvous_of(request);
-        *transfer = Transfer::Streamed;
-        let inbound = self.peers.entry(peer);
-        inbound.awaited_bytes += *len as u128;
-        inbound.streamed.insert(*send, index);
-        let mut tx = cx.conn.live_tx(peer);
-        tx.link().traffic.incoming(Protocol::Streamed).add(1, *len);
-        tx.send_control(Cts { send: *send, receive, len: *len as u64 }.encode());
-    }
-
-    pub(crate) fn data_arrived(
-        &mut self,
-        cx: &mut Context,
-        frame: Frame<'_>,
-    ) -> Result<(), Violation> {
-        let Frame { peer, header, payload } = frame;
-        let Some(Request { span, state: State::Matched(Receive::Rendezvous(rendezvous)), .. }) =
-            cx.requests.find_for_peer(peer, header.arg())
-        else {
-            return Err(Violation::UNKNOWN_REQUEST);
-        };
-        if !matches!(rendezvous.transfer, Transfer::Streamed) {
-            return Err(Violation::UNKNOWN_REQUEST);
-        }
-        if payload.len() > rendezvous.len - rendezvous.landed.done {
-            return Err(Violation("it sent more data than was asked for"));
-        }
-        let inbound = self.peers.entry(peer);
-        inbound.awaited_bytes -= payload.len() as u128;
-        if inbound.awaited_bytes > CACHE_SHARE {
-            span.unpack_past_cache(&mut rendezvous.landed, payload);
-        } else {
-            span.unpack(&mut rendezvous.landed, payload);
-        }
-        let Rendezvous { matched, send, len, landed, wants_fin, .. } = *rendezvous;
-        if landed.done == len {
-            inbound.streamed.remove(&send);
-            if wants_fin {
-                self.send_fin(cx, matched.index);
-            } else {
-                self.complete(cx, matched, len);
-            }
-        }
-        Ok(())
     }
 
     /// Resumes the receives that waited for a mapping of a peer's memory.

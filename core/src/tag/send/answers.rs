@@ -2,7 +2,7 @@
 
 use super::Sender;
 use crate::{
-    Error, ErrorKind, Peer, Protocol,
+    Error, ErrorKind, OpId, Peer, Protocol,
     buffer::Cursor,
     conn::{Flags, Frame, Header, Kind, MapResult, Violation},
     context::Context,
@@ -38,10 +38,18 @@ impl Sender {
         let mut tx = cx.conn.live_tx(peer);
         let has_sent_prefilled =
             tx.send_prefilled(cts.send, Header::with_arg(Kind::Data, cts.receive), len);
-        let sent = if has_sent_prefilled { staged } else { Cursor::default() };
+        let has_landed_early =
+            cts.was_expected && len == span.len() && tx.link().capabilities().has_bulk;
+        let sent = if has_sent_prefilled || has_landed_early { staged } else { Cursor::default() };
         send.phase = SendPhase::Streaming { receive: cts.receive, len, sent };
         tx.link().traffic.outgoing(Protocol::Streamed).add(1, len);
-        self.peers.entry(peer).streaming.push_back(crate::OpId(cts.send));
+        let queues = self.peers.entry(peer);
+        queues.is_expected = cts.was_expected;
+        if has_landed_early && sent.done == len {
+            queues.streaming.push_front(OpId(cts.send));
+        } else {
+            queues.streaming.push_back(OpId(cts.send));
+        }
         self.progress_pending(cx, peer);
         Ok(())
     }

@@ -41,6 +41,8 @@ struct SendQueues {
     started: usize,
     /// How many have been withdrawn, and may still be named by the peer.
     withdrawn: usize,
+    /// Whether the peer had posted its receive before the last RTS that it has answered.
+    is_expected: bool,
 }
 
 impl Sender {

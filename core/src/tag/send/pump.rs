@@ -4,14 +4,20 @@ use super::{SendQueues, Sender, eager};
 use crate::{
     Envelope, Level, Peer,
     buffer::Cursor,
-    conn::{Blocked, Header, Kind, LinkTx, NoCreditAction, charge},
+    conn::{Blocked, Errand, Header, Kind, LinkTx, NoCreditAction, charge},
     context::Context,
     request::{Request, RequestIndex, RequestTable, Send, SendPhase, State},
-    tag::{MAX_OPEN_SENDS, wire::Rts},
+    tag::{
+        MAX_OPEN_SENDS,
+        wire::{EARLY_BYTES, Rts},
+    },
 };
 
 /// The most `Data` frames sent in one pass, so that a long transfer leaves time for other work.
 const DATA_FRAMES: usize = 16;
+
+/// About the most `EarlyData` that is on its way to one peer, all of which may be in vain.
+const EARLY_WINDOW: usize = 4 << 20;
 
 /// Why a queue has not been emptied.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -114,7 +120,9 @@ impl Pump<'_, '_> {
         if self.tx.link().tx_credits.covers(len) {
             // For the same reason, one with a deadline that awaits delivery leaves only once its peer has
             // answered a `Ping`.
-            if level == Level::Delivered && !self.tx.ensure_peer_responsive(self.requests, index) {
+            if level == Level::Delivered
+                && !self.tx.ensure_peer_responsive(self.requests, index, Errand::Message)
+            {
                 return Err(Stop::AwaitingPeer);
             }
             return self.send_eager(index, level);
@@ -190,6 +198,17 @@ impl Pump<'_, '_> {
         if source.is_none() && self.queues.open == 1 {
             self.tx.prefill_first_fragment(rts.send, span, &mut staged);
         }
+        // A peer that posts its receives first is likely to go on doing so, and then the CTS need not be waited for.
+        let early = span.len().min(EARLY_BYTES);
+        if self.queues.is_expected && !is_withdrawable && self.queues.started * early < EARLY_WINDOW
+        {
+            let _no_room = self.tx.write_bulk(
+                Header::with_arg(Kind::EarlyData, rts.send),
+                span,
+                &mut staged,
+                early,
+            );
+        }
         let send = self.send_state(index);
         send.is_withdrawable = is_withdrawable;
         send.phase = SendPhase::AwaitingCts { is_exposed: source.is_some(), staged };
@@ -222,7 +241,12 @@ impl Pump<'_, '_> {
             unreachable!("a send streams until its last frame")
         };
         let max_len = (*len - sent.done).min(self.tx.fragment_size(*len));
-        self.tx.write_fragment(Header::with_arg(Kind::Data, *receive), &[], span, sent, max_len)?;
+        let header = Header::with_arg(Kind::Data, *receive);
+        // All of it may have gone early.
+        if max_len > 0 || *len == 0 {
+            let written = self.tx.write_bulk(header, span, sent, max_len);
+            written.unwrap_or_else(|| self.tx.write_fragment(header, &[], span, sent, max_len))?;
+        }
         let has_more = sent.done < *len;
         if !has_more {
             self.all_sent(index);

@@ -1,20 +1,28 @@
-//! The bootstrap listener and its client, which find an endpoint by host and port. The listener is
-//! a TCP socket that gives the endpoint's address to whoever proves the secret.
-//!
-//! The connection itself is then made by a provider, with a handshake of its own.
-
-mod client;
-mod listener;
-pub(crate) mod wire;
+//! Finds an endpoint by its host and port.
 
 use std::net::{SocketAddr, ToSocketAddrs};
 
-pub(crate) use client::BootstrapClient;
-pub(crate) use listener::{BootstrapListener, bind};
+use matchwire_core::setup::Dialer;
+use matchwire_transport::wireup::{Control, LookUpError};
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Address, Error, ErrorKind, Result};
 
-fn resolve(place: &str) -> Result<Vec<SocketAddr>> {
+/// Asks through an endpoint's control thread.
+pub(crate) struct LookUp(pub(crate) Control);
+
+impl Dialer for LookUp {
+    fn look_up(&self, place: &str) -> Result<Address> {
+        let (kind, why) = match self.0.look_up(resolve(place)?) {
+            Ok((id, route)) => return Ok(Address::new(id, route.to_bytes())),
+            Err(LookUpError::Unreachable(why)) => (ErrorKind::Unreachable, why),
+            Err(LookUpError::Rejected(why)) => (ErrorKind::Rejected, why),
+        };
+        Err(Error::new(kind, format_args!("cannot connect to {place}: {why}")))
+    }
+}
+
+/// The addresses of `host:port`.
+pub fn resolve(place: &str) -> Result<Vec<SocketAddr>> {
     let tidy = place.split(':').map(str::trim).collect::<Vec<_>>().join(":");
     let is_whole = tidy.rsplit_once(':').is_some_and(|(host, port)| {
         port.parse::<u16>().is_ok()

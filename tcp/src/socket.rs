@@ -1,0 +1,86 @@
+//! The system calls on a link's socket that touch a program's buffers, or ask the kernel about TCP.
+
+use std::{
+    io,
+    os::fd::{AsFd, AsRawFd},
+    time::Duration,
+};
+
+use matchwire_transport::{Bytes, Payload, Room, wireup::Stream};
+use nix::libc;
+use rustix::io::{Errno, Result};
+
+fn iovec(bytes: Bytes) -> libc::iovec {
+    libc::iovec { iov_base: bytes.ptr.cast(), iov_len: bytes.len }
+}
+
+/// Makes the system call `sendmsg` or `recvmsg`. A peer may change a program's buffer, so no slice of one is made.
+///
+/// # Safety
+///
+/// The pieces must be readable for the first, and writable for the second.
+unsafe fn transfer(
+    call: libc::c_long,
+    stream: &Stream,
+    pieces: &mut [libc::iovec],
+) -> Result<usize> {
+    // SAFETY: a message with no name and no control data is all zeros. The caller vouches for the pieces.
+    let count = unsafe {
+        let mut message: libc::msghdr = std::mem::zeroed();
+        message.msg_iov = pieces.as_mut_ptr();
+        message.msg_iovlen = pieces.len() as _;
+        libc::syscall(call, stream.as_fd().as_raw_fd(), &raw mut message, libc::MSG_NOSIGNAL)
+    };
+    usize::try_from(count)
+        .map_err(|_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO))
+}
+
+/// Writes as much of `first` and then `second` as the socket takes.
+pub(crate) fn gather(stream: &Stream, first: &[u8], second: Payload<'_>) -> Result<usize> {
+    // SAFETY: both are readable.
+    unsafe {
+        transfer(libc::SYS_sendmsg, stream, &mut [iovec(Bytes::of(first)), iovec(second.bytes())])
+    }
+}
+
+/// Fills `first` and then `second` with what has arrived.
+pub(crate) fn scatter(stream: &Stream, first: Room<'_>, second: &mut [u8]) -> Result<usize> {
+    // SAFETY: both are writable.
+    unsafe {
+        transfer(
+            libc::SYS_recvmsg,
+            stream,
+            &mut [iovec(first.bytes()), iovec(Room::from(second).bytes())],
+        )
+    }
+}
+
+/// The bytes that have been written, and that the peer's machine has not acknowledged (`SIOCOUTQ`).
+pub(crate) fn unacknowledged(stream: &Stream) -> u64 {
+    let mut count: libc::c_int = 0;
+    // SAFETY: the request stores one `int`.
+    unsafe { libc::ioctl(stream.as_fd().as_raw_fd(), libc::TIOCOUTQ, &raw mut count) };
+    count as u64
+}
+
+/// For how long the peer's machine has acknowledged nothing, if a retransmission or a probe awaits its answer.
+///
+/// `TCP_USER_TIMEOUT` would also end the connection with a peer that has only stopped reading, whose machine
+/// goes on answering the probes of its closed window.
+pub(crate) fn silence(stream: &Stream) -> Option<Duration> {
+    // SAFETY: the structure is plain numbers, of which the call fills at most `len` bytes.
+    let info = unsafe {
+        let mut info: libc::tcp_info = std::mem::zeroed();
+        let mut len = size_of_val(&info) as libc::socklen_t;
+        libc::getsockopt(
+            stream.as_fd().as_raw_fd(),
+            libc::IPPROTO_TCP,
+            libc::TCP_INFO,
+            (&raw mut info).cast(),
+            &mut len,
+        );
+        info
+    };
+    (info.tcpi_retransmits > 0 || info.tcpi_probes > 0)
+        .then(|| Duration::from_millis(info.tcpi_last_ack_recv.into()))
+}
