@@ -9,7 +9,7 @@ on_real_providers! {
     either_side_can_disconnect_and_the_client_come_back: Job::of(1),
 }
 
-on! { [shm, verbs = "verbs", fabric = devices::fabric()]
+on! { [shm, tcp = "tcp", verbs = "verbs", fabric = devices::fabric()]
     calls_that_cross_make_one_connection: Job::of(1),
 }
 

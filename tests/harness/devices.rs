@@ -1,4 +1,4 @@
-//! Jobs over verbs and libfabric, on whatever the machine has.
+//! Jobs over TCP, verbs and libfabric, on whatever the machine has.
 //!
 //! `SUITE_FABRIC` names libfabric's provider, which is otherwise `tcp`. With `strict` it is `tcp` behind
 //! `tests/fabric/strict.c`. With `SUITE_MUST_RUN` set, a
@@ -35,6 +35,14 @@ pub fn is_guest() -> bool {
 fn spread(job: Job) -> Job {
     let ranks = if is_guest() { job.ranks } else { 0 };
     (0..ranks).fold(job, |job, rank| job.set_on(rank, "device", ["rxe0", "rxe1"][rank % 2]))
+}
+
+/// It stays on loopback.
+pub fn on_tcp(path: &str, mut job: Job, body: fn(Rank)) {
+    job.settings.insert(0, (None, "interface", "lo"));
+    if Variant::Tcp.suits(path, &job) {
+        processes::run(path, job, body);
+    }
 }
 
 pub fn on_verbs(path: &str, job: Job, body: fn(Rank)) {

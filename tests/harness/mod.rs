@@ -1,6 +1,7 @@
 //! Runs a function as every rank of a job, in real processes or in a simulation.
 
 pub mod allocations;
+mod connector;
 pub mod devices;
 pub mod executor;
 pub mod faults;
@@ -34,6 +35,7 @@ pub const SHORT: usize = 100;
 /// Makes each listed function a test on each of some providers, which are named as their tests are.
 macro_rules! on {
     (@shm $path:expr, $job:expr, $body:ident) => { crate::harness::processes::run($path, $job, $body) };
+    (@tcp $path:expr, $job:expr, $body:ident) => { crate::harness::devices::on_tcp($path, $job, $body) };
     (@verbs $path:expr, $job:expr, $body:ident) => { crate::harness::devices::on_verbs($path, $job, $body) };
     (@fabric $path:expr, $job:expr, $body:ident) => { crate::harness::devices::on_fabric($path, $job, $body) };
     (@simulated $path:expr, $job:expr, $body:ident) => { crate::harness::simulation::run_seeds(&$job, $body) };
@@ -52,18 +54,18 @@ macro_rules! on {
 
 macro_rules! on_every_provider {
     ($($tests:tt)*) => {
-        on! { [shm = "shm", verbs = "verbs", fabric = crate::harness::devices::fabric(), simulated] $($tests)* }
+        on! { [shm = "shm", tcp = "tcp", verbs = "verbs", fabric = crate::harness::devices::fabric(), simulated] $($tests)* }
     };
 }
 
 macro_rules! on_real_providers {
     ($($tests:tt)*) => {
-        on! { [shm = "shm", verbs = "verbs", fabric = crate::harness::devices::fabric()] $($tests)* }
+        on! { [shm = "shm", tcp = "tcp", verbs = "verbs", fabric = crate::harness::devices::fabric()] $($tests)* }
     };
 }
 
 macro_rules! on_networks {
-    ($($tests:tt)*) => { on! { [verbs = "verbs", fabric = crate::harness::devices::fabric()] $($tests)* } };
+    ($($tests:tt)*) => { on! { [tcp = "tcp", verbs = "verbs", fabric = crate::harness::devices::fabric()] $($tests)* } };
 }
 
 /// On every provider, and also with one-sided operations emulated where they could be direct.

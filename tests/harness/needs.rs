@@ -20,6 +20,7 @@ pub enum Need {
 /// A provider, as the environment has set it up.
 #[derive(Clone, Copy)]
 pub(super) enum Variant<'a> {
+    Tcp,
     Verbs { has_short_queue: bool },
     Fabric { name: &'a str },
 }

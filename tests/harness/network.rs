@@ -12,7 +12,7 @@ use matchwire_transport::{
     Payload, Provider, Rdma, RdmaOp, RemoteAddr, Room, Unfenced, WrId, wireup::Admission,
 };
 
-use super::simulation::Seat;
+use super::{connector::Failures, simulation::Seat};
 
 /// The kinds of frame that a message starts with: `Message`, `Opening` and `Announce`.
 const FIRST_FRAMES: [u8; 3] = [0, 1, 3];
@@ -33,6 +33,7 @@ pub enum Fault {
 enum Item {
     Event(Event<'static>),
     Frame(Vec<u8>),
+    Unreachable(EndpointId),
 }
 
 struct Read {
@@ -70,6 +71,7 @@ pub struct Network {
     pub nudged: Vec<bool>,
     /// How many messages each rank has sent.
     pub messages: Vec<u64>,
+    pub failures: Vec<Failures>,
     ends: Vec<BTreeMap<usize, End>>,
     reads: Vec<Vec<Read>>,
     arenas: HashMap<u64, Weak<Arena>>,
@@ -96,6 +98,7 @@ impl Network {
             stirred: Vec::new(),
             nudged: vec![false; ranks],
             messages: vec![0; ranks],
+            failures: (0..ranks).map(|_| Failures::default()).collect(),
             ends: (0..ranks).map(|_| BTreeMap::new()).collect(),
             reads: (0..ranks).map(|_| Vec::new()).collect(),
             arenas: HashMap::new(),
@@ -160,7 +163,7 @@ impl Network {
         frames.chain(self.reads[rank].iter().map(|read| read.due)).min()
     }
 
-    fn connect(&mut self, me: usize, peer: usize, id: EndpointId) {
+    pub fn connect(&mut self, me: usize, peer: usize, id: EndpointId) {
         if self.end(me, peer).has_connected {
             return;
         }
@@ -168,11 +171,7 @@ impl Network {
         let (Some(ours), Some(theirs), false) =
             (&self.admissions[me], &self.admissions[peer], fails)
         else {
-            return self.send(
-                me,
-                peer,
-                Item::Event(Event::Unreachable(id, "it does not answer".to_owned())),
-            );
+            return self.send(me, peer, Item::Unreachable(id));
         };
         let grants = [ours.budget.initial_credit(), theirs.budget.initial_credit()];
         let sides =
@@ -232,18 +231,6 @@ impl Provider for Port {
         "simulated"
     }
 
-    fn address(&self) -> Vec<u8> {
-        Vec::new()
-    }
-
-    fn reaches(&self, _: &[u8]) -> bool {
-        true
-    }
-
-    fn connect(&mut self, peer: EndpointId, _: &[u8]) {
-        self.seat.network().connect(self.seat.rank, peer.rank as usize, peer);
-    }
-
     fn disconnect(&mut self, link: LinkId) -> Unfenced {
         let (mut network, me, peer) = (self.seat.network(), self.seat.rank, link.0 as usize);
         assert!(!std::mem::replace(&mut network.end(me, peer).is_disconnected, true));
@@ -266,6 +253,11 @@ impl Provider for Port {
             .find(|(_, end)| end.inbox.front().is_some_and(|(due, _)| *due <= now))?;
         Some(match network.end(me, peer).inbox.pop_front()?.1 {
             Item::Event(event) => event,
+            Item::Unreachable(id) => {
+                network.failures[me].add(id);
+                network.nudge(me);
+                return None;
+            }
             Item::Frame(bytes) => {
                 network.nudge(peer);
                 self.incoming = bytes;

@@ -9,9 +9,7 @@ use std::{
 };
 
 use matchwire_shm::{Mapped, SharedMemory, ShmChannel, ShmLocal};
-use matchwire_transport::{
-    Arena, EndpointId, Event, Fence, LinkId, Mapping, Provider, RemoteAddr, Unfenced,
-};
+use matchwire_transport::{Arena, Event, Fence, LinkId, Mapping, Provider, RemoteAddr, Unfenced};
 
 use super::{shm_control::CmEvent, simulation::Seat};
 
@@ -31,7 +29,6 @@ struct Link {
 
 pub struct SimulatedShm {
     seat: Seat,
-    node: u64,
     links: HashMap<LinkId, Link>,
     registered: u64,
 }
@@ -39,8 +36,8 @@ pub struct SimulatedShm {
 impl SimulatedShm {
     pub const NAME: &str = "simulated shm";
 
-    pub fn new(seat: Seat, node: u64) -> Self {
-        Self { seat, node, links: HashMap::new(), registered: 0 }
+    pub fn new(seat: Seat) -> Self {
+        Self { seat, links: HashMap::new(), registered: 0 }
     }
 }
 
@@ -62,20 +59,6 @@ impl Provider for SimulatedShm {
         vec![("registrations", self.registered)]
     }
 
-    fn address(&self) -> Vec<u8> {
-        self.node.to_le_bytes().to_vec()
-    }
-
-    fn reaches(&self, address: &[u8]) -> bool {
-        address == self.node.to_le_bytes()
-    }
-
-    fn connect(&mut self, peer: EndpointId, _: &[u8]) {
-        let seat = &self.seat;
-        let fails = seat.shm_step_breaks();
-        seat.shm().connect(&mut seat.network(), seat.rank, peer.rank as usize, fails);
-    }
-
     fn disconnect(&mut self, link: LinkId) -> Unfenced {
         let seat = &self.seat;
         let may_be_running = !self.links.remove(&link).expect("it is connected").is_lost;
@@ -94,7 +77,7 @@ impl Provider for SimulatedShm {
                     return Some(Event::Connected(connection));
                 }
                 CmEvent::Unreachable(peer) => {
-                    return Some(Event::Unreachable(peer, "it does not answer".to_owned()));
+                    self.seat.network().failures[self.seat.rank].add(peer)
                 }
                 CmEvent::Lost(id) => {
                     let Some(link) = self.links.get_mut(&id) else { continue };

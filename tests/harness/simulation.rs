@@ -20,6 +20,7 @@ use matchwire_transport::{
 
 use super::{
     Backstage, Job, Rank,
+    connector::SimulatedConnector,
     network::{Fault, Network, Port},
     placement::Placement,
     shm::SimulatedShm,
@@ -247,10 +248,11 @@ pub fn run(job: &Job, seed: u64, fault: Option<Fault>, body: fn(Rank)) -> Traffi
         let coroutine = Coroutine::new(move |yielder: &Yielder<(), Wait>, ()| {
             let seat = Seat { world, rank, yielder };
             RUNNING.set(Some(seat.clone()));
-            let providers = providers(&seat, placement, config.node);
+            let providers = providers(&seat, placement);
+            let node = (!matches!(placement, Placement::Network)).then_some(config.node);
+            let connector = Box::new(SimulatedConnector { seat: seat.clone(), node });
             let (directory, host) = (Some(Box::new(seat.clone()) as _), Box::new(seat.clone()));
-            let setup =
-                Setup { config, admission, size, directory, providers, unavailable: vec![], host };
+            let setup = Setup { config, admission, size, directory, providers, connector, host };
             let rank = Rank::new(
                 Endpoint::open(setup).unwrap(),
                 matchwire::Builder::new(),
@@ -285,8 +287,8 @@ pub fn run(job: &Job, seed: u64, fault: Option<Fault>, body: fn(Rank)) -> Traffi
     }
 }
 
-fn providers(seat: &Seat, placement: Placement, node: u64) -> Vec<AnyProvider> {
-    let shm = || AnyProvider::Shm(Box::new(SimulatedShm::new(seat.clone(), node)));
+fn providers(seat: &Seat, placement: Placement) -> Vec<AnyProvider> {
+    let shm = || AnyProvider::Shm(Box::new(SimulatedShm::new(seat.clone())));
     let network = || {
         let port = Port { seat: seat.clone(), outgoing: vec![], incoming: vec![] };
         AnyProvider::Network(Box::new(port))

@@ -10,7 +10,8 @@ use std::{
 use matchwire::{Builder, CountUnit, Endpoint, ErrorKind, Match, Op, Reduce, Rights, Sharing};
 use matchwire_core::setup::{AnyProvider, Host, Setup};
 use matchwire_transport::{
-    Budget, Capabilities, EndpointId, Event, LinkId, Network, Provider, Room, Unfenced,
+    Budget, Capabilities, Connector, ConnectorEvent, EndpointId, Event, LinkId, Network, Provider,
+    Room, Unfenced,
     wireup::{Admission, Secret},
 };
 
@@ -71,24 +72,28 @@ fn a_prepared_operation_checks_its_element_type_at_each_start(mut r: Rank) {
     }
 }
 
-/// A provider that panics when it is asked to connect.
+/// A provider that carries nothing, and a connector that panics when it is asked to connect.
 struct Faulty;
+
+impl Connector for Faulty {
+    fn route(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn set_waker(&mut self, _: Box<dyn Fn() + Send + Sync>) {}
+
+    fn connect(&mut self, _: EndpointId, _: &[u8]) -> Result<(), String> {
+        panic!("the connector has a bug");
+    }
+
+    fn poll(&mut self) -> Option<ConnectorEvent> {
+        None
+    }
+}
 
 impl Provider for Faulty {
     fn name(&self) -> &'static str {
         "faulty"
-    }
-
-    fn address(&self) -> Vec<u8> {
-        Vec::new()
-    }
-
-    fn reaches(&self, _: &[u8]) -> bool {
-        true
-    }
-
-    fn connect(&mut self, _: EndpointId, _: &[u8]) {
-        panic!("the provider has a bug");
     }
 
     fn disconnect(&mut self, _: LinkId) -> Unfenced {
@@ -152,7 +157,7 @@ fn faulty_rank(rank: u32, other: Option<matchwire::Address>) -> (Endpoint, match
         size: 2,
         directory: Some(Box::new(Roll(other))),
         providers: vec![AnyProvider::Network(Box::new(Faulty))],
-        unavailable: Vec::new(),
+        connector: Box::new(Faulty),
         host: Box::new(Sleepless),
     };
     Endpoint::open(setup).unwrap()

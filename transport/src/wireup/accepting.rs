@@ -145,7 +145,10 @@ impl Accepting {
         let conn = match cx.conns.add(socket, Role::Stranger) {
             Ok(conn) => conn,
             Err((socket, cause)) => {
-                return refuse(socket, Refusal::Shortage(cx.note_shortage("watch a socket", cause)));
+                return refuse(
+                    socket,
+                    Refusal::Shortage(cx.note_shortage("watch a socket", cause)),
+                );
             }
         };
         self.challenges.insert(conn, nonce);
