@@ -84,6 +84,7 @@ pub(crate) unsafe fn provider_attrs(
                     && has(FI_SUM, FI_FETCH_ATOMIC)
                     && has(FI_CSWAP, FI_COMPARE_ATOMIC),
                 reads_outlast_link: true,
+                has_bulk: false,
             },
             protocol: (*info.ep_attr).protocol,
             inject: tx.inject_size,

@@ -3,11 +3,11 @@
 use std::{
     cmp::Reverse,
     ffi::CString,
-    net::{IpAddr, Ipv4Addr},
+    net::IpAddr,
     ptr::{NonNull, null, null_mut},
 };
 
-use matchwire_transport::{Result, ip_addresses};
+use matchwire_transport::{Result, wireup::Interface};
 use nix::{
     libc,
     sys::socket::{SockaddrLike, SockaddrStorage},
@@ -15,7 +15,7 @@ use nix::{
 
 use crate::{
     Options,
-    sys::{self, library, text, unavailable},
+    sys::{self, library, signals, text, unavailable},
 };
 
 /// The providers that are known, best first. Any other comes last, and has the last name.
@@ -35,6 +35,9 @@ const RANKING: [&str; 12] = [
 ];
 /// How many of them, from the first, have a device.
 const WITH_DEVICES: usize = 6;
+
+/// How the names in `/dev` start that those providers need.
+const DEVICE_FILES: [&str; 3] = ["infiniband", "hfi1", "cxi"];
 
 /// The providers that share locks between processes, which one that is killed can leave held.
 const WEDGED_BY_A_KILL: [&str; 3] = ["shm", "sm2", "lnx"];
@@ -113,6 +116,17 @@ impl Choice {
         }
     }
 
+    /// The same choice with its source address at this port. It must have an IP address.
+    pub(crate) fn at_port(&self, port: u16) -> Result<Self> {
+        assert!(self.ip.is_some());
+        // SAFETY: the copy owns its address, and both families have the port at the same place.
+        unsafe {
+            let choice = describe(&*self.info.ptr(), self.capabilities)?;
+            (*(*choice.info.ptr()).src_addr.cast::<libc::sockaddr_in>()).sin_port = port.to_be();
+            Ok(choice)
+        }
+    }
+
     /// Whether it is safe to choose, or else the user has named it.
     fn is_allowed(&self, options: &Options) -> bool {
         let named = std::env::var("FI_PROVIDER").unwrap_or_default();
@@ -133,7 +147,7 @@ impl Choice {
         RANKING[self.place()]
     }
 
-    fn suits(&self, options: &Options, allowed: Option<&[IpAddr]>) -> bool {
+    fn suits(&self, options: &Options, allowed: &[Interface]) -> bool {
         let is_device = |name: &String| {
             self.domain.split(['-', '/']).next() == Some(name) || self.domain == *name
         };
@@ -142,25 +156,29 @@ impl Choice {
                 .device
                 .as_ref()
                 .is_none_or(|name| self.place() >= WITH_DEVICES || is_device(name))
-            && self.ip.zip(allowed).is_none_or(|(ip, allowed)| allowed.contains(&ip))
+            && (self.place() < WITH_DEVICES || !options.wants_device)
+            && (self.ip.is_none()
+                || !options.selection.restricts()
+                || self.place_among(allowed).is_some())
+    }
+
+    fn place_among(&self, allowed: &[Interface]) -> Option<usize> {
+        allowed.iter().position(|interface| Some(interface.ip()) == self.ip)
     }
 
     /// The least is best. A provider that is reliable by itself beats one under a layer.
-    fn rank(&self, options: &Options) -> impl Ord + use<> {
+    fn rank(&self, options: &Options, allowed: &[Interface]) -> impl Ord + use<> {
         let layer = ["", "ofi_rxm"]
             .iter()
             .position(|&layer| self.provider.split(';').nth(1).unwrap_or_default() == layer);
         let is_misplaced = self.ip.is_some_and(|ip| ip.is_loopback() != options.is_local);
         let is_link_local = matches!(self.ip, Some(IpAddr::V6(ip)) if ip.is_unicast_link_local());
+        let place = self.place_among(allowed);
+        let preference = place.and_then(|at| options.selection.place(&allowed[at].name, self.ip));
         (
             (layer.is_none(), self.place(), layer),
-            (
-                self.ip.is_none(),
-                options.near.is_some() && self.ip != options.near,
-                is_link_local,
-                is_misplaced,
-                self.ip.is_some_and(|ip| ip.is_ipv6()),
-            ),
+            (self.ip.is_none(), is_link_local, is_misplaced, place.is_none()),
+            (preference, options.near.is_some() && self.ip != options.near, place),
             Reverse(self.capabilities),
         )
     }
@@ -230,36 +248,39 @@ fn offers(capabilities: u32, provider: Option<&str>) -> Result<Vec<Choice>> {
     }
 }
 
-/// The addresses that the settings allow, unless they allow all.
-fn allowed_addresses(options: &Options) -> Result<Option<Vec<IpAddr>>> {
-    let all = ip_addresses()?;
-    let Options { interface, address, .. } = options;
-    let suits = |(name, ip): &&(String, IpAddr)| {
-        interface.as_ref().is_none_or(|wanted| wanted == name)
-            && address.is_none_or(|wanted| wanted == *ip)
-    };
-    let allowed: Vec<_> = all.iter().filter(suits).map(|found| found.1).collect();
-    if allowed.is_empty() {
-        let found =
-            all.iter().map(|(name, ip)| format!("{name} at {ip}")).collect::<Vec<_>>().join(", ");
-        return Err(unavailable(format_args!(
-            "no interface suits MATCHWIRE_INTERFACE and MATCHWIRE_ADDRESS; there is {found}"
-        )));
-    }
-    Ok((interface.is_some() || address.is_some()).then_some(allowed))
+fn has_device_files() -> bool {
+    let mut entries = std::fs::read_dir("/dev").into_iter().flatten().flatten();
+    entries.any(|entry| {
+        DEVICE_FILES.iter().any(|start| entry.file_name().to_string_lossy().starts_with(start))
+    })
 }
 
-/// The best choice, and the address at which the CM listens.
-pub(crate) fn choose(options: &Options) -> Result<(Choice, IpAddr)> {
-    let allowed = allowed_addresses(options)?;
+/// Loads libfabric, and returns its best choice.
+pub(crate) fn choose(options: &Options) -> Result<Choice> {
+    // Loading the library and listing its providers take far longer than the rest of a job's start.
+    if options.wants_device && !has_device_files() {
+        return Err(unavailable("this machine has no RDMA, Omni-Path or Slingshot device"));
+    }
+    sys::load()?;
+    signals::keeping_all(|| best(options))
+}
+
+fn best(options: &Options) -> Result<Choice> {
+    let allowed = options.selection.interfaces().map_err(unavailable)?;
     let mut all = Vec::new();
     for capabilities in CAPABILITIES {
         all.extend(offers(capabilities, options.provider.as_deref())?);
     }
-    let suitable = all.into_iter().filter(|choice| choice.suits(options, allowed.as_deref()));
+    let suitable = all.into_iter().filter(|choice| choice.suits(options, &allowed));
     let (allowed_choices, unasked): (Vec<_>, Vec<_>) =
         suitable.partition(|choice| choice.is_allowed(options));
-    let Some(choice) = allowed_choices.into_iter().min_by_key(|choice| choice.rank(options)) else {
+    let best = allowed_choices.into_iter().min_by_key(|choice| choice.rank(options, &allowed));
+    let Some(choice) = best else {
+        if options.wants_device {
+            return Err(unavailable(
+                "libfabric has no provider with a device that suits the settings",
+            ));
+        }
         if let Some(name) = unasked.first().map(Choice::core) {
             return Err(unavailable(format_args!(
                 "a killed peer can hang libfabric's {name}, so it is used only with MATCHWIRE_PROVIDER=fabric:{name}"
@@ -275,15 +296,5 @@ pub(crate) fn choose(options: &Options) -> Result<(Choice, IpAddr)> {
             "libfabric has no provider{wanted} that suits the settings and FI_PROVIDER; it offers {found}"
         )));
     };
-    let first_of =
-        |ips: Vec<IpAddr>| ips.into_iter().min_by_key(|ip| (ip.is_loopback(), ip.is_ipv6()));
-    let ip = match (choice.ip, allowed) {
-        (None, Some(allowed)) => first_of(allowed),
-        (Some(ip), None) if ip.is_loopback() => Some(ip),
-        (_, None) if options.is_local || choice.core() == "shm" => None,
-        (None, None) if options.near.is_some() => options.near,
-        (None, None) => first_of(ip_addresses()?.into_iter().map(|found| found.1).collect()),
-        (ip, _) => ip,
-    };
-    Ok((choice, ip.unwrap_or(Ipv4Addr::LOCALHOST.into())))
+    Ok(choice)
 }

@@ -60,6 +60,8 @@ pub(crate) struct Flow {
     ack_requested: Option<u16>,
     /// What has come ahead of its turn, from the next number on.
     early: VecDeque<Option<Item>>,
+    /// Whether everything waits in `early`, since the link is not yet open.
+    is_held: bool,
 }
 
 /// Whether `count` is at `target` or past it, allowing for wrapping.
@@ -69,6 +71,19 @@ pub(crate) fn has_reached(count: u16, target: u16) -> bool {
 }
 
 impl Flow {
+    /// One that passes nothing on, and so acknowledges nothing, until `release`.
+    pub(crate) fn held() -> Self {
+        // While `early` has a place, `take_in_turn` takes nothing.
+        Self { early: [None].into(), is_held: true, ..Self::default() }
+    }
+
+    pub(crate) fn release(&mut self) {
+        self.is_held = false;
+        if self.early.iter().all(Option::is_none) {
+            self.early.clear();
+        }
+    }
+
     #[inline(always)]
     pub(crate) fn credits(&self) -> u16 {
         MAX_CREDITS - self.sent.wrapping_sub(self.freed)
@@ -80,7 +95,7 @@ impl Flow {
     }
 
     #[inline(always)]
-    fn header(&self, cookie: u64, kind: u16) -> Header {
+    pub(crate) fn header(&self, cookie: u64, kind: u16) -> Header {
         Header { cookie, sequence: self.sent, arrived: self.arrived, consumed: self.consumed, kind }
     }
 
@@ -172,7 +187,7 @@ impl Flow {
     /// The next frame that was kept, if its turn has come.
     pub(crate) fn next(&mut self) -> Option<Vec<u8>> {
         loop {
-            let item = self.early.pop_front_if(|item| item.is_some())??;
+            let item = self.early.pop_front_if(|item| item.is_some() && !self.is_held)??;
             self.arrived = self.arrived.wrapping_add(1);
             match item {
                 Item::Frame(bytes) => return Some(bytes),
@@ -241,6 +256,19 @@ mod tests {
             }
         }
         assert!(received == 200_000 && sender.confirm(sender.sent));
+    }
+
+    #[test]
+    fn frames_that_come_before_the_link_opens_wait_for_that() {
+        let mut flow = Flow::held();
+        for sequence in [0, 1] {
+            assert!(!flow.take_in_turn(sequence));
+            assert!(flow.keep(sequence, Item::Frame(vec![sequence as u8])));
+            assert_eq!(flow.next(), None);
+        }
+        flow.release();
+        assert_eq!(Vec::from_iter(std::iter::from_fn(|| flow.next())), [[0], [1]]);
+        assert!(flow.take_in_turn(2));
     }
 
     #[test]

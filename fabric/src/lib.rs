@@ -1,13 +1,13 @@
 //! The libfabric provider of `matchwire`, over reliable datagram endpoints.
 //!
 //! Such an endpoint (`FI_EP_RDM`) has no connections, keeps no order, and may say nothing when a
-//! peer dies. The connection manager, `cm`, makes up for the first and the last with a TCP socket
-//! for each peer, and `flow` for the order.
+//! peer dies. The connection manager, `cm`, makes up for the first and the last with the wire-up's
+//! control connection, and `flow` for the order.
 
+mod agent;
 mod attributes;
 mod choice;
 mod cm;
-mod control;
 mod data_path;
 mod endpoint;
 mod flow;
@@ -15,32 +15,32 @@ mod link;
 mod memory;
 mod packet;
 mod pool;
+mod ports;
 mod segment_mrs;
+mod shared;
 #[doc(hidden)]
 pub mod sys;
 
 use std::{
-    net::{IpAddr, SocketAddr, TcpListener},
+    net::IpAddr,
     os::fd::{AsFd, BorrowedFd},
-    sync::{Arc, MutexGuard, atomic::Ordering},
+    sync::{Arc, atomic::Ordering},
     time::{Duration, Instant},
 };
 
+use agent::FabricAgent;
 use cm::ConnectionManager;
-use control::{Command, Control, Shared, State};
 use data_path::DataPath;
-use endpoint::FiEndpoint;
 use flow::Header;
 use link::Transfer;
 use matchwire_transport::{
-    Arena, Bytes, Capabilities, EndpointId, Error, Event, LinkId, LocalAtomics, LocalBuffer,
-    MIN_FRAME, MemoryRegions, MrAccess, Network, Payload, Provider, ProviderInfo, Rdma, RdmaOp,
-    RemoteAddr, Result, Room, Sleep, Unfenced, WrId, line_rate,
-    wireup::{Admission, ControlThread, EventFd},
+    Arena, Bytes, Capabilities, Event, LinkId, LocalAtomics, LocalBuffer, MIN_FRAME, MemoryRegions,
+    MrAccess, Network, Payload, Provider, ProviderInfo, Rdma, RdmaOp, RemoteAddr, Result, Room,
+    Sleep, Unfenced, WrId, line_rate,
+    wireup::{Control, Ports, Selection},
 };
-#[cfg(fuzzing)]
-#[doc(hidden)]
-pub use packet::recode;
+use ports::open_within;
+use shared::{Order, Shared};
 use sys::signals;
 
 /// The provider's settings. Their defaults and meanings are in `matchwire`'s table.
@@ -50,13 +50,14 @@ pub struct Options {
     pub provider: Option<String>,
     /// Whether `provider` comes from the settings, and not only from a listener's address.
     pub is_provider_asked_for: bool,
+    /// Whether only the providers that have a device count.
+    pub wants_device: bool,
     pub device: Option<String>,
-    pub interface: Option<String>,
-    pub address: Option<IpAddr>,
+    pub selection: Selection,
+    pub ports: Ports,
     /// The address to prefer.
     pub near: Option<IpAddr>,
     pub keepalive: Duration,
-    pub linger: Duration,
     /// Whether every peer is known to be on this machine.
     pub is_local: bool,
     /// Whether this provider registers the MRs of keys, which only one of an endpoint's does.
@@ -65,18 +66,15 @@ pub struct Options {
 
 /// One endpoint's libfabric provider.
 pub struct Fabric {
-    control: ControlThread<Command>,
     shared: Arc<Shared>,
     name: &'static str,
     limits: Capabilities,
-    address: SocketAddr,
 }
 
 impl Fabric {
-    /// Opens an endpoint, and starts to accept connections.
-    pub fn open(admission: Admission, options: &Options) -> Result<Self> {
-        sys::load()?;
-        let (choice, ip) = signals::keeping_all(|| choice::choose(options))?;
+    /// Opens an endpoint, and has the control thread make its links.
+    pub fn open(control: &Control, options: &Options) -> Result<Self> {
+        let choice = choice::choose(options)?;
         let name = choice.name();
         let provider = choice.provider.clone();
         let failed =
@@ -86,7 +84,7 @@ impl Fabric {
         } else {
             ""
         };
-        let endpoint = signals::keeping_chosen(|| FiEndpoint::open(choice))
+        let endpoint = signals::keeping_chosen(|| open_within(choice, &options.ports))
             .map_err(|error| failed(&format_args!("{error}{advice}")))?;
         let own = endpoint.attrs.limits;
         let has_mrs = endpoint.attrs.limits.has_mrs && options.registers_mrs;
@@ -96,45 +94,12 @@ impl Fabric {
             has_mrs,
             ..own
         };
-        let state = State { data_path: DataPath::new(endpoint)?, is_standing_in: false }.into();
-        let shared = Arc::new(Shared {
-            state,
-            is_used: false.into(),
-            is_looked_after: false.into(),
-            is_napping: false.into(),
-            event_fd: EventFd::new()?,
-        });
-        let listener =
-            TcpListener::bind((ip, 0)).and_then(|listener| Ok((listener.local_addr()?, listener)));
-        let (address, listener) =
-            listener.map_err(|cause| Error::system(format_args!("listen at {ip}"), cause))?;
-        let control = ControlThread::spawn("fabric", |commands| {
-            let control = Control::new(
-                ConnectionManager::new(listener, admission, limits, options.keepalive)?,
-                shared.clone(),
-            );
-            Ok(move || control.run(&commands))
-        })?;
-        let control = control.delaying_exit(options.linger, Command::Exit);
-        Ok(Self { control, shared, name, limits, address })
+        let (mailbox, orders) = control.mailbox();
+        let shared = Arc::new(Shared::new(DataPath::new(endpoint, mailbox.clone())?, mailbox)?);
+        let cm = ConnectionManager::new(control.admission().id.job, limits, options.keepalive);
+        control.attach(FabricAgent::new(name, cm, shared.clone(), orders));
+        Ok(Self { shared, name, limits })
     }
-
-    /// Locks the data path for the application. If the control thread was making the progress, it
-    /// is woken, since the completions that it sleeps on will now be taken here.
-    #[inline(always)]
-    fn enter(&self) -> MutexGuard<'_, State> {
-        let mut state = self.shared.lock();
-        if state.is_standing_in {
-            state.is_standing_in = false;
-            self.shared.is_looked_after.store(true, Ordering::Relaxed);
-            self.control.wake();
-        }
-        state
-    }
-}
-
-fn parse(address: &[u8]) -> Option<SocketAddr> {
-    std::str::from_utf8(address).ok()?.parse().ok()
 }
 
 impl Provider for Fabric {
@@ -150,7 +115,7 @@ impl Provider for Fabric {
         let properties: [(_, &dyn std::fmt::Display); _] = [
             ("libfabric", &format!("{}.{}", version >> 16, version & 0xffff)),
             ("layers", &endpoint.choice.provider),
-            ("address", &self.address.ip()),
+            ("address", &endpoint.choice.ip.map_or("none in IP".to_owned(), |ip| ip.to_string())),
             ("longest frame", &self.limits.max_frame),
             ("longest transfer", &self.limits.max_transfer),
             ("inject size", &endpoint.attrs.inject),
@@ -170,26 +135,9 @@ impl Provider for Fabric {
         vec![("registrations", self.shared.lock().data_path.arenas.registered)]
     }
 
-    fn address(&self) -> Vec<u8> {
-        self.address.to_string().into()
-    }
-
-    fn reaches(&self, address: &[u8]) -> bool {
-        parse(address).is_some_and(|address| {
-            address.is_ipv4() == self.address.is_ipv4()
-                && (address.ip().is_loopback() || !self.address.ip().is_loopback())
-        })
-    }
-
-    fn connect(&mut self, peer: EndpointId, address: &[u8]) {
-        if let Some(address) = parse(address) {
-            self.control.order(Command::Connect(peer, address));
-        }
-    }
-
     fn disconnect(&mut self, link: LinkId) -> Unfenced {
-        let unfenced = self.enter().data_path.close(link);
-        self.control.order(Command::Close(link));
+        let unfenced = self.shared.enter().data_path.close(link);
+        self.shared.agent.order(Order::Close(link));
         unfenced
     }
 
@@ -197,7 +145,7 @@ impl Provider for Fabric {
         if !self.shared.is_used.load(Ordering::Acquire) {
             return None;
         }
-        let data_path = &mut self.enter().data_path;
+        let data_path = &mut self.shared.enter().data_path;
         data_path.arenas.sweep();
         self.shared.is_looked_after.store(data_path.ending.is_empty(), Ordering::Relaxed);
         let event = data_path.next();
@@ -208,6 +156,7 @@ impl Provider for Fabric {
 
     fn arm(&mut self) {
         self.shared.event_fd.clear();
+        self.shared.is_armed.store(true, Ordering::Relaxed);
     }
 
     fn waker(&self) -> Option<Box<dyn Fn() + Send + Sync>> {
@@ -252,32 +201,32 @@ impl Network for Fabric {
     }
 
     fn is_confirmed(&mut self, id: LinkId, since: Instant) -> bool {
-        let data_path = &mut self.enter().data_path;
+        let data_path = &mut self.shared.enter().data_path;
         let Some(link) = data_path.link(id).filter(|link| link.is_open()) else { return false };
         let is_confirmed = link.check_answered.is_some_and(|asked| asked >= since);
         if !is_confirmed && link.check_asked.is_none() {
             link.check_asked = Some(Instant::now());
-            self.control.order(Command::Check(id));
+            self.shared.agent.order(Order::Check(id));
         }
         is_confirmed
     }
 
     fn reserve(&mut self, link: LinkId, len: usize) -> Option<Room<'_>> {
         assert!(len <= self.limits.max_frame);
-        let ptr = self.enter().data_path.reserve(link, len)?;
+        let ptr = self.shared.enter().data_path.reserve(link, len)?;
         // SAFETY: the buffer holds any frame, and only `commit` gives it up.
         Some(unsafe { Room::from_raw(Bytes { ptr, len }) })
     }
 
     fn commit(&mut self, link: LinkId, len: usize) {
         assert!(len <= self.limits.max_frame);
-        self.enter().data_path.commit(link, len);
+        self.shared.enter().data_path.commit(link, len);
     }
 
     fn send(&mut self, link: LinkId, header: &[u64; 3], payload: Payload<'_>) -> bool {
         let len = size_of_val(header) + payload.len();
         assert!(len <= self.limits.max_frame);
-        let data_path = &mut self.enter().data_path;
+        let data_path = &mut self.shared.enter().data_path;
         let Some(ptr) = data_path.reserve(link, len) else { return false };
         // SAFETY: the buffer holds any frame.
         unsafe { Room::from_raw(Bytes { ptr, len }) }.put_words(header).copy_from(payload);
@@ -286,7 +235,7 @@ impl Network for Fabric {
     }
 
     fn is_flushed(&mut self) -> bool {
-        self.enter().data_path.is_flushed()
+        self.shared.enter().data_path.is_flushed()
     }
 
     fn rdma(&mut self) -> Option<&mut dyn Rdma> {
@@ -298,7 +247,7 @@ impl Network for Fabric {
 // may go on.
 unsafe impl Rdma for Fabric {
     fn register_arena(&mut self, arena: &Arc<Arena>) -> Option<RemoteAddr> {
-        self.enter().data_path.register(arena).map(|mr| mr.remote_addr)
+        self.shared.enter().data_path.register(arena).map(|mr| mr.remote_addr)
     }
 
     unsafe fn post(
@@ -310,17 +259,17 @@ unsafe impl Rdma for Fabric {
         token: Option<WrId>,
     ) -> bool {
         // SAFETY: the caller vouches for the iovecs.
-        unsafe { self.enter().data_path.transfer(link, op, remote, local, token) }.is_some()
+        unsafe { self.shared.enter().data_path.transfer(link, op, remote, local, token) }.is_some()
     }
 
     fn order_next(&mut self, link: LinkId) {
-        if let Some(link) = self.enter().data_path.link(link) {
+        if let Some(link) = self.shared.enter().data_path.link(link) {
             link.fenced_frames = Some(link.flow.sent);
         }
     }
 
     fn frames_follow_writes(&mut self, link: LinkId) -> bool {
-        let data_path = &mut self.enter().data_path;
+        let data_path = &mut self.shared.enter().data_path;
         data_path.link(link).is_some_and(|link| {
             // A peer may close as soon as it has the frame, which would fail a later confirmation.
             let must_wait =
@@ -333,8 +282,8 @@ unsafe impl Rdma for Fabric {
         self.limits.has_mrs.then_some(self)
     }
 
-    fn local_atomics(&mut self) -> Option<&mut dyn LocalAtomics> {
-        self.limits.has_atomics.then_some(self)
+    fn local_atomics(&mut self) -> Option<Arc<dyn LocalAtomics>> {
+        self.limits.has_atomics.then(|| self.shared.clone() as _)
     }
 }
 
@@ -349,18 +298,12 @@ impl MemoryRegions for Fabric {
         let access = flag(MrAccess::READ, sys::FI_REMOTE_READ)
             | flag(MrAccess::WRITE, sys::FI_REMOTE_WRITE)
             | flag(MrAccess::ATOMIC, sys::FI_REMOTE_READ | sys::FI_REMOTE_WRITE);
-        let data_path = &mut self.enter().data_path;
+        let data_path = &mut self.shared.enter().data_path;
         data_path.arenas.sweep();
         data_path.segment_mrs.open(&data_path.endpoint, bytes, access, is_of_arena)
     }
 
     fn deregister_mr(&mut self, remote: RemoteAddr) -> bool {
-        self.enter().data_path.segment_mrs.close(remote)
-    }
-}
-
-impl LocalAtomics for Fabric {
-    fn update(&mut self, op: RdmaOp, word: RemoteAddr) -> Result<u64> {
-        self.enter().data_path.update_own(op, word)
+        self.shared.enter().data_path.segment_mrs.close(remote)
     }
 }

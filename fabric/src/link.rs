@@ -1,4 +1,4 @@
-//! The state of one link, from the peer's hello until none of its operations is left in flight.
+//! The state of one link, from the peer's greeting until none of its operations is left in flight.
 //!
 //! Each side gives the other a *cookie* for the link: the link's id in the low 16 bits, then
 //! [`ACCEPTS_CQ_DATA`], then random bits. Every message starts with its receiver's cookie, so a
@@ -6,7 +6,7 @@
 
 use std::{collections::VecDeque, time::Instant};
 
-use matchwire_transport::{Connection, Fence, RdmaOp, RemoteAddr, WrId};
+use matchwire_transport::{Fence, RdmaOp, RemoteAddr, WrId};
 
 use crate::{endpoint::NAME, flow::Flow, pool::RequestId, segment_mrs::UnfencedPeerId, sys};
 
@@ -18,20 +18,23 @@ pub(crate) const MAX_LINKS: usize = 1 << 16;
 pub(crate) const ACCEPTS_CQ_DATA: u64 = 1 << 16;
 
 pub(crate) enum Phase {
-    /// Nothing has come through the fabric yet, so the core has not been told of it.
-    Opening(Box<Connection>),
+    /// The wire-up has yet to open it, and nothing has come through libfabric.
+    Unproven,
+    /// The wire-up has yet to open it, and something has come. Frames are held until then.
+    Proven,
+    /// It has failed for this reason, before the wire-up opened it.
+    Failed(Box<str>),
     Open,
     /// Its loss is about to be reported, once what was on its way has had time to arrive.
     Ending(Box<Ending>),
     /// Its loss has been reported.
     Lost,
-    /// The core has finished with it.
+    /// The core has finished with it, or the wire-up has abandoned it.
     Closed,
 }
 
 pub(crate) struct Ending {
     pub(crate) reason: String,
-    pub(crate) unannounced: Option<Box<Connection>>,
     pub(crate) since: Instant,
     pub(crate) last_heard: Instant,
 }
@@ -88,7 +91,7 @@ pub(crate) struct Link {
     pub(crate) has_moved: bool,
     /// How many frames the peer had acknowledged at the last tick.
     pub(crate) last_acknowledged: u16,
-    /// Whether the peer's socket has ended, after which it starts no transfer.
+    /// Whether the peer has ended the control connection, after which it starts no transfer.
     pub(crate) has_hung_up: bool,
     /// How many frames the peer sent in all, if it said so.
     pub(crate) final_frames: Option<u16>,
@@ -130,7 +133,7 @@ impl Link {
 
     #[inline(always)]
     pub(crate) fn is_live(&self) -> bool {
-        matches!(self.phase, Phase::Open | Phase::Opening(_))
+        matches!(self.phase, Phase::Open | Phase::Unproven | Phase::Proven)
     }
 
     #[inline(always)]

@@ -1,180 +1,186 @@
-//! What each control packet does to a connection, from the challenge to the disconnect.
+//! How a link is offered, answered, probed, and then opened or abandoned.
+
+use std::collections::VecDeque;
 
 use matchwire_transport::{
-    Capabilities, Connection, EndpointId, InitialCredit, LinkId, MIN_FRAME, wireup::Admission,
+    Capabilities, LinkId, MIN_FRAME, random,
+    wireup::{Meeting, Message, Opening},
 };
 
-use super::{ConnectionManager, Stage};
+use super::{Channel, CmLink, ConnectionManager, Paths, Pings, Stage};
 use crate::{
     data_path::DataPath,
     endpoint::NAME,
-    packet::{Challenge, End, Hello, Packet},
+    link::{ACCEPTS_CQ_DATA, MAX_LINKS, Phase},
+    packet::Greeting,
 };
 
 impl ConnectionManager {
-    fn send_hello(
-        &self,
+    /// Numbers a link, and returns this side's greeting.
+    pub(crate) fn offer(
+        &mut self,
         data_path: &DataPath,
-        id: LinkId,
-        credit: u64,
-        to: EndpointId,
-        challenge: &Challenge,
-    ) {
-        let Admission { id: me, secret, .. } = &self.admission;
-        let conn = &self.conns[id];
+        meeting: &Meeting,
+    ) -> Result<(LinkId, Message), String> {
+        if self.links.vacant_key() >= MAX_LINKS {
+            return Err(format!("there are {MAX_LINKS} connections, which is the limit"));
+        }
+        let id = LinkId(self.links.vacant_key() as u32);
+        let noise = u64::from_le_bytes(random().map_err(|error| error.to_string())?);
+        let cq_data_flag = if self.unquiesced.contains(&id) { 0 } else { ACCEPTS_CQ_DATA };
+        // The cookie's upper half is the seal's value, which must not be zero.
+        let cookie = noise << 17 | 1 << 32 | cq_data_flag | u64::from(id.0);
+        self.links.insert(CmLink {
+            conn: meeting.conn,
+            channel: Channel::Control,
+            outbox: VecDeque::new(),
+            cookie,
+            is_rank: meeting.peer.job == self.job,
+            stage: Stage::Offered,
+        });
+        let endpoint = &data_path.endpoint;
+        let name_len = endpoint.name.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
         let seal = data_path.seals.place(id);
-        let hello = Hello {
-            job: me.job,
-            rank: me.rank,
+        let greeting = Greeting {
             process: std::process::id(),
-            credit,
-            cookie: conn.cookie,
+            network: self.network,
+            ip: endpoint.choice.ip,
+            name: endpoint.name[..name_len].to_vec(),
+            cookie,
             seal_rkey: seal.rkey,
             seal_addr: seal.addr,
-            protocol: data_path.endpoint.attrs.protocol,
-            frame: self.limits.max_frame as u32,
-            transfer: self.limits.max_transfer as u32,
-            has_mrs: self.limits.has_mrs.into(),
-            has_atomics: self.limits.has_atomics.into(),
-            challenge: conn.challenge,
-            name: data_path.endpoint.name,
-            proof: [0; _],
+            protocol: endpoint.attrs.protocol,
+            max_frame: self.limits.max_frame,
+            max_transfer: self.limits.max_transfer,
+            has_mrs: self.limits.has_mrs,
+            has_atomics: self.limits.has_atomics,
         };
-        self.send(id, &Packet::Hello(hello.sign(secret, to, challenge)));
+        Ok((id, Message::new(&greeting)))
     }
 
-    fn verify(&self, data_path: &DataPath, id: LinkId, theirs: &Hello) -> Result<(), End> {
-        let Admission { id: me, secret, .. } = &self.admission;
-        let expected = self.conns.peer(id);
-        let reason = if !theirs.is_signed(secret, *me, &self.conns[id].challenge)
-            || theirs.from() == *me
-            || expected.is_some_and(|peer| peer != theirs.from())
-        {
-            "the secrets differ, or another endpoint is at that address".to_owned()
-        } else if theirs.protocol != data_path.endpoint.attrs.protocol {
-            format!(
-                "libfabric has different protocols on the two sides; one is {}",
-                data_path.endpoint.choice.provider
-            )
-        } else if data_path.endpoint.choice.provider == "shm"
-            && theirs.process == std::process::id()
-        {
-            // Each would use the other's mapping, even after that had been closed.
-            "libfabric's shm cannot join two endpoints of one process; use the provider shm"
-                .to_owned()
-        } else if (theirs.frame as usize) < MIN_FRAME || theirs.name[NAME - 1] != 0 {
-            "a greeting was malformed".to_owned()
-        } else {
-            return Ok(());
-        };
-        Err(End::Broken(reason))
-    }
-
-    fn open(
+    pub(crate) fn answer(
         &mut self,
         data_path: &mut DataPath,
-        id: LinkId,
-        theirs: &Hello,
-        granted: InitialCredit,
-        is_connector: bool,
-    ) -> Result<(), End> {
-        let transfer = self.limits.max_transfer.min(theirs.transfer as usize);
-        let limits = Capabilities {
-            max_frame: self.limits.max_frame.min(theirs.frame as usize),
-            max_transfer: transfer,
-            has_mrs: self.limits.has_mrs && theirs.has_mrs != 0 && transfer > 0,
-            has_atomics: self.limits.has_atomics && theirs.has_atomics != 0,
-            ..self.limits
-        };
-        let connection = Connection {
-            peer: theirs.from(),
-            link: id,
-            capabilities: limits,
-            granted,
-            credit: theirs.credit,
-        };
-        let is_rank = theirs.job == self.admission.id.job;
-        data_path
-            .add(connection, self.conns[id].cookie, theirs, is_connector, is_rank)
-            .map_err(|error| End::Broken(error.to_string()))?;
-        self.enter(id, Stage::Open { pongs: 0, is_pinging: false });
-        Ok(())
-    }
-
-    pub(super) fn handle(
-        &mut self,
-        data_path: &mut DataPath,
-        id: LinkId,
-        packet: Packet,
-    ) -> Result<(), End> {
-        let peer = self.conns.peer(id);
-        match (packet, &mut self.conns[id].stage) {
-            (Packet::Challenge(challenge), Stage::Connecting(grant)) => {
-                let credit = grant.bytes();
-                if let Some(peer) = peer {
-                    self.send_hello(data_path, id, credit, peer, &challenge);
-                }
+        meeting: &Meeting,
+        offer: &Message,
+    ) -> Result<(LinkId, Message), String> {
+        let (id, answer) = self.offer(data_path, meeting)?;
+        match self.add(data_path, id, offer) {
+            Ok(capabilities) => {
+                self.links[id.0 as usize].stage = Stage::Agreed(capabilities);
+                Ok((id, answer))
             }
-            (Packet::Hello(theirs), Stage::Connecting(_)) => {
-                self.verify(data_path, id, &theirs)?;
-                if let Stage::Connecting(grant) = self.enter(id, Stage::Crossed(theirs.from())) {
-                    self.open(data_path, id, &theirs, grant, true)?;
-                }
+            Err(reason) => {
+                self.links.remove(id.0 as usize);
+                Err(reason)
             }
-            (Packet::Hello(theirs), Stage::Accepting(_)) => {
-                self.verify(data_path, id, &theirs)?;
-                let peer = theirs.from();
-                let grant = self.admission.budget.initial_credit();
-                if !self.conns.welcomes(self.admission.id, peer, |rival| {
-                    matches!(rival.stage, Stage::Connecting(_))
-                }) {
-                    self.enter(id, Stage::Crossed(peer));
-                    self.conns.cross(id, peer);
-                    return Ok(());
-                }
-                let credit = grant.bytes();
-                if let Some(loser) = self.conns.assign(id, peer) {
-                    self.remove(loser);
-                }
-                self.open(data_path, id, &theirs, grant, false)?;
-                self.send_hello(data_path, id, credit, peer, &theirs.challenge);
-                self.listen(true);
-            }
-            (Packet::Refusal(reason), _) => {
-                return Err(End::Broken(format!("it refused: {reason}")));
-            }
-            (Packet::Ping, stage) if stage.is_linked() => self.send(id, &Packet::Pong),
-            (Packet::Pong, Stage::Open { pongs, is_pinging }) => {
-                *pongs += 1;
-                *is_pinging = false;
-            }
-            (Packet::Pong, Stage::Disconnecting(_)) => {}
-            (Packet::Check, stage) if stage.is_linked() => {
-                if data_path.link(id).is_some_and(|link| link.is_live()) {
-                    self.send(id, &Packet::Checked);
-                }
-            }
-            (Packet::Checked, stage) if stage.is_linked() => {
-                if let Some(link) = data_path.link(id) {
-                    link.check_answered = link.check_asked.take();
-                }
-                data_path.must_wake_core = true;
-            }
-            (Packet::Disconnect(frames), stage) if stage.is_linked() => {
-                if let Some(link) = data_path.link(id) {
-                    link.final_frames = Some(frames);
-                }
-                data_path.end(id, "it closed its endpoint, or disconnected this one".to_owned());
-                self.release(id);
-            }
-            (Packet::Quiesced, stage) if stage.is_linked() => {
-                if let Some(link) = data_path.link(id) {
-                    link.is_quiesced = link.final_frames.is_some();
-                }
-                self.pending_disconnects.insert(id);
-            }
-            _ => return Err(End::Broken("a packet came out of turn".to_owned())),
         }
+    }
+
+    /// Asks the peer through libfabric for an ACK, whose arrival proves both directions.
+    pub(crate) fn probe(
+        &mut self,
+        data_path: &mut DataPath,
+        id: LinkId,
+        answer: &Message,
+    ) -> Result<(), String> {
+        let capabilities = self.add(data_path, id, answer)?;
+        self.links[id.0 as usize].stage = Stage::Probing(capabilities, Pings::default());
+        self.start_beating(id);
+        data_path.probe(id);
         Ok(())
+    }
+
+    /// Tells the wire-up what has come of a probe, if anything has.
+    pub(super) fn settle_probe(&mut self, paths: &mut Paths<'_>, id: LinkId) {
+        let Some(link) = self.link(id) else { return };
+        let Stage::Probing(capabilities, _) = link.stage else { return };
+        let outcome = match paths.data_path.link(id).map(|link| &link.phase) {
+            Some(Phase::Proven) => Ok(()),
+            Some(Phase::Failed(reason)) => Err(reason.to_string()),
+            Some(
+                Phase::Unproven | Phase::Open | Phase::Ending(_) | Phase::Lost | Phase::Closed,
+            )
+            | None => return,
+        };
+        link.stage = Stage::Agreed(capabilities);
+        paths.conns.settle(link.conn, outcome);
+        self.beating.remove(&id);
+    }
+
+    pub(crate) fn open(&mut self, data_path: &mut DataPath, opening: Opening) {
+        let stage = &mut self.links[opening.link.0 as usize].stage;
+        let Stage::Agreed(capabilities) = std::mem::replace(stage, Stage::Open(Pings::default()))
+        else {
+            unreachable!("only a link that both sides have agreed on is opened")
+        };
+        data_path.open(opening.connection(capabilities));
+    }
+
+    pub(crate) fn abandon(&mut self, data_path: &mut DataPath, id: LinkId) {
+        let link = &mut self.links[id.0 as usize];
+        if !matches!(link.stage, Stage::Offered) {
+            // The peer may have opened its end.
+            self.unquiesced.insert(id);
+        }
+        link.stage = Stage::Abandoned;
+        link.channel = Channel::Ended;
+        data_path.abandon(id);
+        self.beating.remove(&id);
+        self.pending_disconnects.insert(id);
+    }
+
+    /// Gives the data path a link with the sender of a greeting, and returns what both ends can do.
+    fn add(
+        &self,
+        data_path: &mut DataPath,
+        id: LinkId,
+        greeting: &Message,
+    ) -> Result<Capabilities, String> {
+        let theirs: Greeting = greeting.decode()?;
+        if let Some(reason) = self.obstacle(data_path, &theirs) {
+            return Err(reason);
+        }
+        let link = &self.links[id.0 as usize];
+        data_path.add(id, link.cookie, &theirs, link.is_rank).map_err(|error| error.to_string())?;
+        let max_transfer = self.limits.max_transfer.min(theirs.max_transfer);
+        Ok(Capabilities {
+            max_frame: self.limits.max_frame.min(theirs.max_frame),
+            max_transfer,
+            has_mrs: self.limits.has_mrs && theirs.has_mrs && max_transfer > 0,
+            has_atomics: self.limits.has_atomics && theirs.has_atomics,
+            ..self.limits
+        })
+    }
+
+    /// Why a link with the sender of a greeting cannot work, if that is known without a probe.
+    fn obstacle(&self, data_path: &DataPath, theirs: &Greeting) -> Option<String> {
+        let choice = &data_path.endpoint.choice;
+        if theirs.max_frame < MIN_FRAME || theirs.name.len() >= NAME {
+            return Some("a greeting was malformed".to_owned());
+        }
+        if theirs.protocol != data_path.endpoint.attrs.protocol {
+            let provider = &choice.provider;
+            return Some(format!(
+                "libfabric has different protocols on the two sides; one is {provider}"
+            ));
+        }
+        if choice.provider == "shm" && theirs.process == std::process::id() {
+            // Each would use the other's mapping, even after that had been closed.
+            let reason =
+                "libfabric's shm cannot join two endpoints of one process; use the provider shm";
+            return Some(reason.to_owned());
+        }
+        let (own, other) = choice.ip.zip(theirs.ip)?;
+        let fault = if own.is_ipv4() != other.is_ipv4() {
+            "they are of different families"
+        } else if (own.is_loopback() || other.is_loopback()) && theirs.network != self.network {
+            "loopback does not reach another machine"
+        } else {
+            return None;
+        };
+        Some(format!(
+            "libfabric is at {own} and {other}, and {fault}; see MATCHWIRE_INTERFACE and MATCHWIRE_ADDRESS"
+        ))
     }
 }

@@ -8,7 +8,9 @@ use super::{DataPath, Loan, Ready, ReadyKind, Store, lifecycle::NO_LINK};
 use crate::{
     flow::{Header, Item},
     link::{ACCEPTS_CQ_DATA, Link, Phase},
+    packet::Packet,
     pool::{Pool, RequestId, Role},
+    shared::Order,
     sys,
 };
 
@@ -212,11 +214,11 @@ impl DataPath {
         // SAFETY: the provider has finished with the buffer, which is aligned and has that many bytes.
         let header = unsafe { buffer.ptr.cast::<Header>().read() };
         let id = LinkId(u32::from(header.cookie as u16));
-        let is_ours = self.link(id).is_some_and(|link| link.cookie == header.cookie);
-        if is_ours
-            && (Header::BYTES..=buffer.len).contains(&len)
-            && let Some(link) = self.heard(id)
-        {
+        let is_ours = self.link(id).is_some_and(|link| link.cookie == header.cookie)
+            && (Header::BYTES..=buffer.len).contains(&len);
+        if is_ours && header.kind >= Packet::FIRST_KIND {
+            self.packet_arrived(id, header);
+        } else if is_ours && let Some(link) = self.heard(id) {
             let len = len - Header::BYTES;
             link.flow.hear(&header);
             if let Some(first) = first.filter(|_| header.kind == Header::FRAME)
@@ -252,6 +254,13 @@ impl DataPath {
         self.repost(request);
     }
 
+    #[cold]
+    fn packet_arrived(&self, link: LinkId, header: Header) {
+        if let Some(packet) = Packet::of_kind(header.kind, header.sequence) {
+            self.agent.order(Order::Packet { link, cookie: header.cookie, packet });
+        }
+    }
+
     /// Handles the remote CQ data of a peer's write: its sequence number, above the link's id.
     #[cold]
     fn write_landed(&mut self, entry: &sys::fi_cq_data_entry) {
@@ -274,6 +283,12 @@ impl DataPath {
         if !link.flow.keep(sequence, item) {
             return self.end(id, "it sent a frame twice, or without credit".to_owned());
         }
+        self.report_kept(id);
+    }
+
+    /// Queues the frames that were kept, as far as their turn has come.
+    pub(super) fn report_kept(&mut self, id: LinkId) {
+        let Some(Some(link)) = self.links.get_mut(id.0 as usize) else { return };
         while let Some(bytes) = link.flow.next() {
             self.ready.push_back(Ready {
                 link: id,

@@ -59,7 +59,9 @@ impl DataPath {
             Phase::Open => !has_arrived && exit.waits_for(link.is_rank),
             // A peer that has been cut off sends `Disconnect` once it has the frames.
             Phase::Closed => !has_arrived && link.was_cut && exit.waits_for(false),
-            Phase::Opening(_) | Phase::Ending(_) | Phase::Lost => false,
+            Phase::Unproven | Phase::Proven | Phase::Failed(_) | Phase::Ending(_) | Phase::Lost => {
+                false
+            }
         }
     }
 }

@@ -10,9 +10,11 @@ use matchwire_transport::{Connection, Event, Fence, LinkId, RdmaOp, RemoteAddr, 
 use crate::{
     attributes::Copier,
     data_path::{DataPath, Ready, ReadyKind, Store},
+    endpoint::NAME,
     flow::{Flow, has_reached},
     link::{ACCEPTS_CQ_DATA, Ending, Link, Phase},
-    packet::Hello,
+    packet::Greeting,
+    shared::Order,
     sys,
 };
 
@@ -30,41 +32,29 @@ const DRAINING_READS: usize = 4096;
 /// What an event that concerns no link has in place of one.
 pub(super) const NO_LINK: LinkId = LinkId(u32::MAX);
 
-/// A link that has been lost.
-pub(crate) enum Concluded {
-    /// The core has been told, and will close it.
-    Reported(LinkId),
-    /// The core never heard of it.
-    Unheard(LinkId),
-}
-
 impl DataPath {
-    /// Adds a link. The side that connected sends the first message, an ACK request.
+    /// Adds a link that the wire-up has yet to open. The peer's name must be shorter than `NAME`.
     pub(crate) fn add(
         &mut self,
-        connection: Connection,
+        id: LinkId,
         cookie: u64,
-        theirs: &Hello,
-        is_connector: bool,
+        theirs: &Greeting,
         is_rank: bool,
     ) -> Result<()> {
+        let mut name = [0; NAME];
+        name[..theirs.name.len()].copy_from_slice(&theirs.name);
         // A peer that connects again has the name of a link that may not yet have been forgotten.
-        let known = self.names.get(&theirs.name).copied();
+        let known = self.names.get(&name).copied();
         let (address, users) =
-            known.map_or_else(|| self.endpoint.insert(&theirs.name).map(|new| (new, 0)), Ok)?;
-        self.names.insert(theirs.name, (address, users + 1));
-        let id = connection.link;
-        let mut flow = Flow::default();
-        if is_connector {
-            flow.ask();
-        }
+            known.map_or_else(|| self.endpoint.insert(&name).map(|new| (new, 0)), Ok)?;
+        self.names.insert(name, (address, users + 1));
         self.seals.set(id, cookie);
         self.links.resize_with(self.links.len().max(id.0 as usize + 1), || None);
         self.links[id.0 as usize] = Some(Link {
-            phase: Phase::Opening(connection.into()),
+            phase: Phase::Unproven,
             is_rank,
-            flow,
-            name: theirs.name.into(),
+            flow: Flow::held(),
+            name: name.into(),
             address,
             cookie,
             their_cookie: theirs.cookie,
@@ -90,34 +80,59 @@ impl DataPath {
             check_asked: None,
             check_answered: None,
         });
-        self.push(id);
         Ok(())
     }
 
-    pub(crate) fn report(&mut self, link: Option<LinkId>, event: Event<'static>) {
-        let link = link.unwrap_or(NO_LINK);
+    /// Sends a new link's first message, an ACK request.
+    pub(crate) fn probe(&mut self, id: LinkId) {
+        if let Some(link) = self.link(id) {
+            link.flow.ask();
+        }
+        self.push(id);
+    }
+
+    /// Reports a link to the core, then the frames that have been held, and its loss if it has failed.
+    pub(crate) fn open(&mut self, connection: Box<Connection>) {
+        let id = connection.link;
+        let link = self.link(id).expect("the link has been added");
+        let before = std::mem::replace(&mut link.phase, Phase::Open);
+        link.flow.release();
+        self.report(NO_LINK, Event::Connected(connection));
+        self.report_kept(id);
+        self.must_wake_core = true;
+        if let Phase::Failed(reason) = before {
+            self.end(id, reason.into());
+        }
+        self.push(id);
+    }
+
+    /// Closes a link that the core has never heard of, and none of whose frames it will.
+    pub(crate) fn abandon(&mut self, id: LinkId) {
+        self.seals.set(id, 0);
+        if let Some(link) = self.link(id) {
+            link.phase = Phase::Closed;
+        }
+    }
+
+    fn report(&mut self, link: LinkId, event: Event<'static>) {
         let kind = ReadyKind::Other(event.into());
         self.ready.push_back(Ready { link, kind, store: Store::Nowhere, len: 0 });
     }
 
-    /// Handles a message on a link that is not open, and reports the link if this is its first.
-    /// Returns the link unless it is over.
+    /// Notes a message on a link that is not open, and returns the link unless it is over.
     #[cold]
     pub(crate) fn heard_unexpectedly(&mut self, id: LinkId) -> Option<&mut Link> {
-        let link = self.link(id)?;
-        let (unannounced, phase) = match std::mem::replace(&mut link.phase, Phase::Open) {
-            Phase::Opening(connection) => (Some(connection), Phase::Open),
-            Phase::Ending(mut ending) => {
-                ending.last_heard = Instant::now();
-                (ending.unannounced.take(), Phase::Ending(ending))
+        let link = self.links.get_mut(id.0 as usize)?.as_mut()?;
+        match &mut link.phase {
+            Phase::Unproven => {
+                link.phase = Phase::Proven;
+                self.agent.order(Order::Probed(id));
             }
-            phase => (None, phase),
-        };
-        link.phase = phase;
-        if let Some(connection) = unannounced {
-            self.report(None, Event::Connected(connection));
+            Phase::Ending(ending) => ending.last_heard = Instant::now(),
+            Phase::Proven | Phase::Failed(_) | Phase::Open => {}
+            Phase::Lost | Phase::Closed => return None,
         }
-        self.link(id).filter(|link| !matches!(link.phase, Phase::Lost | Phase::Closed))
+        Some(link)
     }
 
     #[cold]
@@ -129,18 +144,18 @@ impl DataPath {
     #[cold]
     pub(crate) fn end(&mut self, id: LinkId, reason: String) {
         let Some(link) = self.link(id).filter(|link| link.is_live()) else { return };
+        if !link.is_open() {
+            link.phase = Phase::Failed(reason.into());
+            return self.agent.order(Order::Probed(id));
+        }
         let now = Instant::now();
-        let unannounced = match std::mem::replace(&mut link.phase, Phase::Lost) {
-            Phase::Opening(connection) => Some(connection),
-            Phase::Open | Phase::Ending(_) | Phase::Lost | Phase::Closed => None,
-        };
-        link.phase =
-            Phase::Ending(Ending { reason, unannounced, since: now, last_heard: now }.into());
+        link.phase = Phase::Ending(Ending { reason, since: now, last_heard: now }.into());
         self.ending.push(id);
     }
 
-    /// Reports the losses whose time has come. The provider must just have had nothing to report.
-    pub(crate) fn conclude(&mut self) -> Vec<Concluded> {
+    /// Reports the losses whose time has come, and returns their links. The provider must just have had
+    /// nothing to report.
+    pub(crate) fn conclude(&mut self) -> Vec<LinkId> {
         let mut concluded = Vec::new();
         for id in std::mem::take(&mut self.ending) {
             let has_unfenced_reads = self.has_unfenced_reads(id);
@@ -158,19 +173,9 @@ impl DataPath {
                 continue;
             }
             let reason = std::mem::take(&mut ending.reason);
-            let unannounced = ending.unannounced.take();
             link.phase = Phase::Lost;
-            match unannounced {
-                None => {
-                    self.report(Some(id), Event::Lost(id, reason));
-                    concluded.push(Concluded::Reported(id));
-                }
-                Some(connection) => {
-                    self.close(id);
-                    self.report(None, Event::Unreachable(connection.peer, reason));
-                    concluded.push(Concluded::Unheard(id));
-                }
-            }
+            self.report(id, Event::Lost(id, reason));
+            concluded.push(id);
         }
         concluded
     }
@@ -237,6 +242,7 @@ impl DataPath {
 
     /// Closes the endpoint, or returns false if all of this must be kept as it is.
     pub(crate) fn shut(&mut self) -> bool {
+        self.is_shut = true;
         let is_shut = self.endpoint.fid_ep.close() || self.unbind();
         if is_shut && self.endpoint.attrs.copier != Copier::Peer {
             let reads = self.links.iter_mut().flatten().filter_map(|link| link.reads_fence.take());
@@ -269,10 +275,12 @@ impl DataPath {
         self.link(id).is_some_and(|link| link.transfers.iter().any(|transfer| changes(transfer.op)))
     }
 
-    /// Forgets a closed link, or returns false if the provider still has operations of it.
-    pub(crate) fn remove(&mut self, id: LinkId) -> bool {
-        let slot = &mut self.links[id.0 as usize];
-        let Some(link) = slot.take_if(|link| link.posted == 0) else { return slot.is_none() };
+    /// Forgets a closed link, unless the provider still has operations of it.
+    pub(crate) fn remove(&mut self, id: LinkId) {
+        let slot = self.links.get_mut(id.0 as usize);
+        let Some(link) = slot.and_then(|slot| slot.take_if(|link| link.posted == 0)) else {
+            return;
+        };
         if let Some((request, _)) = link.unsent {
             self.pool.give_back(request);
         }
@@ -282,7 +290,6 @@ impl DataPath {
             Some((address, users)) => _ = self.names.insert(*link.name, (address, users - 1)),
             None => {}
         }
-        true
     }
 
     /// Asks a link's peer to acknowledge what it has not, and returns whether the link has awaited
@@ -291,8 +298,7 @@ impl DataPath {
         let Some(link) = self.link(id).filter(|link| link.is_live()) else { return false };
         let before = std::mem::replace(&mut link.last_acknowledged, link.flow.acknowledged);
         let is_unheard = !link.flow.confirm(link.flow.sent) && before == link.flow.acknowledged;
-        let awaits =
-            !link.is_open() || !link.transfers.is_empty() | std::mem::take(&mut link.was_refused);
+        let awaits = !link.transfers.is_empty() | std::mem::take(&mut link.was_refused);
         let is_stuck = !std::mem::take(&mut link.has_moved) && awaits || is_unheard;
         self.push(id);
         is_stuck

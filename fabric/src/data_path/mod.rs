@@ -11,8 +11,7 @@ use std::collections::VecDeque;
 
 pub(crate) use delivery::Undelivered;
 use hashbrown::HashMap;
-pub(crate) use lifecycle::Concluded;
-use matchwire_transport::{Event, LinkId, Registrations, Result, WrId};
+use matchwire_transport::{Event, LinkId, Registrations, Result, WrId, wireup::Mailbox};
 use seals::Seals;
 
 use crate::{
@@ -22,6 +21,7 @@ use crate::{
     memory::MemoryRegion,
     pool::{Pool, RequestId},
     segment_mrs::SegmentMrs,
+    shared::Order,
     sys,
 };
 
@@ -85,6 +85,9 @@ pub(crate) struct DataPath {
     pub(crate) own_address: Option<sys::fi_addr_t>,
     /// By name, each peer's entry in the AV, and how many links use it.
     pub(crate) names: HashMap<[u8; crate::endpoint::NAME], (sys::fi_addr_t, usize)>,
+    /// Whether libfabric's endpoint must not be used any more.
+    is_shut: bool,
+    agent: Mailbox<Order>,
     pub(crate) seals: Seals,
     pub(crate) arenas: Registrations<MemoryRegion>,
     pub(crate) segment_mrs: SegmentMrs,
@@ -96,7 +99,7 @@ pub(crate) struct DataPath {
 unsafe impl Send for DataPath {}
 
 impl DataPath {
-    pub(crate) fn new(endpoint: FiEndpoint) -> Result<Self> {
+    pub(crate) fn new(endpoint: FiEndpoint, agent: Mailbox<Order>) -> Result<Self> {
         let seals = Seals::new(&endpoint)?;
         let mut pool = Pool::default();
         let unposted = (0..endpoint.attrs.receives.clamp(2, RECEIVES))
@@ -119,6 +122,8 @@ impl DataPath {
             spare_copies: Vec::new(),
             own_address: None,
             names: HashMap::new(),
+            is_shut: false,
+            agent,
             seals,
             arenas: Registrations::default(),
             segment_mrs: SegmentMrs::default(),
@@ -144,6 +149,13 @@ impl DataPath {
         if self.link(id).is_some_and(|link| !std::mem::replace(&mut link.is_stalled, true)) {
             self.stalled.push(id);
         }
+    }
+
+    /// Does the chores of each second.
+    pub(crate) fn tick(&mut self) {
+        self.arenas.sweep();
+        self.segment_mrs.unfenced_peers.tick();
+        self.endpoint.discard_events();
     }
 
     #[cold]

@@ -1,9 +1,15 @@
-//! Frames on their way out, and the ACKs that `flow` owes a peer.
+//! Frames on their way out, the ACKs that `flow` owes a peer, and the CM's packets on a detour.
 
 use matchwire_transport::LinkId;
 
 use super::DataPath;
-use crate::{endpoint::PostError, flow::Header, pool::Role};
+use crate::{
+    endpoint::PostError,
+    flow::Header,
+    link::Phase,
+    packet::Packet,
+    pool::{RequestId, Role},
+};
 
 impl DataPath {
     /// Where to put a frame of `len` bytes for `commit`, if the link can take one.
@@ -70,10 +76,28 @@ impl DataPath {
         let Some(Some(link)) = self.links.get_mut(id.0 as usize) else { return Ok(()) };
         let is_wanted = link.is_live() || link.was_cut && !link.has_peer_left();
         let Some((request, len)) = link.unsent.filter(|_| is_wanted) else { return Ok(()) };
+        self.post_message(id, request, len)?;
+        if let Some(link) = self.link(id) {
+            link.unsent = None;
+        }
+        Ok(())
+    }
+
+    /// Sends the first `len` bytes of a request's buffer. Unless it fails, that takes the request.
+    #[inline(always)]
+    fn post_message(
+        &mut self,
+        id: LinkId,
+        request: RequestId,
+        len: usize,
+    ) -> Result<(), PostError> {
+        let link = self.links[id.0 as usize].as_mut().expect("the link is there");
         let message = self.pool[request].first(len);
+        // A probe needs a completion, which alone can tell of its failure.
+        let is_probe = matches!(link.phase, Phase::Unproven);
         // SAFETY: the request keeps its buffer and its context until its completion.
         unsafe {
-            if len <= self.endpoint.attrs.inject {
+            if len <= self.endpoint.attrs.inject && !is_probe {
                 self.endpoint.inject(link.address, message)?;
                 self.pool.give_back(request);
             } else {
@@ -82,8 +106,22 @@ impl DataPath {
                 link.posted += 1;
             }
         }
-        link.unsent = None;
         Ok(())
+    }
+
+    /// Sends one of the CM's packets, or returns false if it must be offered again later.
+    pub(crate) fn send_packet(&mut self, id: LinkId, packet: Packet) -> bool {
+        let Some(link) = self.link(id) else { return true };
+        let header = link.flow.header(link.their_cookie, packet.kind());
+        let Ok(request) = self.pool.demand(&self.endpoint) else { return false };
+        // SAFETY: a buffer is aligned, and is longer than a header.
+        unsafe { self.pool[request].buffer.ptr.cast::<Header>().write(header) };
+        let Err(error) = self.post_message(id, request, Header::BYTES) else { return true };
+        self.pool.give_back(request);
+        if let PostError::Failed(number) = error {
+            self.fail(id, number);
+        }
+        error != PostError::Again
     }
 
     fn push_ack(&mut self, id: LinkId) -> Result<(), PostError> {

@@ -190,7 +190,7 @@ impl DataPath {
             else {
                 break;
             };
-            link.has_moved = true;
+            link.has_moved |= request.is_some();
             link.transfers_ended += 1;
             let has_succeeded = match request {
                 Some(request) if self.pool[request].role == Role::Failed => false,
@@ -239,6 +239,9 @@ impl DataPath {
 
     /// Does an atomic through the provider, which alone is atomic with those that it does for peers.
     pub(crate) fn update_own(&mut self, op: RdmaOp, word: RemoteAddr) -> Result<u64> {
+        if self.is_shut {
+            return Err(Error::new(ErrorKind::System, "libfabric's endpoint has been closed"));
+        }
         let address =
             self.own_address.map_or_else(|| self.endpoint.insert(&self.endpoint.name), Ok)?;
         self.own_address = Some(address);
