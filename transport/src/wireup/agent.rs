@@ -128,7 +128,7 @@ pub trait Agent: Send {
     /// Undoes a link that will not be opened.
     fn abandon(&mut self, link: LinkId);
 
-    /// Takes what the peer's agent has [sent](Connections::send) about an open link.
+    /// Takes what the peer's agent has [sent](Connections::send) about a link that is open, or being probed.
     fn receive(&mut self, _conns: &mut Connections, _link: LinkId, _message: Message) {}
 
     /// Hears that an open link's connection is [congested](Connections::is_congested) no more.

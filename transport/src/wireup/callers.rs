@@ -7,7 +7,7 @@
 use hashbrown::HashMap;
 
 use super::{
-    ConnId,
+    ConnId, Message,
     context::{Context, Draft, Failures},
     packet::{Packet, printable},
     socket::Attached,
@@ -68,6 +68,11 @@ impl Callers {
             (Packet::Decline(why), Stage::Answered(draft)) => {
                 caller.note_failure(cx.agents[draft.agent].name(), &why);
                 cx.abandon(draft);
+            }
+            (Packet::Message(body), Stage::Answered(draft)) => {
+                let message = Message { body, files: attached.files };
+                cx.agents[draft.agent].receive(&mut cx.conns, draft.link, message);
+                caller.stage = Stage::Answered(draft);
             }
             (Packet::Confirm, Stage::Answered(draft)) => {
                 let failures = self.callers.remove(&conn)?.failures;

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::{
-    ConnId, Meeting, Readiness,
+    ConnId, Meeting, Message, Readiness,
     candidates::Candidate,
     context::{Context, Draft, Failures},
     packet::{Packet, printable},
@@ -152,6 +152,14 @@ impl Negotiation {
             (Packet::Decline(why), Stage::Offered(draft)) => {
                 cx.abandon(draft);
                 self.pass_over(format!("it refused: {}", printable(&why)), failures);
+            }
+            (Packet::Message(body), stage) => {
+                // At any other stage it is about a link that has been declined.
+                if let Stage::Probing(draft) = &stage {
+                    let message = Message { body, files: attached.files };
+                    cx.agents[draft.agent].receive(&mut cx.conns, draft.link, message);
+                }
+                self.stage = stage;
             }
             (_, stage) => {
                 self.stage = stage;

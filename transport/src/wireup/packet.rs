@@ -35,7 +35,7 @@ pub(super) enum Packet {
     Decline(String),
     /// The caller has opened the link.
     Confirm,
-    /// From one agent to the other, once their link is open.
+    /// From one agent to the other, while their link is being probed and once it is open.
     Message(Vec<u8>),
 }
 
