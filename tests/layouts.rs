@@ -21,7 +21,7 @@ macro_rules! structures {
 }
 
 fn main() {
-    for header in ["stddef", "rdma/rdma_cma", "rdma/fi_atomic", "rdma/fi_cm", "rdma/fi_rma", "pmix"]
+    for header in ["stddef", "infiniband/verbs", "rdma/fi_atomic", "rdma/fi_cm", "rdma/fi_rma", "pmix"]
     {
         println!("#include <{header}.h>");
     }
@@ -95,9 +95,10 @@ fn fabric() {
 fn verbs() {
     use matchwire_verbs::sys::*;
     structures! {
-        ibv_context { device ops.poll_cq ops.req_notify_cq ops.post_srq_recv ops.post_send ops.post_recv async_fd }
-        ibv_device_attr { max_qp_wr max_sge max_sge_rd max_cqe max_qp_rd_atom max_qp_init_rd_atom atomic_cap max_srq max_srq_wr }
-        ibv_port_attr { state active_mtu gid_tbl_len max_msg_sz lid link_layer }
+        ibv_context { device ops.poll_cq ops.req_notify_cq ops.post_srq_recv ops.post_send ops.post_recv cmd_fd async_fd }
+        ibv_device { transport_type }
+        ibv_device_attr { max_qp_wr max_sge max_sge_rd max_cqe max_qp_rd_atom max_qp_init_rd_atom atomic_cap max_srq max_srq_wr phys_port_cnt }
+        ibv_port_attr { state active_mtu gid_tbl_len max_msg_sz pkey_tbl_len lid link_layer flags }
         ibv_mr { addr lkey rkey }
         ibv_cq { context cqe }
         ibv_srq { context }
@@ -105,15 +106,11 @@ fn verbs() {
         ibv_comp_channel { fd }
         ibv_srq_init_attr { attr.max_wr attr.max_sge }
         ibv_qp_init_attr { send_cq recv_cq srq cap.max_send_wr cap.max_inline_data qp_type }
-        ibv_qp_attr { qp_state path_mtu dest_qp_num qp_access_flags ah_attr.grh.sgid_index ah_attr.dlid ah_attr.is_global max_rd_atomic max_dest_rd_atomic min_rnr_timer port_num timeout retry_cnt rnr_retry }
+        ibv_qp_attr { qp_state path_mtu rq_psn sq_psn dest_qp_num qp_access_flags ah_attr.grh.sgid_index ah_attr.grh.hop_limit ah_attr.grh.traffic_class ah_attr.dlid ah_attr.is_global ah_attr.port_num pkey_index max_rd_atomic max_dest_rd_atomic min_rnr_timer port_num timeout retry_cnt rnr_retry }
         ibv_sge { addr length lkey }
         ibv_send_wr { wr_id next sg_list num_sge opcode send_flags __bindgen_anon_1.imm_data wr.rdma.rkey wr.atomic.compare_add wr.atomic.swap wr.atomic.rkey }
         ibv_recv_wr { wr_id next sg_list num_sge }
         ibv_wc { wr_id status byte_len __bindgen_anon_1.imm_data qp_num wc_flags }
         ibv_async_event { element event_type }
-        rdma_event_channel { fd }
-        rdma_cm_id { verbs context route.addr.addr.ibaddr.sgid port_num }
-        rdma_conn_param { private_data private_data_len responder_resources initiator_depth retry_count srq qp_num }
-        rdma_cm_event { id event status param.conn }
     }
 }

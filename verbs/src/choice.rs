@@ -1,103 +1,276 @@
-//! Chooses the device, port and address to use.
-//!
-//! The candidates are the machine's addresses that rdma_cm can bind to a device. That leaves out
-//! link-local GIDs, and leaves the choice of a GID to the kernel.
+//! Chooses a port among those described, and on RoCE the GIDs that it may use.
 
-use std::{
-    cmp::Reverse,
-    ffi::CStr,
-    net::{IpAddr, SocketAddr},
-    path::Path,
-};
+use std::cmp::Reverse;
 
-use matchwire_transport::{Result, ip_addresses};
+use matchwire_transport::wireup::Interface;
 
 use crate::{
     Options,
-    cm::{CmChannel, CmId},
-    sys::{self, check, rdma, unavailable},
+    port::{GidEntry, LinkLayer, Port},
 };
 
-/// A CM id that is bound but not listening yet, and the HCA port that it is on.
-pub(crate) struct Choice {
-    pub(crate) id: CmId,
-    pub(crate) address: SocketAddr,
-    pub(crate) name: String,
-    pub(crate) port: sys::ibv_port_attr,
+/// How early `MATCHWIRE_INTERFACE` and `MATCHWIRE_ADDRESS` list something.
+type Place = (usize, usize);
+
+/// What the choice of a port depends on.
+pub(crate) struct Criteria<'a> {
+    pub(crate) options: &'a Options,
+    /// All of the machine's addresses.
+    pub(crate) interfaces: &'a [Interface],
 }
 
-fn candidate(channel: &CmChannel, ip: IpAddr, traffic_class: u8) -> Option<Choice> {
-    let id = CmId::new(channel, traffic_class).ok()?;
-    let address = SocketAddr::new(ip, id.bind(SocketAddr::new(ip, 0)).ok()?);
-    let context = id.context();
-    let number = id.port_num();
-    let mut port = sys::ibv_port_attr::default();
-    // SAFETY: a context lasts as long as its CM id, and the call fills a prefix of `port`.
-    let name = unsafe {
-        let name = CStr::from_ptr(rdma().ibv_get_device_name(context.as_ref()?.device));
-        check(rdma().ibv_query_port(context, number, (&raw mut port).cast()), "query a port")
-            .ok()?;
-        name.to_string_lossy().into_owned()
-    };
-    Some(Choice { id, address, name, port })
-}
-
-impl Choice {
-    fn suits(&self, options: &Options) -> bool {
-        options.device.as_ref().is_none_or(|name| name.eq_ignore_ascii_case(&self.name))
-            && options.port.is_none_or(|port| port == self.id.port_num())
-            && options.address.is_none_or(|address| address == self.address.ip())
-    }
-
-    fn is_active(&self) -> bool {
-        self.port.state == sys::IBV_PORT_ACTIVE
-    }
-
-    /// The least is best: at the preferred address, then on this core's NUMA node, then the fastest, then IPv4.
-    fn rank(&self, options: &Options) -> impl Ord + use<> {
-        let device = Path::new("/sys/class/infiniband").join(&self.name);
-        let read = |path: String| std::fs::read_to_string(device.join(path)).unwrap_or_default();
-        let node = read("device/numa_node".into());
-        let core = rustix::thread::sched_getcpu();
-        let is_near =
-            Path::new(&format!("/sys/devices/system/cpu/cpu{core}/node{}", node.trim())).exists();
-        let rate = read(format!("ports/{}/rate", self.id.port_num()));
-        let gigabits = rate.split([' ', '.']).next().and_then(|digits| digits.parse::<u32>().ok());
-        (
-            options.near != Some(self.address.ip()),
-            !is_near,
-            Reverse(gigabits),
-            self.address.is_ipv6(),
-            self.name.clone(),
-        )
-    }
-}
-
-pub(crate) fn choose(channel: &CmChannel, options: &Options) -> Result<Choice> {
-    let addresses = ip_addresses()?.into_iter().filter_map(|(name, ip)| {
-        (!ip.is_loopback() && options.interface.as_ref().is_none_or(|wanted| *wanted == name))
-            .then_some(ip)
-    });
-    let all: Vec<_> =
-        addresses.filter_map(|ip| candidate(channel, ip, options.traffic_class)).collect();
-    let describe = |choice: &Choice| {
-        let state = if choice.is_active() { "active" } else { "down" };
-        format!(
-            "{} port {} at {} ({state})",
-            choice.name,
-            choice.id.port_num(),
-            choice.address.ip()
-        )
-    };
-    let found = all.iter().map(describe).collect::<Vec<_>>().join(", ");
-    let usable = all.into_iter().filter(|choice| choice.suits(options) && choice.is_active());
-    usable.min_by_key(|choice| choice.rank(options)).ok_or_else(|| {
-        if !found.is_empty() {
-            unavailable(format_args!("no active port suits the settings; there is {found}"))
-        } else if options.interface.is_some() {
-            unavailable("MATCHWIRE_INTERFACE has no address on an RDMA port")
-        } else {
-            unavailable("no RDMA port has an IP address; on InfiniBand, bring up IPoIB")
+impl Criteria<'_> {
+    /// The best of the ports, or else what is wrong with each.
+    pub(crate) fn choose(&self, ports: &[Port]) -> Result<Port, Vec<String>> {
+        let is_ipoib_named = self.place_of_unnamed().is_none()
+            && ports.iter().any(|port| {
+                matches!(port.link_layer, LinkLayer::InfiniBand { .. })
+                    && self.place(port).is_some()
+            });
+        let mut usable = Vec::new();
+        let mut obstacles = Vec::new();
+        for port in ports {
+            match self.obstacle(port, is_ipoib_named) {
+                Some(obstacle) => obstacles.push(format!("{port} {obstacle}")),
+                None => usable.push(self.narrow(port.clone())),
+            }
         }
-    })
+        usable.into_iter().min_by_key(|port| self.rank(port)).ok_or(obstacles)
+    }
+
+    /// Leaves a RoCE port only the GIDs that the settings allow, best first.
+    pub(crate) fn narrow(&self, mut port: Port) -> Port {
+        if let LinkLayer::Roce(gids) = &mut port.link_layer {
+            gids.retain(|entry| self.place_of_gid(entry).is_some());
+            gids.sort_by_key(|entry| {
+                (
+                    entry.gid.is_link_local(),
+                    entry.gid.version,
+                    self.place_of_gid(entry),
+                    self.options.near != Some(entry.gid.ip()),
+                    entry.subnet.is_none(),
+                    entry.gid.ip().is_ipv6(),
+                )
+            });
+        }
+        port
+    }
+
+    fn obstacle(&self, port: &Port, is_ipoib_named: bool) -> Option<String> {
+        let Options { device, port: number, .. } = self.options;
+        if device.as_ref().is_some_and(|name| !name.eq_ignore_ascii_case(&port.device)) {
+            return Some("is not of the device in MATCHWIRE_DEVICE".to_owned());
+        }
+        if number.is_some_and(|number| number != port.number) {
+            return Some("is not the one in MATCHWIRE_PORT".to_owned());
+        }
+        let is_left_out = match &port.link_layer {
+            LinkLayer::Unsupported(what) => return Some(format!("is {what}")),
+            LinkLayer::Roce(_) | LinkLayer::InfiniBand { .. } if !port.is_active => {
+                return Some("is down".to_owned());
+            }
+            LinkLayer::Roce(gids) if gids.is_empty() => return Some("has no GID".to_owned()),
+            LinkLayer::Roce(_) => self.place(port).is_none(),
+            LinkLayer::InfiniBand { .. } if is_ipoib_named => self.place(port).is_none(),
+            // The settings may name a management network, which is only for the control connections.
+            LinkLayer::InfiniBand { .. } => self.allows_only_loopback(),
+        };
+        is_left_out.then(|| "is left out by MATCHWIRE_INTERFACE or MATCHWIRE_ADDRESS".to_owned())
+    }
+
+    fn allows_only_loopback(&self) -> bool {
+        let selection = &self.options.selection;
+        let mut allowed = self
+            .interfaces
+            .iter()
+            .filter(|interface| selection.place(&interface.name, Some(interface.ip())).is_some());
+        self.place_of_unnamed().is_none() && allowed.all(|interface| interface.ip().is_loopback())
+    }
+
+    /// The place of something that has neither a name nor an address. It has one unless the settings list what
+    /// they want.
+    fn place_of_unnamed(&self) -> Option<Place> {
+        self.options.selection.place("", None)
+    }
+
+    fn place_of_gid(&self, entry: &GidEntry) -> Option<Place> {
+        self.options.selection.place(&entry.netdev, Some(entry.gid.ip()))
+    }
+
+    /// The best place of a port's GIDs, or of its IPoIB interfaces.
+    fn place(&self, port: &Port) -> Option<Place> {
+        let selection = &self.options.selection;
+        match &port.link_layer {
+            LinkLayer::Roce(gids) => gids.iter().filter_map(|entry| self.place_of_gid(entry)).min(),
+            LinkLayer::InfiniBand { ipoib, .. } if ipoib.is_empty() => self.place_of_unnamed(),
+            LinkLayer::InfiniBand { ipoib, .. } => {
+                let by_name = ipoib.iter().filter_map(|name| selection.place(name, None));
+                let by_address = self
+                    .interfaces
+                    .iter()
+                    .filter(|interface| ipoib.contains(&interface.name))
+                    .filter_map(|interface| selection.place(&interface.name, Some(interface.ip())));
+                by_name.chain(by_address).min()
+            }
+            LinkLayer::Unsupported(_) => None,
+        }
+    }
+
+    fn has_preferred_address(&self, port: &Port) -> bool {
+        let near = self.options.near;
+        match &port.link_layer {
+            LinkLayer::Roce(gids) => gids.iter().any(|entry| near == Some(entry.gid.ip())),
+            LinkLayer::InfiniBand { ipoib, .. } => self
+                .interfaces
+                .iter()
+                .any(|interface| near == Some(interface.ip()) && ipoib.contains(&interface.name)),
+            LinkLayer::Unsupported(_) => false,
+        }
+    }
+
+    /// The least is best. The link layer counts for more than the NUMA node, so that all the ranks of a machine
+    /// with InfiniBand and a RoCE-capable management port choose the same kind.
+    fn rank(&self, port: &Port) -> impl Ord + use<> {
+        let place = self.place(port);
+        let best_gid = match &port.link_layer {
+            LinkLayer::Roce(gids) => gids.first().map(|entry| entry.gid),
+            LinkLayer::InfiniBand { .. } | LinkLayer::Unsupported(_) => None,
+        };
+        (
+            place.is_none(),
+            place,
+            !self.has_preferred_address(port),
+            best_gid.map(|gid| (gid.is_link_local(), gid.version)),
+            !port.is_on_this_numa_node,
+            Reverse(port.line_rate),
+            best_gid.is_some_and(|gid| gid.ip().is_ipv6()),
+            port.device.clone(),
+            port.number,
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use matchwire_transport::wireup::{Filter, Selection};
+
+    use super::*;
+    use crate::port::examples::*;
+
+    fn machine() -> Vec<Interface> {
+        let addresses = [
+            ("lo", "127.0.0.1/8"),
+            ("eno1", "192.168.0.1/24"),
+            ("ib1", "10.1.0.1/16"),
+            ("eth0", "10.8.0.1/24"),
+            ("eth1", "10.9.0.1/24"),
+        ];
+        Vec::from(addresses.map(|(name, net)| Interface {
+            name: name.to_owned(),
+            net: net.parse().unwrap(),
+            is_running: true,
+        }))
+    }
+
+    fn selecting(interface: &str) -> Options {
+        let interface = Filter::parse(interface, true).unwrap();
+        Options { selection: Selection { interface, ..Default::default() }, ..Default::default() }
+    }
+
+    fn choose(ports: &[Port], options: &Options) -> Result<Port, String> {
+        Criteria { options, interfaces: &machine() }.choose(ports).map_err(|why| why.join("; "))
+    }
+
+    fn device(ports: &[Port], options: &Options) -> String {
+        choose(ports, options).unwrap().device
+    }
+
+    fn two_infiniband() -> [Port; 2] {
+        [
+            infiniband("mlx5_0", ib_address(1, &[0xffff]), &["ib0"]),
+            infiniband("mlx5_1", ib_address(2, &[0xffff]), &["ib1"]),
+        ]
+    }
+
+    fn two_roce() -> [Port; 2] {
+        [
+            roce("mlx5_2", &[("eth0", "fe80::1/64"), ("eth0", "10.8.0.1/24")]),
+            roce("mlx5_3", &[("eth1", "fd00::1/64"), ("eth1", "10.9.0.1/24")]),
+        ]
+    }
+
+    #[test]
+    fn infiniband_needs_no_ipoib_and_is_preferred_to_a_nearer_roce_port() {
+        let mut bare = infiniband("mlx5_9", ib_address(1, &[0xffff]), &[]);
+        bare.is_on_this_numa_node = false;
+        let [ethernet, _] = two_roce();
+        let ports = [ethernet, bare];
+        for selection in ["auto", "^docker0", "eno1"] {
+            assert_eq!(device(&ports, &selecting(selection)), "mlx5_9", "{selection}");
+        }
+        assert_eq!(device(&ports, &selecting("eth0")), "mlx5_2");
+    }
+
+    #[test]
+    fn an_ipoib_interface_picks_its_port_and_a_management_network_leaves_all() {
+        let mut ports = two_infiniband();
+        for (selection, expected) in [
+            ("ib1", "mlx5_1"),
+            ("10.1.0.0/16", "mlx5_1"),
+            ("ib1,ib0", "mlx5_1"),
+            ("!ib0", "mlx5_1"),
+            ("eno1,ib0", "mlx5_0"),
+            ("eno1", "mlx5_0"),
+        ] {
+            assert_eq!(device(&ports, &selecting(selection)), expected, "{selection}");
+        }
+        ports[1].is_active = false;
+        let why = choose(&ports, &selecting("ib1")).unwrap_err();
+        assert!(why.contains("mlx5_0 port 1 is left out") && why.contains("mlx5_1 port 1 is down"));
+    }
+
+    #[test]
+    fn loopback_alone_allows_no_port() {
+        let ports = [two_infiniband(), two_roce()].concat();
+        for selection in ["lo", "127.0.0.1"] {
+            assert!(choose(&ports, &selecting(selection)).is_err(), "{selection}");
+        }
+    }
+
+    #[test]
+    fn on_roce_the_selection_binds_and_orders_the_gids() {
+        let gids = |selection| {
+            let port = choose(&two_roce(), &selecting(selection)).unwrap();
+            let LinkLayer::Roce(gids) = port.link_layer else { unreachable!() };
+            Vec::from_iter(gids.iter().map(|entry| entry.gid.to_string())).join(", ")
+        };
+        assert_eq!(gids("auto"), "10.8.0.1, 10.8.0.1 (RoCE v1), fe80::1, fe80::1 (RoCE v1)");
+        assert_eq!(gids("10.9.*,eth0"), "10.9.0.1, 10.9.0.1 (RoCE v1)");
+        assert!(gids("fd00::/8,eth1").starts_with("fd00::1, 10.9.0.1, "));
+        assert!(choose(&two_roce(), &selecting("eno1")).is_err());
+    }
+
+    #[test]
+    fn the_preferred_address_then_the_numa_node_then_the_rate_decide() {
+        let mut ports = two_roce();
+        let mut options = Options::default();
+        ports[1].line_rate = Some(400);
+        assert_eq!(device(&ports, &options), "mlx5_3");
+        ports[1].is_on_this_numa_node = false;
+        assert_eq!(device(&ports, &options), "mlx5_2");
+        options.near = "10.9.0.1".parse().ok();
+        assert_eq!(device(&ports, &options), "mlx5_3");
+        options.device = Some("MLX5_2".to_owned());
+        assert_eq!(device(&ports, &options), "mlx5_2");
+        options.port = Some(2);
+        assert!(choose(&ports, &options).unwrap_err().contains("MATCHWIRE_PORT"));
+    }
+
+    #[test]
+    fn an_unsupported_port_is_passed_over_with_its_reason() {
+        let iwarp = port("cxgb4_0", LinkLayer::Unsupported("iWARP"));
+        let [ethernet, _] = two_roce();
+        assert_eq!(device(&[iwarp.clone(), ethernet], &Options::default()), "mlx5_2");
+        assert_eq!(choose(&[iwarp], &Options::default()).unwrap_err(), "cxgb4_0 port 1 is iWARP");
+    }
 }

@@ -1,23 +1,22 @@
-//! What all of an endpoint's QPs share on their device: the PD, the CQ, the SRQ and the CM
-//! listener.
+//! What all of an endpoint's QPs share on their device: the port, the PD, the CQ and the SRQ.
 
 use std::{
-    net::SocketAddr,
     os::fd::BorrowedFd,
     ptr::null_mut,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
-use matchwire_transport::{Capabilities, Error, ErrorKind, Result};
+use matchwire_transport::{Capabilities, Error, ErrorKind, Result, wireup::interfaces};
 
 use crate::{
     Options,
-    choice::{self, Choice},
-    cm::{CmChannel, CmId},
+    choice::Criteria,
     completions::Completions,
+    context::Context,
     memory::{Buffer, FRAME, Slab},
+    port::Port,
     qp::SPARE_WQES,
-    sys::{self, Owned, check, fast, own, rdma},
+    sys::{self, Owned, check, fast, ibverbs, own},
 };
 
 /// The SRQ grows by this many buffers.
@@ -42,41 +41,66 @@ pub(crate) struct Reservations {
 pub(crate) struct Device {
     pub(crate) srq: Option<Owned<sys::ibv_srq>>,
     reservations: Mutex<Reservations>,
-    pub(crate) cq: Owned<sys::ibv_cq>,
     pub(crate) completions: Completions,
     comp_channel: Owned<sys::ibv_comp_channel>,
     pub(crate) pd: Owned<sys::ibv_pd>,
-    pub(crate) listener: CmId,
-    pub(crate) channel: CmChannel,
-    pub(crate) name: String,
-    pub(crate) address: SocketAddr,
-    pub(crate) attributes: sys::ibv_device_attr,
-    pub(crate) port: sys::ibv_port_attr,
-    /// The index of the P_Key of the listener's address.
-    pub(crate) pkey_index: u16,
+    pub(crate) context: Context,
+    /// With only the GIDs that the settings allow.
+    port: Mutex<Arc<Port>>,
+    max_transfer: usize,
     /// With `depth` cut to the device's limit.
     pub(crate) options: Options,
 }
 
+/// Finds the best port that the settings allow, and leaves only its device open.
+fn choose(options: &Options) -> Result<(Context, Port)> {
+    let opened = Context::open_all()?;
+    if opened.is_empty() {
+        return Err(sys::unavailable("there is no RDMA device"));
+    }
+    let interfaces = interfaces()?;
+    let mut contexts = Vec::new();
+    let mut ports = Vec::new();
+    let mut obstacles = Vec::new();
+    for context in opened {
+        match context {
+            Ok(context) => contexts.push(context),
+            Err(error) => obstacles.push(error.to_string()),
+        }
+    }
+    for context in &contexts {
+        for number in 1..=context.attributes.phys_port_cnt {
+            match context.query_port(number, &interfaces) {
+                Ok(port) => ports.push(port),
+                Err(error) => obstacles.push(error.to_string()),
+            }
+        }
+    }
+    let port = Criteria { options, interfaces: &interfaces }.choose(&ports).map_err(|more| {
+        let reasons = [more, obstacles].concat().join(", ");
+        sys::unavailable(format_args!("no port can be used: {reasons}"))
+    })?;
+    let context = contexts.into_iter().find(|context| context.name == port.device);
+    Ok((context.expect("the port is of one of them"), port))
+}
+
 impl Device {
     pub(crate) fn open(mut options: Options) -> Result<Self> {
-        sys::load()?;
-        let channel = CmChannel::new()
-            .map_err(|cause| sys::unavailable(format_args!("{cause}; is there an RDMA device?")))?;
-        let Choice { id: listener, address, port, name } = choice::choose(&channel, &options)?;
-        let context = listener.context();
-        let mut attributes = sys::ibv_device_attr::default();
-        let pkey_index = listener.attributes(sys::IBV_QPS_INIT)?.0.pkey_index;
-        // SAFETY: the listener keeps the context open, and each object outlives those made from it.
+        let (opened, port) = choose(&options)?;
+        let context = opened.ptr();
+        let attributes = opened.attributes;
+        // SAFETY: the context is open, and each object outlives those made from it.
         let device = unsafe {
-            check(rdma().ibv_query_device(context, &mut attributes), "query the device")?;
-            let pd =
-                own!(rdma().ibv_alloc_pd(context), ibv_dealloc_pd, "allocate a protection domain")?;
-            let comp_channel = rdma().ibv_create_comp_channel(context);
+            let pd = own!(
+                ibverbs().ibv_alloc_pd(context),
+                ibv_dealloc_pd,
+                "allocate a protection domain"
+            )?;
+            let comp_channel = ibverbs().ibv_create_comp_channel(context);
             let comp_channel =
                 own!(comp_channel, ibv_destroy_comp_channel, "create a completion channel")?;
             let create = |entries: i32| {
-                let cq = rdma().ibv_create_cq(
+                let cq = ibverbs().ibv_create_cq(
                     context,
                     attributes.max_cqe.min(entries),
                     null_mut(),
@@ -88,7 +112,7 @@ impl Device {
             // The CQ grows with the connections, on a device that can resize one.
             let small = create(127)?;
             let cq =
-                if rdma().ibv_resize_cq(small.ptr(), 255) == 0 { small } else { create(32767)? };
+                if ibverbs().ibv_resize_cq(small.ptr(), 255) == 0 { small } else { create(32767)? };
             let max_wr = (attributes.max_srq_wr as usize).min(LONGEST_SRQ) as u32;
             let mut wanted = sys::ibv_srq_init_attr {
                 srq_context: null_mut(),
@@ -96,7 +120,7 @@ impl Device {
             };
             let srq = (options.uses_srq && attributes.max_srq > 0).then(|| {
                 own!(
-                    rdma().ibv_create_srq(pd.ptr(), &mut wanted),
+                    ibverbs().ibv_create_srq(pd.ptr(), &mut wanted),
                     ibv_destroy_srq,
                     "create a shared receive queue"
                 )
@@ -107,29 +131,32 @@ impl Device {
             Self {
                 srq,
                 reservations,
-                cq,
-                completions: Completions::default(),
+                completions: Completions::new(cq),
                 comp_channel,
                 pd,
-                listener,
-                channel,
-                name,
-                address,
-                attributes,
-                port,
-                pkey_index,
+                context: opened,
+                max_transfer: LONGEST_TRANSFER.min(port.max_msg_sz as usize),
+                port: Mutex::new(Arc::new(port)),
                 options,
             }
         };
-        for file in [device.comp_channel_file(), device.async_file()] {
-            rustix::io::ioctl_fionbio(file, true)
-                .map_err(|cause| Error::system("open the device", cause))?;
-        }
+        rustix::io::ioctl_fionbio(device.comp_channel_file(), true)
+            .map_err(|cause| Error::system("open the device", cause))?;
         Ok(device)
     }
 
-    pub(crate) fn context(&self) -> *mut sys::ibv_context {
-        self.listener.context()
+    /// The port, as it was last seen.
+    pub(crate) fn port(&self) -> Arc<Port> {
+        self.port.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// Queries the port again, for the QPs that have yet to be connected.
+    pub(crate) fn refresh_port(&self) {
+        let interfaces = interfaces().unwrap_or_default();
+        if let Ok(port) = self.context.query_port(self.port().number, &interfaces) {
+            let port = Criteria { options: &self.options, interfaces: &interfaces }.narrow(port);
+            *self.port.lock().unwrap_or_else(PoisonError::into_inner) = Arc::new(port);
+        }
     }
 
     pub(crate) fn comp_channel_file(&self) -> BorrowedFd<'_> {
@@ -137,36 +164,39 @@ impl Device {
         unsafe { BorrowedFd::borrow_raw((*self.comp_channel.ptr()).fd) }
     }
 
-    pub(crate) fn async_file(&self) -> BorrowedFd<'_> {
-        // SAFETY: the context keeps it open.
-        unsafe { BorrowedFd::borrow_raw((*self.context()).async_fd) }
-    }
-
     pub(crate) fn capabilities(&self) -> Capabilities {
         Capabilities {
             max_frame: FRAME,
-            max_transfer: LONGEST_TRANSFER.min(self.port.max_msg_sz as usize),
+            max_transfer: self.max_transfer,
             max_gather: self.max_sge(),
             has_mrs: true,
             has_atomics: self.has_atomics(),
             reads_outlast_link: false,
+            has_bulk: false,
         }
     }
 
     pub(crate) fn has_atomics(&self) -> bool {
-        self.attributes.atomic_cap != sys::IBV_ATOMIC_NONE
+        self.context.attributes.atomic_cap != sys::IBV_ATOMIC_NONE
     }
 
     /// The most RDMA reads and atomics in flight on a QP, each way.
     pub(crate) fn max_rd_atomic(&self) -> u8 {
-        self.attributes.max_qp_rd_atom.min(self.attributes.max_qp_init_rd_atom).min(16) as u8
+        self.context
+            .attributes
+            .max_qp_rd_atom
+            .min(self.context.attributes.max_qp_init_rd_atom)
+            .min(16) as u8
     }
 
     /// The most SGEs in one WR, of whatever opcode.
     pub(crate) fn max_sge(&self) -> usize {
-        let for_reads = Some(self.attributes.max_sge_rd).filter(|&most| most > 0);
-        self.attributes.max_sge.min(for_reads.unwrap_or(1)).clamp(1, crate::batch::MAX_SGE as i32)
-            as usize
+        let for_reads = Some(self.context.attributes.max_sge_rd).filter(|&most| most > 0);
+        self.context
+            .attributes
+            .max_sge
+            .min(for_reads.unwrap_or(1))
+            .clamp(1, crate::batch::MAX_SGE as i32) as usize
     }
 
     pub(crate) fn reservations(&self) -> MutexGuard<'_, Reservations> {
@@ -176,7 +206,7 @@ impl Device {
     /// Reserves `count` entries of the CQ, which is resized if need be.
     pub(crate) fn reserve_cqes(&self, count: usize) -> Result<()> {
         let mut reservations = self.reservations();
-        let most = self.attributes.max_cqe as usize;
+        let most = self.context.attributes.max_cqe as usize;
         let needed = reservations.completions + count;
         if needed > most {
             let text = format_args!(
@@ -186,9 +216,9 @@ impl Device {
         }
         // SAFETY: the CQ is alive, and only the holder of the lock resizes it.
         unsafe {
-            if needed > (*self.cq.ptr()).cqe as usize {
+            if needed > (*self.completions.cq()).cqe as usize {
                 check(
-                    rdma().ibv_resize_cq(self.cq.ptr(), (2 * needed).min(most) as i32),
+                    ibverbs().ibv_resize_cq(self.completions.cq(), (2 * needed).min(most) as i32),
                     "enlarge the completion queue",
                 )?;
             }
@@ -201,7 +231,7 @@ impl Device {
     /// once the queue is large.
     pub(crate) fn reserve_srq_buffers(&self, count: usize, essential: bool) -> Result<()> {
         let mut reservations = self.reservations();
-        let most = (self.attributes.max_srq_wr as usize).min(if essential {
+        let most = (self.context.attributes.max_srq_wr as usize).min(if essential {
             LONGEST_SRQ
         } else {
             SRQ_SOFT_LIMIT
@@ -255,52 +285,10 @@ impl Device {
         let mut context = null_mut();
         // SAFETY: the objects are alive. A request yields one event, so the loop ends.
         unsafe {
-            while rdma().ibv_get_cq_event(self.comp_channel.ptr(), &mut cq, &mut context) == 0 {
-                rdma().ibv_ack_cq_events(cq, 1);
+            while ibverbs().ibv_get_cq_event(self.comp_channel.ptr(), &mut cq, &mut context) == 0 {
+                ibverbs().ibv_ack_cq_events(cq, 1);
             }
-            fast!(req_notify_cq(self.cq.ptr(), 0));
+            fast!(req_notify_cq(self.completions.cq(), 0));
         }
     }
-
-    /// Acknowledges an asynchronous event. A process's endpoints share their context, so it may be
-    /// about another one's queue.
-    pub(crate) fn take_async_event(&self) {
-        let mut event = sys::ibv_async_event::default();
-        // SAFETY: the context is open, and the type of an event tells which of its elements is set.
-        unsafe {
-            if rdma().ibv_get_async_event(self.context(), &mut event) == 0 {
-                broken().extend(match event.event_type {
-                    sys::IBV_EVENT_CQ_ERR => Some(event.element.cq.addr()),
-                    sys::IBV_EVENT_SRQ_ERR => Some(event.element.srq.addr()),
-                    sys::IBV_EVENT_DEVICE_FATAL => Some(self.context().addr()),
-                    _ => None,
-                });
-                rdma().ibv_ack_async_event(&mut event);
-            }
-        }
-    }
-
-    /// The addresses of the CQ and the SRQ, by which asynchronous events name them.
-    fn queues(&self) -> [usize; 2] {
-        [self.cq.ptr().addr(), self.srq.as_ref().map_or(0, |srq| srq.ptr().addr())]
-    }
-
-    /// Whether an event has left the endpoint unable to work.
-    pub(crate) fn has_failed(&self) -> bool {
-        broken()
-            .iter()
-            .any(|object| self.queues().contains(object) || *object == self.context().addr())
-    }
-}
-
-impl Drop for Device {
-    fn drop(&mut self) {
-        broken().retain(|object| !self.queues().contains(object));
-    }
-}
-
-/// The addresses of the process's contexts and queues that have failed.
-fn broken() -> MutexGuard<'static, Vec<usize>> {
-    static BROKEN: Mutex<Vec<usize>> = Mutex::new(Vec::new());
-    BROKEN.lock().unwrap_or_else(PoisonError::into_inner)
 }

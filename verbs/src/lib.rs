@@ -1,46 +1,50 @@
-//! The InfiniBand and RoCE provider of `matchwire`, over libibverbs and librdmacm.
+//! The InfiniBand and RoCE provider of `matchwire`, over libibverbs.
 //!
 //! Each link is one RC queue pair (QP). All of an endpoint's QPs share a protection domain (PD), a
-//! completion queue (CQ) and, if possible, a shared receive queue (SRQ). `control` runs the
-//! connection manager (CM) in a thread of its own, and `data_path` posts work requests (WRs) and
-//! polls the CQ.
+//! completion queue (CQ) and, if possible, a shared receive queue (SRQ). On the control thread, `agent`
+//! swaps addresses and QP numbers with a peer, and connects the QP. On the application's, `data_path`
+//! posts work requests (WRs) and polls the CQ.
 
+mod agent;
 mod batch;
 mod choice;
-mod cm;
 mod completions;
-mod control;
+mod context;
 mod data_path;
 mod device;
-mod hello;
+mod inbox;
 mod link;
 mod loopback;
 mod memory;
+mod offer;
+mod path;
+mod port;
 mod qp;
 #[doc(hidden)]
 pub mod sys;
 
 use std::{
-    net::{IpAddr, SocketAddr},
+    net::IpAddr,
     os::fd::{AsFd, BorrowedFd},
     sync::{Arc, atomic::Ordering, mpsc},
     time::{Duration, Instant},
 };
 
+use agent::VerbsAgent;
 use batch::{LocalData, MAX_SGE, WrKind};
-use control::{CmEvent, Command, Control, Signals};
 use data_path::DataPath;
 use device::Device;
 use hashbrown::HashMap;
+use inbox::{Inbox, Signals};
 use link::Link;
 use loopback::Loopback;
 use matchwire_transport::{
-    Arena, Bytes, Capabilities, Connection, EndpointId, Event, LinkId, LocalAtomics, LocalBuffer,
-    MemoryRegions, MrAccess, Network, Provider, ProviderInfo, Rdma, RdmaOp, Registrations,
-    RemoteAddr, Result, Room, Sleep, Unfenced, WrId, line_rate,
-    wireup::{Admission, ControlThread, EventFd},
+    Arena, Bytes, Capabilities, Event, LinkId, LocalAtomics, LocalBuffer, MemoryRegions, MrAccess,
+    Network, Provider, ProviderInfo, Rdma, RdmaOp, Registrations, RemoteAddr, Result, Room, Sleep,
+    Unfenced, WrId,
+    wireup::{Control, EventFd, Selection},
 };
-use memory::MemoryRegion;
+use memory::{FRAME, MemoryRegion};
 
 /// The provider's settings. Their defaults and meanings are in `matchwire`'s table.
 #[derive(Clone, Debug, Default)]
@@ -48,12 +52,10 @@ use memory::MemoryRegion;
 pub struct Options {
     pub device: Option<String>,
     pub port: Option<u8>,
-    pub interface: Option<String>,
-    pub address: Option<IpAddr>,
+    pub selection: Selection,
     /// The address to prefer.
     pub near: Option<IpAddr>,
     pub keepalive: Duration,
-    pub linger: Duration,
     pub traffic_class: u8,
     pub inline: usize,
     pub depth: usize,
@@ -62,9 +64,8 @@ pub struct Options {
 
 /// One endpoint's verbs provider.
 pub struct Verbs {
-    control: ControlThread<Command>,
     data_path: DataPath,
-    loopback: Option<Loopback>,
+    loopback: Arc<Loopback>,
     /// The MRs of the arenas that transfers have used.
     arenas: Registrations<MemoryRegion>,
     /// The MRs of keys to segments, by rkey.
@@ -76,80 +77,26 @@ pub struct Verbs {
 // SAFETY: the only raw pointers are those of WRs that have yet to be posted.
 unsafe impl Send for Verbs {}
 
-/// The application's end of the queue of CM events from the control thread.
-struct Inbox {
-    cm_events: mpsc::Receiver<CmEvent>,
-    signals: Arc<Signals>,
-    depth: usize,
-    capabilities: Capabilities,
-}
-
-impl Inbox {
-    /// Hands the data path any CM events that are waiting.
-    #[inline]
-    fn add_new_links(&self, data_path: &mut DataPath) {
-        if self.signals.has_cm_events.load(Ordering::Acquire) {
-            self.take_cm_events(data_path);
-        }
-    }
-
-    #[cold]
-    fn take_cm_events(&self, data_path: &mut DataPath) {
-        self.signals.has_cm_events.swap(false, Ordering::SeqCst);
-        for event in self.cm_events.try_iter() {
-            match event {
-                CmEvent::Prepared(link, resources, theirs, granted) => {
-                    let connection = Connection {
-                        peer: theirs.from(),
-                        link,
-                        capabilities: self.capabilities,
-                        granted,
-                        credit: theirs.credit.into(),
-                    };
-                    data_path.add(
-                        link,
-                        Link::new(resources, connection, theirs.rx_depth.into(), self.depth),
-                    );
-                }
-                CmEvent::Established(link) => data_path.announce(link),
-                CmEvent::Lost(link, reason) => data_path.fail(link, reason),
-                CmEvent::Unreachable(peer, reason) => {
-                    data_path.report(Event::Unreachable(peer, reason))
-                }
-            }
-        }
-    }
-}
-
 impl Verbs {
-    /// Opens a device, and starts to accept connections on one of its addresses.
-    pub fn open(admission: Admission, options: Options) -> Result<Self> {
+    /// Opens a device, and attaches the provider to a control thread.
+    pub fn open(control: &Control, options: Options) -> Result<Self> {
         let device = Arc::new(Device::open(options)?);
-        let data_path = DataPath::new(device.clone())?;
-        let application = EventFd::new()?;
+        let (agent, removals) = control.mailbox();
+        let data_path = DataPath::new(device.clone(), agent)?;
         let signals = Arc::new(Signals {
-            application,
+            application: EventFd::new()?,
             has_cm_events: false.into(),
             has_ticked: false.into(),
         });
         let (outbox, cm_events) = mpsc::channel();
-        let control = Control::new(device.clone(), admission, signals.clone(), outbox);
-        device.listener.listen()?;
-        let control = ControlThread::spawn("verbs", |commands| Ok(move || control.run(&commands)))?;
-        let control = control.delaying_exit(device.options.linger, Command::Exit);
-        let inbox = Inbox {
-            cm_events,
-            signals,
-            depth: device.options.depth,
-            capabilities: device.capabilities(),
-        };
+        let job = control.admission().id.job;
+        control.attach(VerbsAgent::new(device.clone(), job, signals.clone(), removals, outbox));
         Ok(Self {
-            control,
             data_path,
-            loopback: None,
+            loopback: Arc::new(Loopback::new(device.clone())),
             arenas: Registrations::default(),
             segment_mrs: HashMap::new(),
-            inbox,
+            inbox: Inbox { cm_events, signals },
             device,
         })
     }
@@ -161,21 +108,18 @@ impl Verbs {
     }
 }
 
-fn parse(address: &[u8]) -> Option<SocketAddr> {
-    std::str::from_utf8(address).ok()?.parse().ok()
-}
-
 impl Provider for Verbs {
     fn name(&self) -> &'static str {
         "verbs"
     }
 
     fn describe(&self) -> ProviderInfo {
-        let Device { name, address, port, attributes, srq, .. } = &*self.device;
-        let number = self.device.listener.port_num();
+        let Device { context, srq, .. } = &*self.device;
+        let attributes = &context.attributes;
+        let port = self.device.port();
         let properties: [(_, &dyn std::fmt::Display); _] = [
-            ("address", &address.ip()),
-            ("mtu", &(128u64 << port.active_mtu.min(32))),
+            ("address", &port.address_text()),
+            ("mtu", &(128u64 << port.mtu.min(32))),
             ("longest message", &port.max_msg_sz),
             ("longest registration", &attributes.max_mr_size),
             ("queue pairs", &attributes.max_qp),
@@ -187,29 +131,15 @@ impl Provider for Verbs {
         ];
         ProviderInfo::new(
             self.name(),
-            &format!("{name}:{number}"),
-            line_rate(name, number),
+            &format!("{}:{}", port.device, port.number),
+            port.line_rate,
             properties,
         )
     }
 
-    fn address(&self) -> Vec<u8> {
-        self.device.address.to_string().into()
-    }
-
-    fn reaches(&self, address: &[u8]) -> bool {
-        parse(address).is_some_and(|address| address.is_ipv4() == self.device.address.is_ipv4())
-    }
-
-    fn connect(&mut self, peer: EndpointId, address: &[u8]) {
-        if let Some(address) = parse(address) {
-            self.control.order(Command::Connect(peer, address));
-        }
-    }
-
     fn disconnect(&mut self, link: LinkId) -> Unfenced {
-        let fence = self.data_path.remove(link, |data_path| self.inbox.add_new_links(data_path));
-        self.control.order(Command::Disconnect(link));
+        let fence =
+            self.data_path.remove(link, &mut |data_path| self.inbox.add_new_links(data_path));
         Unfenced { reads: fence.clone(), writes: fence, has_unread_frames: true }
     }
 
@@ -263,7 +193,7 @@ impl Network for Verbs {
     }
 
     fn reserve(&mut self, link: LinkId, len: usize) -> Option<Room<'_>> {
-        assert!(len <= self.inbox.capabilities.max_frame);
+        assert!(len <= FRAME);
         // The last credit is kept for the send that returns credits.
         self.data_path.link(link).filter(|link| link.recv_credits > 1)?;
         let ptr = self.data_path.next_buffer(link)?.ptr();
@@ -272,7 +202,7 @@ impl Network for Verbs {
     }
 
     fn commit(&mut self, link: LinkId, len: usize) {
-        assert!(len <= self.inbox.capabilities.max_frame);
+        assert!(len <= FRAME);
         self.data_path.submit(link, WrKind::Frame, LocalData::Bounced(len), None);
     }
 
@@ -346,8 +276,8 @@ unsafe impl Rdma for Verbs {
         Some(self)
     }
 
-    fn local_atomics(&mut self) -> Option<&mut dyn LocalAtomics> {
-        self.inbox.capabilities.has_atomics.then_some(self)
+    fn local_atomics(&mut self) -> Option<Arc<dyn LocalAtomics>> {
+        self.device.has_atomics().then(|| self.loopback.clone() as _)
     }
 }
 
@@ -363,8 +293,8 @@ impl MemoryRegions for Verbs {
         let access = flag(MrAccess::READ, sys::IBV_ACCESS_REMOTE_READ)
             | flag(MrAccess::WRITE, sys::IBV_ACCESS_REMOTE_WRITE | sys::IBV_ACCESS_LOCAL_WRITE)
             | flag(MrAccess::ATOMIC, sys::IBV_ACCESS_REMOTE_ATOMIC | sys::IBV_ACCESS_LOCAL_WRITE);
-        if rights.contains(MrAccess::ATOMIC) && self.loopback.is_none() {
-            self.loopback = Some(Loopback::new(&self.device)?);
+        if rights.contains(MrAccess::ATOMIC) {
+            self.loopback.prepare()?;
         }
         self.arenas.sweep();
         let mr = MemoryRegion::new(self.device.pd.ptr(), bytes, access)?;
@@ -380,15 +310,5 @@ impl MemoryRegions for Verbs {
             self.segment_mrs.remove(&remote.rkey);
         }
         is_deregistered
-    }
-}
-
-impl LocalAtomics for Verbs {
-    fn update(&mut self, op: RdmaOp, word: RemoteAddr) -> Result<u64> {
-        // A loopback QP that fails is dropped, so the next atomic creates another.
-        let mut loopback = self.loopback.take().map_or_else(|| Loopback::new(&self.device), Ok)?;
-        let old = loopback.update(op, word)?;
-        self.loopback = Some(loopback);
-        Ok(old)
     }
 }

@@ -5,13 +5,17 @@
 
 use std::{collections::VecDeque, sync::Arc, time::Instant};
 
-use matchwire_transport::{Connection, WrId};
+use matchwire_transport::WrId;
 
 use crate::{memory::Buffer, qp::QpResources};
 
 /// Set in the `wr_id` of a WR on the send queue, whose other bits count the link's WRs. The `wr_id`
 /// of a receive is its buffer's address.
 pub(crate) const SQ_BIT: u64 = 1 << 63;
+
+/// The `wr_id` of the control thread's probes. A link counts its WRs from 1, so the CQE of a probe stands for
+/// none of them.
+pub(crate) const PROBE_WR_ID: u64 = SQ_BIT;
 
 /// What must be done when a WR has completed.
 #[derive(Clone, Copy)]
@@ -32,19 +36,33 @@ pub(crate) struct LivenessProbe {
     pub(crate) number: u64,
 }
 
+/// What a link has until the core is told of it.
+#[derive(Default)]
+pub(crate) struct Unopened {
+    /// The frames of a peer that has opened its end first, each with its length.
+    pub(crate) frames: Vec<(Buffer, usize)>,
+    pub(crate) is_abandoned: bool,
+}
+
+impl Unopened {
+    #[cold]
+    pub(crate) fn hold(&mut self, buffer: Buffer, len: usize) {
+        self.frames.push((buffer, len));
+    }
+}
+
 pub(crate) struct Link {
     pub(crate) resources: Arc<QpResources>,
     /// The QP's `max_inline_data`.
     pub(crate) inline: usize,
-    /// Present until the core has been told of the link.
-    pub(crate) unannounced: Option<Box<Connection>>,
+    pub(crate) unopened: Option<Box<Unopened>>,
     /// The WRs in flight that hold a buffer, or that the core waits for.
     pub(crate) outstanding: VecDeque<Outstanding>,
-    /// How many WRs have been queued.
+    /// The number of the next WR.
     pub(crate) posted: u64,
     /// The value of `posted` just after the last signalled WR.
     pub(crate) signalled: u64,
-    /// How many WRs are known to have completed.
+    /// The number of the first WR that is not known to have completed.
     pub(crate) completed: u64,
     /// The most WRs in flight.
     pub(crate) depth: u64,
@@ -68,20 +86,15 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub(crate) fn new(
-        resources: Arc<QpResources>,
-        connection: Connection,
-        credits: usize,
-        depth: usize,
-    ) -> Self {
+    pub(crate) fn new(resources: Arc<QpResources>, credits: usize, depth: usize) -> Self {
         Self {
             inline: resources.qp.inline,
             resources,
-            unannounced: Some(Box::new(connection)),
+            unopened: Some(Box::default()),
             outstanding: VecDeque::with_capacity(depth + 1),
-            posted: 0,
-            signalled: 0,
-            completed: 0,
+            posted: 1,
+            signalled: 1,
+            completed: 1,
             depth: depth as u64,
             recv_credits: credits,
             owed: 0,
@@ -99,7 +112,7 @@ impl Link {
     pub(crate) fn has_room(&self) -> bool {
         self.posted - self.completed < self.depth
             && self.failure.is_none()
-            && self.unannounced.is_none()
+            && self.unopened.is_none()
     }
 
     /// Whether a read or an atomic may be posted: after `order_next`, only once the earlier ones have completed,

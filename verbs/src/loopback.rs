@@ -3,99 +3,91 @@
 
 use std::{
     ptr::null_mut,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant},
 };
 
-use matchwire_transport::{Error, ErrorKind, RdmaOp, RemoteAddr, Result};
+use matchwire_transport::{Error, ErrorKind, LocalAtomics, RdmaOp, RemoteAddr, Result};
 
 use crate::{
     batch,
     device::Device,
     memory::{Buffer, Slab},
+    path::{Path, PortAddress},
     qp::QueuePair,
-    sys::{self, Owned, check, fast, rdma},
+    sys::{self, Owned, check, fast, ibverbs, own},
 };
 
 /// Longer than the device takes to give up by itself.
 const PATIENCE: Duration = Duration::from_secs(10);
 
+/// The endpoint's local atomics, which either thread may use.
 pub(crate) struct Loopback {
+    /// Made when it is first needed, and again after it has failed.
+    qp: Mutex<Option<LoopbackQp>>,
+    device: Arc<Device>,
+}
+
+impl Loopback {
+    pub(crate) fn new(device: Arc<Device>) -> Self {
+        Self { qp: Mutex::default(), device }
+    }
+
+    /// Makes the QP, unless there is one.
+    pub(crate) fn prepare(&self) -> Result<()> {
+        self.connected().map(drop)
+    }
+
+    #[inline]
+    fn connected(&self) -> Result<MutexGuard<'_, Option<LoopbackQp>>> {
+        let mut slot = self.qp.lock().unwrap_or_else(PoisonError::into_inner);
+        if slot.is_none() {
+            *slot = Some(LoopbackQp::new(&self.device)?);
+        }
+        Ok(slot)
+    }
+}
+
+impl LocalAtomics for Loopback {
+    fn update(&self, op: RdmaOp, word: RemoteAddr) -> Result<u64> {
+        let mut slot = self.connected()?;
+        let outcome = slot.as_mut().expect("it has been made").update(op, word);
+        if outcome.is_err() {
+            *slot = None;
+        }
+        outcome
+    }
+}
+
+struct LoopbackQp {
     qp: QueuePair,
     cq: Owned<sys::ibv_cq>,
     result: Buffer,
     _slab: Slab,
 }
 
-/// The path from the device's port to itself.
-fn own_path(device: &Device) -> sys::ibv_ah_attr {
-    let context = device.context();
-    let port_num = device.listener.port_num();
-    let ours = device.listener.gid();
-    let is_ours = |&index: &i32| {
-        let mut gid = sys::ibv_gid::default();
-        // SAFETY: the context is open, and any bytes are a GID.
-        unsafe { rdma().ibv_query_gid(context, port_num, index, &mut gid) == 0 && gid.raw == ours }
-    };
-    let sgid_index = (0..device.port.gid_tbl_len.min(256)).find(is_ours).unwrap_or(0) as u8;
-    sys::ibv_ah_attr {
-        grh: sys::ibv_global_route {
-            dgid: sys::ibv_gid { raw: ours },
-            sgid_index,
-            hop_limit: 64,
-            ..Default::default()
-        },
-        is_global: (u32::from(device.port.link_layer) == sys::IBV_LINK_LAYER_ETHERNET).into(),
-        dlid: device.port.lid,
-        port_num,
-        ..Default::default()
-    }
-}
-
-impl Loopback {
-    pub(crate) fn new(device: &Device) -> Result<Self> {
-        use sys::*;
+impl LoopbackQp {
+    #[cold]
+    fn new(device: &Device) -> Result<Self> {
+        let port = device.port();
+        let path = PortAddress::of(&port).and_then(|own| Path::find(&port, &own, None));
+        let path = path.map_err(|why| {
+            Error::new(ErrorKind::System, format_args!("cannot connect {port} to itself: {why}"))
+        })?;
         let slab = Slab::new(device.pd.ptr(), 1)?;
         // SAFETY: the context is open.
-        let cq = unsafe { rdma().ibv_create_cq(device.context(), 4, null_mut(), null_mut(), 0) };
+        let cq =
+            unsafe { ibverbs().ibv_create_cq(device.context.ptr(), 4, null_mut(), null_mut(), 0) };
         let cq = own!(cq, ibv_destroy_cq, "create a completion queue")?;
         let qp = QueuePair::new(device, cq.ptr(), null_mut(), 1)?;
-        let ah_attr = own_path(device);
-        let path = ibv_qp_attr {
-            ah_attr,
-            port_num: ah_attr.port_num,
-            pkey_index: device.pkey_index,
-            path_mtu: device.port.active_mtu,
-            dest_qp_num: qp.number,
-            ..Default::default()
-        };
-        for (qp_state, mask) in [
-            (IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS),
-            (
-                IBV_QPS_RTR,
-                IBV_QP_AV
-                    | IBV_QP_PATH_MTU
-                    | IBV_QP_DEST_QPN
-                    | IBV_QP_RQ_PSN
-                    | IBV_QP_MAX_DEST_RD_ATOMIC
-                    | IBV_QP_MIN_RNR_TIMER,
-            ),
-            (
-                IBV_QPS_RTS,
-                IBV_QP_SQ_PSN
-                    | IBV_QP_TIMEOUT
-                    | IBV_QP_RETRY_CNT
-                    | IBV_QP_RNR_RETRY
-                    | IBV_QP_MAX_QP_RD_ATOMIC,
-            ),
-        ] {
-            qp.modify(device, (ibv_qp_attr { qp_state, ..path }, IBV_QP_STATE | mask), 1)?;
-        }
+        let parameters = qp.parameters(device, 0)?;
+        qp.connect(device, path, &parameters, &parameters)?;
         let result = slab.buffers().next().expect("the slab has a buffer");
         Ok(Self { qp, cq, result, _slab: slab })
     }
 
     /// Does an atomic, and returns the old value.
-    pub(crate) fn update(&mut self, op: RdmaOp, word: RemoteAddr) -> Result<u64> {
+    fn update(&mut self, op: RdmaOp, word: RemoteAddr) -> Result<u64> {
         let mut wr = sys::ibv_send_wr::default();
         let mut wc = sys::ibv_wc::default();
         let start = Instant::now();

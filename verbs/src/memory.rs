@@ -2,7 +2,7 @@
 
 use matchwire_transport::{Bytes, Mapping, RemoteAddr, Result, SharedFile, registration_failed};
 
-use crate::sys::{self, Owned, own, rdma};
+use crate::sys::{self, Owned, ibverbs, own};
 
 /// The longest frame.
 pub(crate) const FRAME: usize = 8 << 10;
@@ -15,7 +15,8 @@ pub(crate) struct MemoryRegion(Owned<sys::ibv_mr>);
 impl MemoryRegion {
     pub(crate) fn new(pd: *mut sys::ibv_pd, bytes: Bytes, access: u32) -> Result<Self> {
         // SAFETY: registering only pins the pages. Whoever hands out its keys vouches for their use.
-        let mr = unsafe { rdma().ibv_reg_mr(pd, bytes.ptr.cast(), bytes.len as _, access as i32) };
+        let mr =
+            unsafe { ibverbs().ibv_reg_mr(pd, bytes.ptr.cast(), bytes.len as _, access as i32) };
         if mr.is_null() {
             return Err(registration_failed(bytes.len, std::io::Error::last_os_error()));
         }

@@ -8,25 +8,28 @@ use std::{
     },
 };
 
-use matchwire_transport::{Fence, Result};
+use matchwire_transport::{Fence, Result, random};
 
 use crate::{
-    cm::CmId,
     device::Device,
     memory::Slab,
-    sys::{self, Owned, check, own, rdma},
+    offer::{MAX_24_BITS, QpParameters},
+    path::Path,
+    sys::{self, Owned, ibverbs, own},
 };
 
 /// `retry_cnt` and `rnr_retry`. With 7, some devices retry for ever.
-pub(crate) const RETRIES: u8 = 6;
+const RETRIES: u8 = 6;
 /// The longest wait for an acknowledgement: 4.096 µs times 2 to this power, which is 134 ms.
 const ACK_TIMEOUT: u8 = 15;
-/// 0.64 ms. Credits should prevent RNR NAKs, but rdma_cm's own `min_rnr_timer` is 655 ms.
+/// 0.64 ms. Credits should prevent RNR NAKs.
 const RNR_TIMER: u8 = 12;
+/// The most routers that a packet with a GRH may cross.
+const HOP_LIMIT: u8 = 64;
 /// The receives that a connection starts with on an SRQ.
 const INITIAL_RX_DEPTH: usize = 8;
 /// A send queue has this many WQEs beyond its depth: for the keepalive that marks the end of its
-/// flush in the error state, and for the one that `exit` waits for.
+/// flush in the error state, and for a probe of the control thread's.
 pub(crate) const SPARE_WQES: usize = 2;
 
 /// The QP's `timeout`, such that all the retries fit in half of `keepalive`, even on a device that
@@ -34,6 +37,27 @@ pub(crate) const SPARE_WQES: usize = 2;
 fn ack_timeout(keepalive: std::time::Duration) -> u8 {
     let units = keepalive.as_nanos() / (2 * 4 * (u128::from(RETRIES) + 1) * 4096);
     ACK_TIMEOUT.min(units.max(2).ilog2() as u8)
+}
+
+fn address_vector(device: &Device, path: Path) -> sys::ibv_ah_attr {
+    let (dlid, sgid_index, dgid) = match path {
+        Path::InfiniBand { dlid, dgid, .. } => (dlid, 0, dgid),
+        Path::Roce { sgid_index, dgid, .. } => (0, sgid_index, Some(dgid.raw)),
+    };
+    let grh = dgid.map(|raw| sys::ibv_global_route {
+        dgid: sys::ibv_gid { raw },
+        sgid_index,
+        hop_limit: HOP_LIMIT,
+        traffic_class: device.options.traffic_class,
+        flow_label: 0,
+    });
+    sys::ibv_ah_attr {
+        is_global: grh.is_some().into(),
+        grh: grh.unwrap_or_default(),
+        dlid,
+        port_num: device.port().number,
+        ..Default::default()
+    }
 }
 
 /// An `ibv_qp` of type RC.
@@ -79,7 +103,7 @@ impl QueuePair {
                 ..Default::default()
             };
             // SAFETY: the queues and the PD outlast it.
-            let raw = unsafe { rdma().ibv_create_qp(device.pd.ptr(), &mut wanted) };
+            let raw = unsafe { ibverbs().ibv_create_qp(device.pd.ptr(), &mut wanted) };
             if raw.is_null() && inline > 0 {
                 inline /= 2;
                 continue;
@@ -96,27 +120,72 @@ impl QueuePair {
         self.raw.ptr()
     }
 
-    /// Moves the QP to the state in `attributes`, with this library's timers and access flags.
-    pub(crate) fn modify(
+    /// What the other end must know of this QP, with a new PSN.
+    pub(crate) fn parameters(&self, device: &Device, rx_depth: usize) -> Result<QpParameters> {
+        Ok(QpParameters {
+            qp_num: self.number,
+            psn: u32::from_ne_bytes(random()?) & MAX_24_BITS,
+            mtu: device.port().mtu,
+            max_rd_atomic: device.max_rd_atomic(),
+            rx_depth: rx_depth as u32,
+        })
+    }
+
+    /// Takes a new QP through INIT and RTR to RTS, within the limits of both ends. On RoCE the kernel may wait up
+    /// to a second here for the MAC address of the next hop.
+    pub(crate) fn connect(
         &self,
         device: &Device,
-        (mut attributes, mask): (sys::ibv_qp_attr, u32),
-        max_rd_atomic: u8,
+        path: Path,
+        ours: &QpParameters,
+        theirs: &QpParameters,
     ) -> Result<()> {
-        let atomics = if device.has_atomics() { sys::IBV_ACCESS_REMOTE_ATOMIC } else { 0 };
-        attributes.qp_access_flags =
-            sys::IBV_ACCESS_REMOTE_READ | sys::IBV_ACCESS_REMOTE_WRITE | atomics;
-        attributes.max_rd_atomic = max_rd_atomic;
-        attributes.max_dest_rd_atomic = max_rd_atomic;
-        attributes.timeout = ack_timeout(device.options.keepalive);
-        attributes.min_rnr_timer = RNR_TIMER;
-        attributes.retry_cnt = RETRIES;
-        attributes.rnr_retry = RETRIES;
-        // SAFETY: the QP is alive.
-        check(
-            unsafe { rdma().ibv_modify_qp(self.ptr(), &mut attributes, mask as i32) },
-            "connect a queue pair",
-        )
+        use sys::*;
+        let atomics = if device.has_atomics() { IBV_ACCESS_REMOTE_ATOMIC } else { 0 };
+        let max_rd_atomic = ours.max_rd_atomic.min(theirs.max_rd_atomic);
+        let ah_attr = address_vector(device, path);
+        let attributes = ibv_qp_attr {
+            port_num: ah_attr.port_num,
+            pkey_index: match path {
+                Path::InfiniBand { pkey_index, .. } => pkey_index,
+                Path::Roce { .. } => 0,
+            },
+            qp_access_flags: IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | atomics,
+            ah_attr,
+            path_mtu: ours.mtu.min(theirs.mtu),
+            dest_qp_num: theirs.qp_num,
+            rq_psn: theirs.psn,
+            max_dest_rd_atomic: max_rd_atomic,
+            min_rnr_timer: RNR_TIMER,
+            sq_psn: ours.psn,
+            timeout: ack_timeout(device.options.keepalive),
+            retry_cnt: RETRIES,
+            rnr_retry: RETRIES,
+            max_rd_atomic,
+            ..Default::default()
+        };
+        let to_init = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
+        let to_rtr = IBV_QP_AV
+            | IBV_QP_PATH_MTU
+            | IBV_QP_DEST_QPN
+            | IBV_QP_RQ_PSN
+            | IBV_QP_MAX_DEST_RD_ATOMIC
+            | IBV_QP_MIN_RNR_TIMER;
+        let to_rts = IBV_QP_SQ_PSN
+            | IBV_QP_TIMEOUT
+            | IBV_QP_RETRY_CNT
+            | IBV_QP_RNR_RETRY
+            | IBV_QP_MAX_QP_RD_ATOMIC;
+        for (qp_state, mask) in
+            [(IBV_QPS_INIT, to_init), (IBV_QPS_RTR, to_rtr), (IBV_QPS_RTS, to_rts)]
+        {
+            let mut attributes = ibv_qp_attr { qp_state, ..attributes };
+            let mask = (IBV_QP_STATE | mask) as i32;
+            // SAFETY: the QP is alive.
+            let status = unsafe { ibverbs().ibv_modify_qp(self.ptr(), &mut attributes, mask) };
+            check(status, "connect a queue pair")?;
+        }
+        Ok(())
     }
 
     /// Moves the QP to the error state, which flushes its outstanding WRs. Returns false if the
@@ -124,7 +193,9 @@ impl QueuePair {
     pub(crate) fn stop(&self) -> bool {
         let mut attributes = sys::ibv_qp_attr { qp_state: sys::IBV_QPS_ERR, ..Default::default() };
         // SAFETY: the QP is alive.
-        unsafe { rdma().ibv_modify_qp(self.ptr(), &mut attributes, sys::IBV_QP_STATE as i32) == 0 }
+        unsafe {
+            ibverbs().ibv_modify_qp(self.ptr(), &mut attributes, sys::IBV_QP_STATE as i32) == 0
+        }
     }
 }
 
@@ -148,13 +219,13 @@ impl Drop for Reservation {
 pub(crate) struct QpResources {
     pub(crate) qp: QueuePair,
     /// The QP's own receive buffers, if there is no SRQ.
-    _receives: Option<Slab>,
+    receives: Option<Slab>,
     reservation: Reservation,
 }
 
 impl QpResources {
-    /// Creates a QP in the INIT state on the path of `id`, with its receives posted.
-    pub(crate) fn new(device: &Arc<Device>, id: &CmId) -> Result<Arc<Self>> {
+    /// Creates a QP in the RESET state.
+    pub(crate) fn new(device: &Arc<Device>) -> Result<Arc<Self>> {
         let depth = device.options.depth;
         device.reserve_cqes(2 * depth + SPARE_WQES)?;
         let reservation = Reservation {
@@ -163,38 +234,38 @@ impl QpResources {
             rx_depth: 0.into(),
         };
         let rx_depth = if device.srq.is_some() { INITIAL_RX_DEPTH.min(depth) } else { depth };
-        let own = match device.srq {
+        let receives = match device.srq {
             Some(_) => device.reserve_srq_buffers(rx_depth, true).map(|()| None)?,
             None => Some(Slab::new(device.pd.ptr(), rx_depth)?),
         };
         reservation.rx_depth.store(rx_depth, Ordering::Relaxed);
         let qp = QueuePair::new(
             device,
-            device.cq.ptr(),
+            device.completions.cq(),
             device.srq.as_ref().map_or(null_mut(), Owned::ptr),
             depth + SPARE_WQES,
         )?;
-        qp.modify(device, id.attributes(sys::IBV_QPS_INIT)?, 0)?;
-        own.iter()
-            .flat_map(Slab::buffers)
-            // SAFETY: the slab is dropped after the QP.
-            .try_for_each(|buffer| unsafe { device.post_receive(qp.ptr(), buffer) })?;
-        Ok(Arc::new(Self { qp, _receives: own, reservation }))
+        Ok(Arc::new(Self { qp, receives, reservation }))
     }
 
-    /// Makes the QP ready to send, with a path MTU that both ports take.
+    pub(crate) fn parameters(&self) -> Result<QpParameters> {
+        self.qp.parameters(&self.reservation.device, self.rx_depth())
+    }
+
+    /// Connects the QP, and posts its own receives if it has any. The peer must not send before this returns.
     pub(crate) fn connect(
         &self,
-        id: &CmId,
-        peer_mtu: sys::ibv_mtu,
-        max_rd_atomic: u8,
+        path: Path,
+        ours: &QpParameters,
+        theirs: &QpParameters,
     ) -> Result<()> {
         let device = &self.reservation.device;
-        [sys::IBV_QPS_INIT, sys::IBV_QPS_RTR, sys::IBV_QPS_RTS].into_iter().try_for_each(|state| {
-            let (mut attributes, mask) = id.attributes(state)?;
-            attributes.path_mtu = attributes.path_mtu.min(device.port.active_mtu).min(peer_mtu);
-            self.qp.modify(device, (attributes, mask), max_rd_atomic)
-        })
+        self.qp.connect(device, path, ours, theirs)?;
+        self.receives
+            .iter()
+            .flat_map(Slab::buffers)
+            // SAFETY: the slab is dropped after the QP.
+            .try_for_each(|buffer| unsafe { device.post_receive(self.qp.ptr(), buffer) })
     }
 
     #[inline]

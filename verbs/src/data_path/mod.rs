@@ -12,10 +12,11 @@ mod teardown;
 use std::{collections::VecDeque, sync::Arc, time::Instant};
 
 use event_queue::{EventQueue, NO_LINK, Ready, ReadyKind};
-use matchwire_transport::{Event, Fence, LinkId, Result};
+use matchwire_transport::{Connection, Event, Fence, LinkId, Result, wireup::Mailbox};
 use qp_index::QpIndex;
 
 use crate::{
+    agent::Removed,
     batch::Batch,
     completions::CQE_BATCH,
     device::Device,
@@ -46,7 +47,7 @@ pub(crate) struct DataPath {
     /// The buffer of the event that the core was last given.
     lent: Option<EventBuffer>,
     completions: [sys::ibv_wc; CQE_BATCH],
-    /// Links that have failed and are not yet stopped.
+    /// Links that have failed or been abandoned, and are not yet stopped.
     failed: Vec<LinkId>,
     /// The QPs of removed links, and when each was removed.
     lingering: VecDeque<(Instant, Arc<QpResources>)>,
@@ -57,11 +58,12 @@ pub(crate) struct DataPath {
     /// The send buffers that no WR uses.
     free: Vec<Buffer>,
     _sends: Slab,
+    agent: Mailbox<Removed>,
     device: Arc<Device>,
 }
 
 impl DataPath {
-    pub(crate) fn new(device: Arc<Device>) -> Result<Self> {
+    pub(crate) fn new(device: Arc<Device>, agent: Mailbox<Removed>) -> Result<Self> {
         let sends = Slab::new(device.pd.ptr(), SEND_BUFFERS)?;
         let free = sends.buffers().collect();
         Ok(Self {
@@ -79,6 +81,7 @@ impl DataPath {
             is_batching: false,
             free,
             _sends: sends,
+            agent,
             device,
         })
     }
@@ -94,20 +97,30 @@ impl DataPath {
         self.links[id.0 as usize] = Some(link);
     }
 
-    pub(crate) fn report(&mut self, event: Event<'static>) {
-        self.report_on(NO_LINK, event);
-    }
-
     #[cold]
     fn report_on(&mut self, link: LinkId, event: Event<'static>) {
         self.ready.push(Ready { link, buffer: None, len: 0, kind: ReadyKind::Other(event.into()) });
     }
 
-    /// Tells the core of a link, unless that has been done.
-    #[inline]
-    pub(crate) fn announce(&mut self, id: LinkId) {
-        if let Some(connection) = self.link(id).and_then(|link| link.unannounced.take()) {
-            self.report(Event::Connected(connection));
+    /// Tells the core of a link, and then of what has already happened on it.
+    pub(crate) fn open(&mut self, connection: Box<Connection>) {
+        let id = connection.link;
+        let Some(link) = self.link(id) else { return };
+        let frames = link.unopened.take().map_or_else(Vec::new, |unopened| unopened.frames);
+        if link.failure.is_some() {
+            self.failed.push(id);
+        }
+        self.report_on(NO_LINK, Event::Connected(connection));
+        for (buffer, len) in frames {
+            self.ready.push(Ready { link: id, buffer: Some(buffer), len, kind: ReadyKind::Frame });
+        }
+    }
+
+    /// Has the next poll remove a link that was never opened.
+    pub(crate) fn abandon(&mut self, id: LinkId) {
+        if let Some(unopened) = self.link(id).and_then(|link| link.unopened.as_mut()) {
+            unopened.is_abandoned = true;
+            self.failed.push(id);
         }
     }
 

@@ -1,9 +1,6 @@
 //! Polling the CQ: CQEs become the core's events, and their buffers are posted again or freed.
 
-use std::{
-    ffi::CStr,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use matchwire_transport::{Bytes, Event, LinkId, Payload};
 
@@ -16,7 +13,7 @@ use crate::{
     completions::CQE_BATCH,
     link::{Outstanding, SQ_BIT},
     memory::{Buffer, FRAME},
-    sys::{self, rdma},
+    sys,
 };
 
 /// How long a QP is kept after its flush, since destroying it would erase the CQE of an SRQ receive
@@ -114,10 +111,7 @@ impl DataPath {
     pub(super) fn take_completions(&mut self, add_new_links: &mut impl FnMut(&mut Self)) {
         let before = self.ready.len();
         loop {
-            // SAFETY: the device keeps its CQ alive.
-            let count = unsafe {
-                self.device.completions.poll(self.device.cq.ptr(), &mut self.completions)
-            };
+            let count = self.device.completions.poll(&mut self.completions);
             add_new_links(self);
             if count < 0 {
                 for id in 0..self.links.len() as u32 {
@@ -154,14 +148,11 @@ impl DataPath {
 
     #[cold]
     fn fail_for(&mut self, id: LinkId, status: sys::ibv_wc_status) {
-        // SAFETY: it returns a static string for any number.
-        let status = unsafe { CStr::from_ptr(rdma().ibv_wc_status_str(status)) };
-        self.fail(id, format!("its connection failed: {}", status.to_string_lossy()));
+        self.fail(id, format!("its connection failed: {}", sys::status_text(status)));
     }
 
     #[inline]
     fn recv_completed(&mut self, id: LinkId, wc: &sys::ibv_wc) {
-        self.announce(id);
         let buffer = Buffer(wc.wr_id);
         let Some(link) = self.link(id) else { return };
         if wc.wc_flags & sys::IBV_WC_WITH_IMM != 0 {
@@ -171,14 +162,13 @@ impl DataPath {
                 .saturating_add(u32::from_be(unsafe { wc.__bindgen_anon_1.imm_data }) as usize);
         }
         link.has_answered = true;
-        match wc.byte_len as usize {
-            0 => self.repost(Some(id), buffer),
-            len => self.ready.push(Ready {
-                link: id,
-                buffer: Some(buffer),
-                len: len.min(FRAME),
-                kind: ReadyKind::Frame,
-            }),
+        let len = (wc.byte_len as usize).min(FRAME);
+        if len == 0 {
+            self.repost(Some(id), buffer);
+        } else if let Some(unopened) = &mut link.unopened {
+            unopened.hold(buffer, len);
+        } else {
+            self.ready.push(Ready { link: id, buffer: Some(buffer), len, kind: ReadyKind::Frame });
         }
     }
 

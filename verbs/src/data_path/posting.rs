@@ -68,20 +68,24 @@ impl DataPath {
         self.submit(id, wr, LocalData::Sges(&[]), None);
     }
 
-    fn post_keepalives_where(&mut self, mut wanted: impl FnMut(&mut Link) -> bool) {
-        for id in (0..self.links.len() as u32).map(LinkId) {
-            if self.link(id).is_some_and(|link| wanted(link) && link.has_room()) {
-                self.submit_empty(id, WrKind::Keepalive);
-            }
+    /// Finds out whether a link's peer is there. On a link that has no room, the WRs in flight do that.
+    pub(crate) fn post_keepalive(&mut self, id: LinkId) {
+        if self.link(id).is_some_and(|link| link.has_room()) {
+            self.submit_empty(id, WrKind::Keepalive);
         }
     }
 
     /// Posts a keepalive on each link that has been silent for a tick, since an idle QP would not
     /// notice that its peer's machine, or the path to it, has gone.
     pub(crate) fn post_keepalives(&mut self) {
-        self.post_keepalives_where(|link| {
+        let is_silent = |link: &mut Link| {
             !std::mem::take(&mut link.has_answered) && link.completed >= link.signalled
-        });
+        };
+        for id in (0..self.links.len() as u32).map(LinkId) {
+            if self.link(id).is_some_and(is_silent) {
+                self.post_keepalive(id);
+            }
+        }
     }
 
     /// Whether a link has WRs under way. If so, a completion will report the last of them.

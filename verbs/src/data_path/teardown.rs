@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use matchwire_transport::{Event, Fence, LinkId};
 
-use super::DataPath;
-use crate::batch::WrKind;
+use super::{DataPath, EventBuffer, event_queue::NO_LINK};
+use crate::{agent::Removed, batch::WrKind, link::Link};
 
 /// How long a QP that is being disconnected may go without an acknowledgement, before its sends are
 /// given up. That allows for one lost packet.
@@ -51,15 +51,18 @@ impl DataPath {
         }
     }
 
-    /// Stops a link that has failed, and reports its loss.
+    /// Stops a link that has failed, and reports its loss. One that has not been opened waits for that, unless it
+    /// has been abandoned.
     #[cold]
     pub(super) fn lose(&mut self, id: LinkId, add_new_links: &mut impl FnMut(&mut Self)) {
-        let Some(reason) =
-            self.link(id).filter(|link| !link.is_stopped).and_then(|link| link.failure.clone())
-        else {
+        let Some(link) = self.link(id).filter(|link| !link.is_stopped) else { return };
+        if let Some(unopened) = &link.unopened {
+            if unopened.is_abandoned {
+                self.remove(id, add_new_links);
+            }
             return;
-        };
-        self.announce(id);
+        }
+        let Some(reason) = link.failure.clone() else { return };
         self.stop(id, add_new_links);
         self.report_on(id, Event::Lost(id, reason));
     }
@@ -69,16 +72,26 @@ impl DataPath {
     pub(crate) fn remove(
         &mut self,
         id: LinkId,
-        mut add_new_links: impl FnMut(&mut Self),
+        add_new_links: &mut impl FnMut(&mut Self),
     ) -> Option<Fence> {
-        self.drain(id, &mut add_new_links);
-        self.stop(id, &mut add_new_links);
+        self.drain(id, add_new_links);
+        self.stop(id, add_new_links);
         if let Some(lent) = self.lent.take_if(|lent| lent.link == id) {
             self.recycle(lent);
         }
         let link = self.links.get_mut(id.0 as usize)?.take()?;
         self.ready.discard(id, self.links.len());
         self.qp_index.remove(link.resources.qp.number);
+        for &(buffer, _) in link.unopened.iter().flat_map(|unopened| &unopened.frames) {
+            self.recycle(EventBuffer { link: NO_LINK, buffer, is_receive: true });
+        }
+        let fence = self.retire(link);
+        self.agent.order(Removed(id));
+        fence
+    }
+
+    /// Lets a flushed QP linger, or else quarantines its send buffers until it has been destroyed.
+    fn retire(&mut self, link: Link) -> Option<Fence> {
         if link.has_flushed {
             self.lingering.push_back((Instant::now(), link.resources));
             return None;

@@ -28,98 +28,14 @@ impl Default for __atomic_wide_counter {
         }
     }
 }
-pub type sa_family_t = ::std::os::raw::c_ushort;
-#[repr(C)]
-#[derive(Default, Copy, Clone)]
-pub struct sockaddr {
-    pub sa_family: sa_family_t,
-    pub sa_data: [::std::os::raw::c_char; 14usize],
-}
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub struct sockaddr_storage {
-    pub ss_family: sa_family_t,
-    pub __ss_padding: [::std::os::raw::c_char; 118usize],
-    pub __ss_align: ::std::os::raw::c_ulong,
-}
-impl Default for sockaddr_storage {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
-pub type in_addr_t = u32;
-#[repr(C)]
-#[derive(Default, Copy, Clone)]
-pub struct in_addr {
-    pub s_addr: in_addr_t,
-}
-pub type in_port_t = u16;
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub struct in6_addr {
-    pub __in6_u: in6_addr__bindgen_ty_1,
-}
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub union in6_addr__bindgen_ty_1 {
-    pub __u6_addr8: [u8; 16usize],
-    pub __u6_addr16: [u16; 8usize],
-    pub __u6_addr32: [u32; 4usize],
-}
-impl Default for in6_addr__bindgen_ty_1 {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
-impl Default for in6_addr {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
-#[repr(C)]
-#[derive(Default, Copy, Clone)]
-pub struct sockaddr_in {
-    pub sin_family: sa_family_t,
-    pub sin_port: in_port_t,
-    pub sin_addr: in_addr,
-    pub sin_zero: [::std::os::raw::c_uchar; 8usize],
-}
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub struct sockaddr_in6 {
-    pub sin6_family: sa_family_t,
-    pub sin6_port: in_port_t,
-    pub sin6_flowinfo: u32,
-    pub sin6_addr: in6_addr,
-    pub sin6_scope_id: u32,
-}
-impl Default for sockaddr_in6 {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
 pub type __u16 = ::std::os::raw::c_ushort;
 pub type __u32 = ::std::os::raw::c_uint;
 pub type __u64 = ::std::os::raw::c_ulonglong;
 pub type __be16 = __u16;
 pub type __be32 = __u32;
 pub type __be64 = __u64;
+pub const IB_UVERBS_QPF_GRH_REQUIRED: ib_uverbs_query_port_flags = 1;
+pub type ib_uverbs_query_port_flags = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub union ibv_gid {
@@ -227,10 +143,10 @@ pub const IBV_PORT_ARMED: ibv_port_state = 3;
 pub const IBV_PORT_ACTIVE: ibv_port_state = 4;
 pub const IBV_PORT_ACTIVE_DEFER: ibv_port_state = 5;
 pub type ibv_port_state = ::std::os::raw::c_uint;
-pub const IBV_LINK_LAYER_UNSPECIFIED: _bindgen_ty_19 = 0;
-pub const IBV_LINK_LAYER_INFINIBAND: _bindgen_ty_19 = 1;
-pub const IBV_LINK_LAYER_ETHERNET: _bindgen_ty_19 = 2;
-pub type _bindgen_ty_19 = ::std::os::raw::c_uint;
+pub const IBV_LINK_LAYER_UNSPECIFIED: _bindgen_ty_13 = 0;
+pub const IBV_LINK_LAYER_INFINIBAND: _bindgen_ty_13 = 1;
+pub const IBV_LINK_LAYER_ETHERNET: _bindgen_ty_13 = 2;
+pub type _bindgen_ty_13 = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub struct ibv_port_attr {
@@ -1111,251 +1027,18 @@ impl Default for ibv_context {
         }
     }
 }
-#[repr(C)]
-#[repr(align(8))]
-#[derive(Default, Copy, Clone)]
-pub struct ibv_sa_path_rec {
-    pub _bindgen_opaque_blob: [u64; 8usize],
-}
-pub const RDMA_CM_EVENT_ADDR_RESOLVED: rdma_cm_event_type = 0;
-pub const RDMA_CM_EVENT_ADDR_ERROR: rdma_cm_event_type = 1;
-pub const RDMA_CM_EVENT_ROUTE_RESOLVED: rdma_cm_event_type = 2;
-pub const RDMA_CM_EVENT_ROUTE_ERROR: rdma_cm_event_type = 3;
-pub const RDMA_CM_EVENT_CONNECT_REQUEST: rdma_cm_event_type = 4;
-pub const RDMA_CM_EVENT_CONNECT_RESPONSE: rdma_cm_event_type = 5;
-pub const RDMA_CM_EVENT_CONNECT_ERROR: rdma_cm_event_type = 6;
-pub const RDMA_CM_EVENT_UNREACHABLE: rdma_cm_event_type = 7;
-pub const RDMA_CM_EVENT_REJECTED: rdma_cm_event_type = 8;
-pub const RDMA_CM_EVENT_ESTABLISHED: rdma_cm_event_type = 9;
-pub const RDMA_CM_EVENT_DISCONNECTED: rdma_cm_event_type = 10;
-pub const RDMA_CM_EVENT_DEVICE_REMOVAL: rdma_cm_event_type = 11;
-pub const RDMA_CM_EVENT_MULTICAST_JOIN: rdma_cm_event_type = 12;
-pub const RDMA_CM_EVENT_MULTICAST_ERROR: rdma_cm_event_type = 13;
-pub const RDMA_CM_EVENT_ADDR_CHANGE: rdma_cm_event_type = 14;
-pub const RDMA_CM_EVENT_TIMEWAIT_EXIT: rdma_cm_event_type = 15;
-pub type rdma_cm_event_type = ::std::os::raw::c_uint;
-pub const RDMA_PS_IPOIB: rdma_port_space = 2;
-pub const RDMA_PS_TCP: rdma_port_space = 262;
-pub const RDMA_PS_UDP: rdma_port_space = 273;
-pub const RDMA_PS_IB: rdma_port_space = 319;
-pub type rdma_port_space = ::std::os::raw::c_uint;
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub struct rdma_ib_addr {
-    pub sgid: ibv_gid,
-    pub dgid: ibv_gid,
-    pub pkey: __be16,
-}
-impl Default for rdma_ib_addr {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub struct rdma_addr {
-    pub __bindgen_anon_1: rdma_addr__bindgen_ty_1,
-    pub __bindgen_anon_2: rdma_addr__bindgen_ty_2,
-    pub addr: rdma_addr__bindgen_ty_3,
-}
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub union rdma_addr__bindgen_ty_1 {
-    pub src_addr: sockaddr,
-    pub src_sin: sockaddr_in,
-    pub src_sin6: sockaddr_in6,
-    pub src_storage: sockaddr_storage,
-}
-impl Default for rdma_addr__bindgen_ty_1 {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub union rdma_addr__bindgen_ty_2 {
-    pub dst_addr: sockaddr,
-    pub dst_sin: sockaddr_in,
-    pub dst_sin6: sockaddr_in6,
-    pub dst_storage: sockaddr_storage,
-}
-impl Default for rdma_addr__bindgen_ty_2 {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub union rdma_addr__bindgen_ty_3 {
-    pub ibaddr: rdma_ib_addr,
-}
-impl Default for rdma_addr__bindgen_ty_3 {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
-impl Default for rdma_addr {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub struct rdma_route {
-    pub addr: rdma_addr,
-    pub path_rec: *mut ibv_sa_path_rec,
-    pub num_paths: ::std::os::raw::c_int,
-}
-impl Default for rdma_route {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
-#[repr(C)]
-#[derive(Default, Copy, Clone)]
-pub struct rdma_event_channel {
-    pub fd: ::std::os::raw::c_int,
-}
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub struct rdma_cm_id {
-    pub verbs: *mut ibv_context,
-    pub channel: *mut rdma_event_channel,
-    pub context: *mut ::std::os::raw::c_void,
-    pub qp: *mut ibv_qp,
-    pub route: rdma_route,
-    pub ps: rdma_port_space,
-    pub port_num: u8,
-    pub event: *mut rdma_cm_event,
-    pub send_cq_channel: *mut ibv_comp_channel,
-    pub send_cq: *mut ibv_cq,
-    pub recv_cq_channel: *mut ibv_comp_channel,
-    pub recv_cq: *mut ibv_cq,
-    pub srq: *mut ibv_srq,
-    pub pd: *mut ibv_pd,
-    pub qp_type: ibv_qp_type,
-}
-impl Default for rdma_cm_id {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub struct rdma_conn_param {
-    pub private_data: *const ::std::os::raw::c_void,
-    pub private_data_len: u8,
-    pub responder_resources: u8,
-    pub initiator_depth: u8,
-    pub flow_control: u8,
-    pub retry_count: u8,
-    pub rnr_retry_count: u8,
-    pub srq: u8,
-    pub qp_num: u32,
-}
-impl Default for rdma_conn_param {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub struct rdma_ud_param {
-    pub private_data: *const ::std::os::raw::c_void,
-    pub private_data_len: u8,
-    pub ah_attr: ibv_ah_attr,
-    pub qp_num: u32,
-    pub qkey: u32,
-}
-impl Default for rdma_ud_param {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub struct rdma_cm_event {
-    pub id: *mut rdma_cm_id,
-    pub listen_id: *mut rdma_cm_id,
-    pub event: rdma_cm_event_type,
-    pub status: ::std::os::raw::c_int,
-    pub param: rdma_cm_event__bindgen_ty_1,
-}
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub union rdma_cm_event__bindgen_ty_1 {
-    pub conn: rdma_conn_param,
-    pub ud: rdma_ud_param,
-}
-impl Default for rdma_cm_event__bindgen_ty_1 {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
-impl Default for rdma_cm_event {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
-pub const RDMA_OPTION_ID: _bindgen_ty_25 = 0;
-pub const RDMA_OPTION_IB: _bindgen_ty_25 = 1;
-pub type _bindgen_ty_25 = ::std::os::raw::c_uint;
-pub const RDMA_OPTION_ID_TOS: _bindgen_ty_26 = 0;
-pub const RDMA_OPTION_ID_REUSEADDR: _bindgen_ty_26 = 1;
-pub const RDMA_OPTION_ID_AFONLY: _bindgen_ty_26 = 2;
-pub const RDMA_OPTION_ID_ACK_TIMEOUT: _bindgen_ty_26 = 3;
-pub type _bindgen_ty_26 = ::std::os::raw::c_uint;
 extern crate libloading;
-pub struct Rdma {
+pub struct Libibverbs {
     __library: ::libloading::Library,
     pub ibv_wc_status_str:
         unsafe extern "C" fn(status: ibv_wc_status) -> *const ::std::os::raw::c_char,
+    pub ibv_get_device_list:
+        unsafe extern "C" fn(num_devices: *mut ::std::os::raw::c_int) -> *mut *mut ibv_device,
+    pub ibv_free_device_list: unsafe extern "C" fn(list: *mut *mut ibv_device),
     pub ibv_get_device_name:
         unsafe extern "C" fn(device: *mut ibv_device) -> *const ::std::os::raw::c_char,
+    pub ibv_open_device: unsafe extern "C" fn(device: *mut ibv_device) -> *mut ibv_context,
+    pub ibv_close_device: unsafe extern "C" fn(context: *mut ibv_context) -> ::std::os::raw::c_int,
     pub ibv_get_async_event: unsafe extern "C" fn(
         context: *mut ibv_context,
         event: *mut ibv_async_event,
@@ -1375,6 +1058,12 @@ pub struct Rdma {
         port_num: u8,
         index: ::std::os::raw::c_int,
         gid: *mut ibv_gid,
+    ) -> ::std::os::raw::c_int,
+    pub ibv_query_pkey: unsafe extern "C" fn(
+        context: *mut ibv_context,
+        port_num: u8,
+        index: ::std::os::raw::c_int,
+        pkey: *mut __be16,
     ) -> ::std::os::raw::c_int,
     pub ibv_alloc_pd: unsafe extern "C" fn(context: *mut ibv_context) -> *mut ibv_pd,
     pub ibv_dealloc_pd: unsafe extern "C" fn(pd: *mut ibv_pd) -> ::std::os::raw::c_int,
@@ -1418,68 +1107,8 @@ pub struct Rdma {
         attr_mask: ::std::os::raw::c_int,
     ) -> ::std::os::raw::c_int,
     pub ibv_destroy_qp: unsafe extern "C" fn(qp: *mut ibv_qp) -> ::std::os::raw::c_int,
-    pub rdma_create_event_channel: unsafe extern "C" fn() -> *mut rdma_event_channel,
-    pub rdma_destroy_event_channel: unsafe extern "C" fn(channel: *mut rdma_event_channel),
-    pub rdma_create_id: unsafe extern "C" fn(
-        channel: *mut rdma_event_channel,
-        id: *mut *mut rdma_cm_id,
-        context: *mut ::std::os::raw::c_void,
-        ps: rdma_port_space,
-    ) -> ::std::os::raw::c_int,
-    pub rdma_destroy_id: unsafe extern "C" fn(id: *mut rdma_cm_id) -> ::std::os::raw::c_int,
-    pub rdma_bind_addr:
-        unsafe extern "C" fn(id: *mut rdma_cm_id, addr: *mut sockaddr) -> ::std::os::raw::c_int,
-    pub rdma_resolve_addr: unsafe extern "C" fn(
-        id: *mut rdma_cm_id,
-        src_addr: *mut sockaddr,
-        dst_addr: *mut sockaddr,
-        timeout_ms: ::std::os::raw::c_int,
-    ) -> ::std::os::raw::c_int,
-    pub rdma_resolve_route: unsafe extern "C" fn(
-        id: *mut rdma_cm_id,
-        timeout_ms: ::std::os::raw::c_int,
-    ) -> ::std::os::raw::c_int,
-    pub rdma_connect: unsafe extern "C" fn(
-        id: *mut rdma_cm_id,
-        conn_param: *mut rdma_conn_param,
-    ) -> ::std::os::raw::c_int,
-    pub rdma_establish: unsafe extern "C" fn(id: *mut rdma_cm_id) -> ::std::os::raw::c_int,
-    pub rdma_listen: unsafe extern "C" fn(
-        id: *mut rdma_cm_id,
-        backlog: ::std::os::raw::c_int,
-    ) -> ::std::os::raw::c_int,
-    pub rdma_accept: unsafe extern "C" fn(
-        id: *mut rdma_cm_id,
-        conn_param: *mut rdma_conn_param,
-    ) -> ::std::os::raw::c_int,
-    pub rdma_reject: unsafe extern "C" fn(
-        id: *mut rdma_cm_id,
-        private_data: *const ::std::os::raw::c_void,
-        private_data_len: u8,
-    ) -> ::std::os::raw::c_int,
-    pub rdma_disconnect: unsafe extern "C" fn(id: *mut rdma_cm_id) -> ::std::os::raw::c_int,
-    pub rdma_get_cm_event: unsafe extern "C" fn(
-        channel: *mut rdma_event_channel,
-        event: *mut *mut rdma_cm_event,
-    ) -> ::std::os::raw::c_int,
-    pub rdma_ack_cm_event: unsafe extern "C" fn(event: *mut rdma_cm_event) -> ::std::os::raw::c_int,
-    pub rdma_get_src_port: unsafe extern "C" fn(id: *mut rdma_cm_id) -> __be16,
-    pub rdma_event_str:
-        unsafe extern "C" fn(event: rdma_cm_event_type) -> *const ::std::os::raw::c_char,
-    pub rdma_set_option: unsafe extern "C" fn(
-        id: *mut rdma_cm_id,
-        level: ::std::os::raw::c_int,
-        optname: ::std::os::raw::c_int,
-        optval: *mut ::std::os::raw::c_void,
-        optlen: size_t,
-    ) -> ::std::os::raw::c_int,
-    pub rdma_init_qp_attr: unsafe extern "C" fn(
-        id: *mut rdma_cm_id,
-        qp_attr: *mut ibv_qp_attr,
-        qp_attr_mask: *mut ::std::os::raw::c_int,
-    ) -> ::std::os::raw::c_int,
 }
-impl Rdma {
+impl Libibverbs {
     pub unsafe fn new<P>(path: P) -> Result<Self, ::libloading::Error>
     where
         P: AsRef<::std::ffi::OsStr>,
@@ -1493,12 +1122,17 @@ impl Rdma {
     {
         let __library = library.into();
         let ibv_wc_status_str = __library.get(b"ibv_wc_status_str\0").map(|sym| *sym)?;
+        let ibv_get_device_list = __library.get(b"ibv_get_device_list\0").map(|sym| *sym)?;
+        let ibv_free_device_list = __library.get(b"ibv_free_device_list\0").map(|sym| *sym)?;
         let ibv_get_device_name = __library.get(b"ibv_get_device_name\0").map(|sym| *sym)?;
+        let ibv_open_device = __library.get(b"ibv_open_device\0").map(|sym| *sym)?;
+        let ibv_close_device = __library.get(b"ibv_close_device\0").map(|sym| *sym)?;
         let ibv_get_async_event = __library.get(b"ibv_get_async_event\0").map(|sym| *sym)?;
         let ibv_ack_async_event = __library.get(b"ibv_ack_async_event\0").map(|sym| *sym)?;
         let ibv_query_device = __library.get(b"ibv_query_device\0").map(|sym| *sym)?;
         let ibv_query_port = __library.get(b"ibv_query_port\0").map(|sym| *sym)?;
         let ibv_query_gid = __library.get(b"ibv_query_gid\0").map(|sym| *sym)?;
+        let ibv_query_pkey = __library.get(b"ibv_query_pkey\0").map(|sym| *sym)?;
         let ibv_alloc_pd = __library.get(b"ibv_alloc_pd\0").map(|sym| *sym)?;
         let ibv_dealloc_pd = __library.get(b"ibv_dealloc_pd\0").map(|sym| *sym)?;
         let ibv_reg_mr = __library.get(b"ibv_reg_mr\0").map(|sym| *sym)?;
@@ -1517,36 +1151,20 @@ impl Rdma {
         let ibv_create_qp = __library.get(b"ibv_create_qp\0").map(|sym| *sym)?;
         let ibv_modify_qp = __library.get(b"ibv_modify_qp\0").map(|sym| *sym)?;
         let ibv_destroy_qp = __library.get(b"ibv_destroy_qp\0").map(|sym| *sym)?;
-        let rdma_create_event_channel =
-            __library.get(b"rdma_create_event_channel\0").map(|sym| *sym)?;
-        let rdma_destroy_event_channel =
-            __library.get(b"rdma_destroy_event_channel\0").map(|sym| *sym)?;
-        let rdma_create_id = __library.get(b"rdma_create_id\0").map(|sym| *sym)?;
-        let rdma_destroy_id = __library.get(b"rdma_destroy_id\0").map(|sym| *sym)?;
-        let rdma_bind_addr = __library.get(b"rdma_bind_addr\0").map(|sym| *sym)?;
-        let rdma_resolve_addr = __library.get(b"rdma_resolve_addr\0").map(|sym| *sym)?;
-        let rdma_resolve_route = __library.get(b"rdma_resolve_route\0").map(|sym| *sym)?;
-        let rdma_connect = __library.get(b"rdma_connect\0").map(|sym| *sym)?;
-        let rdma_establish = __library.get(b"rdma_establish\0").map(|sym| *sym)?;
-        let rdma_listen = __library.get(b"rdma_listen\0").map(|sym| *sym)?;
-        let rdma_accept = __library.get(b"rdma_accept\0").map(|sym| *sym)?;
-        let rdma_reject = __library.get(b"rdma_reject\0").map(|sym| *sym)?;
-        let rdma_disconnect = __library.get(b"rdma_disconnect\0").map(|sym| *sym)?;
-        let rdma_get_cm_event = __library.get(b"rdma_get_cm_event\0").map(|sym| *sym)?;
-        let rdma_ack_cm_event = __library.get(b"rdma_ack_cm_event\0").map(|sym| *sym)?;
-        let rdma_get_src_port = __library.get(b"rdma_get_src_port\0").map(|sym| *sym)?;
-        let rdma_event_str = __library.get(b"rdma_event_str\0").map(|sym| *sym)?;
-        let rdma_set_option = __library.get(b"rdma_set_option\0").map(|sym| *sym)?;
-        let rdma_init_qp_attr = __library.get(b"rdma_init_qp_attr\0").map(|sym| *sym)?;
-        Ok(Rdma {
+        Ok(Libibverbs {
             __library,
             ibv_wc_status_str,
+            ibv_get_device_list,
+            ibv_free_device_list,
             ibv_get_device_name,
+            ibv_open_device,
+            ibv_close_device,
             ibv_get_async_event,
             ibv_ack_async_event,
             ibv_query_device,
             ibv_query_port,
             ibv_query_gid,
+            ibv_query_pkey,
             ibv_alloc_pd,
             ibv_dealloc_pd,
             ibv_reg_mr,
@@ -1563,35 +1181,31 @@ impl Rdma {
             ibv_create_qp,
             ibv_modify_qp,
             ibv_destroy_qp,
-            rdma_create_event_channel,
-            rdma_destroy_event_channel,
-            rdma_create_id,
-            rdma_destroy_id,
-            rdma_bind_addr,
-            rdma_resolve_addr,
-            rdma_resolve_route,
-            rdma_connect,
-            rdma_establish,
-            rdma_listen,
-            rdma_accept,
-            rdma_reject,
-            rdma_disconnect,
-            rdma_get_cm_event,
-            rdma_ack_cm_event,
-            rdma_get_src_port,
-            rdma_event_str,
-            rdma_set_option,
-            rdma_init_qp_attr,
         })
     }
     pub unsafe fn ibv_wc_status_str(&self, status: ibv_wc_status) -> *const ::std::os::raw::c_char {
         (self.ibv_wc_status_str)(status)
+    }
+    pub unsafe fn ibv_get_device_list(
+        &self,
+        num_devices: *mut ::std::os::raw::c_int,
+    ) -> *mut *mut ibv_device {
+        (self.ibv_get_device_list)(num_devices)
+    }
+    pub unsafe fn ibv_free_device_list(&self, list: *mut *mut ibv_device) -> () {
+        (self.ibv_free_device_list)(list)
     }
     pub unsafe fn ibv_get_device_name(
         &self,
         device: *mut ibv_device,
     ) -> *const ::std::os::raw::c_char {
         (self.ibv_get_device_name)(device)
+    }
+    pub unsafe fn ibv_open_device(&self, device: *mut ibv_device) -> *mut ibv_context {
+        (self.ibv_open_device)(device)
+    }
+    pub unsafe fn ibv_close_device(&self, context: *mut ibv_context) -> ::std::os::raw::c_int {
+        (self.ibv_close_device)(context)
     }
     pub unsafe fn ibv_get_async_event(
         &self,
@@ -1626,6 +1240,15 @@ impl Rdma {
         gid: *mut ibv_gid,
     ) -> ::std::os::raw::c_int {
         (self.ibv_query_gid)(context, port_num, index, gid)
+    }
+    pub unsafe fn ibv_query_pkey(
+        &self,
+        context: *mut ibv_context,
+        port_num: u8,
+        index: ::std::os::raw::c_int,
+        pkey: *mut __be16,
+    ) -> ::std::os::raw::c_int {
+        (self.ibv_query_pkey)(context, port_num, index, pkey)
     }
     pub unsafe fn ibv_alloc_pd(&self, context: *mut ibv_context) -> *mut ibv_pd {
         (self.ibv_alloc_pd)(context)
@@ -1715,118 +1338,5 @@ impl Rdma {
     }
     pub unsafe fn ibv_destroy_qp(&self, qp: *mut ibv_qp) -> ::std::os::raw::c_int {
         (self.ibv_destroy_qp)(qp)
-    }
-    pub unsafe fn rdma_create_event_channel(&self) -> *mut rdma_event_channel {
-        (self.rdma_create_event_channel)()
-    }
-    pub unsafe fn rdma_destroy_event_channel(&self, channel: *mut rdma_event_channel) -> () {
-        (self.rdma_destroy_event_channel)(channel)
-    }
-    pub unsafe fn rdma_create_id(
-        &self,
-        channel: *mut rdma_event_channel,
-        id: *mut *mut rdma_cm_id,
-        context: *mut ::std::os::raw::c_void,
-        ps: rdma_port_space,
-    ) -> ::std::os::raw::c_int {
-        (self.rdma_create_id)(channel, id, context, ps)
-    }
-    pub unsafe fn rdma_destroy_id(&self, id: *mut rdma_cm_id) -> ::std::os::raw::c_int {
-        (self.rdma_destroy_id)(id)
-    }
-    pub unsafe fn rdma_bind_addr(
-        &self,
-        id: *mut rdma_cm_id,
-        addr: *mut sockaddr,
-    ) -> ::std::os::raw::c_int {
-        (self.rdma_bind_addr)(id, addr)
-    }
-    pub unsafe fn rdma_resolve_addr(
-        &self,
-        id: *mut rdma_cm_id,
-        src_addr: *mut sockaddr,
-        dst_addr: *mut sockaddr,
-        timeout_ms: ::std::os::raw::c_int,
-    ) -> ::std::os::raw::c_int {
-        (self.rdma_resolve_addr)(id, src_addr, dst_addr, timeout_ms)
-    }
-    pub unsafe fn rdma_resolve_route(
-        &self,
-        id: *mut rdma_cm_id,
-        timeout_ms: ::std::os::raw::c_int,
-    ) -> ::std::os::raw::c_int {
-        (self.rdma_resolve_route)(id, timeout_ms)
-    }
-    pub unsafe fn rdma_connect(
-        &self,
-        id: *mut rdma_cm_id,
-        conn_param: *mut rdma_conn_param,
-    ) -> ::std::os::raw::c_int {
-        (self.rdma_connect)(id, conn_param)
-    }
-    pub unsafe fn rdma_establish(&self, id: *mut rdma_cm_id) -> ::std::os::raw::c_int {
-        (self.rdma_establish)(id)
-    }
-    pub unsafe fn rdma_listen(
-        &self,
-        id: *mut rdma_cm_id,
-        backlog: ::std::os::raw::c_int,
-    ) -> ::std::os::raw::c_int {
-        (self.rdma_listen)(id, backlog)
-    }
-    pub unsafe fn rdma_accept(
-        &self,
-        id: *mut rdma_cm_id,
-        conn_param: *mut rdma_conn_param,
-    ) -> ::std::os::raw::c_int {
-        (self.rdma_accept)(id, conn_param)
-    }
-    pub unsafe fn rdma_reject(
-        &self,
-        id: *mut rdma_cm_id,
-        private_data: *const ::std::os::raw::c_void,
-        private_data_len: u8,
-    ) -> ::std::os::raw::c_int {
-        (self.rdma_reject)(id, private_data, private_data_len)
-    }
-    pub unsafe fn rdma_disconnect(&self, id: *mut rdma_cm_id) -> ::std::os::raw::c_int {
-        (self.rdma_disconnect)(id)
-    }
-    pub unsafe fn rdma_get_cm_event(
-        &self,
-        channel: *mut rdma_event_channel,
-        event: *mut *mut rdma_cm_event,
-    ) -> ::std::os::raw::c_int {
-        (self.rdma_get_cm_event)(channel, event)
-    }
-    pub unsafe fn rdma_ack_cm_event(&self, event: *mut rdma_cm_event) -> ::std::os::raw::c_int {
-        (self.rdma_ack_cm_event)(event)
-    }
-    pub unsafe fn rdma_get_src_port(&self, id: *mut rdma_cm_id) -> __be16 {
-        (self.rdma_get_src_port)(id)
-    }
-    pub unsafe fn rdma_event_str(
-        &self,
-        event: rdma_cm_event_type,
-    ) -> *const ::std::os::raw::c_char {
-        (self.rdma_event_str)(event)
-    }
-    pub unsafe fn rdma_set_option(
-        &self,
-        id: *mut rdma_cm_id,
-        level: ::std::os::raw::c_int,
-        optname: ::std::os::raw::c_int,
-        optval: *mut ::std::os::raw::c_void,
-        optlen: size_t,
-    ) -> ::std::os::raw::c_int {
-        (self.rdma_set_option)(id, level, optname, optval, optlen)
-    }
-    pub unsafe fn rdma_init_qp_attr(
-        &self,
-        id: *mut rdma_cm_id,
-        qp_attr: *mut ibv_qp_attr,
-        qp_attr_mask: *mut ::std::os::raw::c_int,
-    ) -> ::std::os::raw::c_int {
-        (self.rdma_init_qp_attr)(id, qp_attr, qp_attr_mask)
     }
 }

@@ -1,21 +1,21 @@
-//! libibverbs and librdmacm, opened at run time, and ownership of what they create.
+//! libibverbs, opened at run time, and ownership of what it creates.
 
 #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod bindings;
 
-use std::{io, ptr::NonNull, sync::OnceLock};
+use std::{ffi::CStr, io, ptr::NonNull, sync::OnceLock};
 
 pub use bindings::*;
 use matchwire_transport::{Error, Result};
 
-static LIBRARY: OnceLock<Result<Rdma, String>> = OnceLock::new();
+static LIBRARY: OnceLock<Result<Libibverbs, String>> = OnceLock::new();
 
-/// Opens both libraries, for good. The first brings the second with it.
+/// Opens the library, for good.
 pub(crate) fn load() -> Result<()> {
-    // SAFETY: their initialisers only set up their own state.
-    let open = || unsafe { Rdma::new("librdmacm.so.1") }.map_err(|cause| cause.to_string());
+    // SAFETY: its initialisers only set up its own state.
+    let open = || unsafe { Libibverbs::new("libibverbs.so.1") }.map_err(|cause| cause.to_string());
     LIBRARY.get_or_init(open).as_ref().map(drop).map_err(|cause| {
-        unavailable(format_args!("{cause}; install rdma-core (librdmacm1 and ibverbs-providers)"))
+        unavailable(format_args!("{cause}; install rdma-core (libibverbs1 and ibverbs-providers)"))
     })
 }
 
@@ -23,8 +23,14 @@ pub(crate) fn unavailable(why: impl std::fmt::Display) -> Error {
     matchwire_transport::unavailable("verbs", why)
 }
 
-pub(crate) fn rdma() -> &'static Rdma {
+pub(crate) fn ibverbs() -> &'static Libibverbs {
     LIBRARY.get().and_then(|library| library.as_ref().ok()).expect("`load` has succeeded")
+}
+
+/// The library's words for a CQE's status.
+pub(crate) fn status_text(status: ibv_wc_status) -> String {
+    // SAFETY: it returns a static string for any number.
+    unsafe { CStr::from_ptr(ibverbs().ibv_wc_status_str(status)) }.to_string_lossy().into_owned()
 }
 
 /// The outcome of a call that returns zero, or else an error number or -1 with `errno`.
@@ -37,11 +43,11 @@ pub(crate) fn check(status: i32, action: &str) -> Result<()> {
     }
 }
 
-/// An object of either library, which is destroyed when this is dropped. Whoever holds several
+/// An object of the library, which is destroyed when this is dropped. Whoever holds several
 /// declares each before those that it depends on.
 pub(crate) struct Owned<T>(*mut T, fn(*mut T) -> bool);
 
-// SAFETY: both libraries lock their own objects.
+// SAFETY: the library locks its own objects.
 unsafe impl<T> Send for Owned<T> {}
 // SAFETY: as above.
 unsafe impl<T> Sync for Owned<T> {}
@@ -96,7 +102,7 @@ macro_rules! own {
     ($object:expr, $destroy:ident, $action:expr) => {{
         fn destroy<T>(object: *mut T) -> bool {
             // SAFETY: it was created by the matching call, and its owner is the last to use it.
-            let status = unsafe { $crate::sys::rdma().$destroy(object.cast()) };
+            let status = unsafe { $crate::sys::ibverbs().$destroy(object.cast()) };
             $crate::sys::Status::is_success(&status)
         }
         $crate::sys::Owned::new($object, destroy, $action)
