@@ -169,7 +169,7 @@ impl Builder {
         Ok(self.values()?.config)
     }
 
-    fn values(&self) -> Result<Values> {
+    pub(crate) fn values(&self) -> Result<Values> {
         static WARNED: Once = Once::new();
         let mut warnings = Vec::new();
         let values =
