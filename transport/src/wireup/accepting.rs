@@ -1,51 +1,50 @@
 //! Accepts connections, and has each prove the secret. What strangers can cost is bounded.
 
 use std::{
-    collections::VecDeque,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     time::{Duration, Instant},
 };
 
 use hashbrown::HashMap;
-use rustix::io::{Errno, fcntl_dupfd_cloexec};
+use rustix::{
+    event::{EventfdFlags, eventfd},
+    io::Errno,
+};
 
 use super::{
-    ConnId, Route, Stream,
+    ConnId, Stream,
     connections::Role,
     context::Context,
     handshake::{Hello, Introduction, Nonce, Welcome},
     listeners::Listener,
     packet::{Packet, Refusal},
+    route::UnixName,
     socket::Socket,
+    strangers::Strangers,
 };
 use crate::{EndpointId, log, random, with_descriptor};
 
-/// The most strangers at once. One more displaces the oldest.
-const MAX_STRANGERS: usize = 128;
-/// How long a stranger has to prove the secret.
-const PATIENCE: Duration = Duration::from_secs(10);
-/// How long a stranger is safe from being displaced, so that many honest ones all get their turn. It is also the
-/// pause after a shortage.
-const GRACE: Duration = Duration::from_millis(100);
+/// How long the listeners are left alone after a shortage.
+const PAUSE: Duration = Duration::from_millis(100);
 /// The most connections that one wake-up takes from one listener.
 const BATCH: usize = 16;
 
 pub(super) struct Accepting {
     listeners: Vec<Listener>,
-    route: Route,
+    unix: Option<UnixName>,
     /// The challenge of each connection that has yet to prove the secret.
     challenges: HashMap<ConnId, Nonce>,
-    /// Those that the limits apply to, oldest first. This user's own processes are spared them.
-    strangers: VecDeque<(Instant, ConnId)>,
+    /// Those that the limits apply to. This user's own processes are spared them.
+    strangers: Strangers,
     /// Closed to make room, so that a caller can be told when descriptors have run out.
     spare: Option<OwnedFd>,
     /// Until when the listeners are left alone, since not even a refusal could be sent.
     paused_until: Option<Instant>,
 }
 
-fn spare_of(listeners: &[Listener]) -> Option<OwnedFd> {
-    let first = listeners.iter().find(|listener| !listener.is_service).or(listeners.first())?;
-    with_descriptor(|| fcntl_dupfd_cloexec(&first.stream, 0)).ok()
+/// A copy of a listener would not do: a forked child would keep that open after this process had died.
+fn spare() -> Option<OwnedFd> {
+    with_descriptor(|| eventfd(0, EventfdFlags::CLOEXEC)).ok()
 }
 
 fn refuse(mut socket: Socket, refusal: Refusal) {
@@ -54,22 +53,21 @@ fn refuse(mut socket: Socket, refusal: Refusal) {
 }
 
 impl Accepting {
-    pub(super) fn new(listeners: Vec<Listener>, route: Route) -> Self {
+    pub(super) fn new(listeners: Vec<Listener>, unix: Option<UnixName>) -> Self {
         Self {
-            spare: spare_of(&listeners),
+            spare: spare(),
             listeners,
-            route,
+            unix,
             challenges: HashMap::new(),
-            strangers: VecDeque::new(),
+            strangers: Strangers::default(),
             paused_until: None,
         }
     }
 
-    /// Until when no stranger can be taken.
-    fn crowded_until(&self) -> Option<Instant> {
-        let (oldest, _) =
-            self.strangers.front().filter(|_| self.strangers.len() >= MAX_STRANGERS)?;
-        Some(*oldest + GRACE)
+    /// Until when a listener is left alone, if it is now. A crowd at a TCP port never holds up the node's own ranks.
+    fn shut_until(&self, listener: &Listener, now: Instant) -> Option<Instant> {
+        let crowded_until = if listener.is_unix { None } else { self.strangers.crowded_until() };
+        crowded_until.max(self.paused_until).filter(|&until| until > now)
     }
 
     /// Names the listeners that are to be watched, and returns when to look again in any case.
@@ -78,17 +76,18 @@ impl Accepting {
         now: Instant,
         watch: &mut dyn FnMut(BorrowedFd<'a>),
     ) -> Option<Instant> {
-        let shut_until = self.crowded_until().max(self.paused_until).filter(|&until| until > now);
-        if shut_until.is_none() {
-            self.listeners.iter().for_each(|listener| watch(listener.stream.as_fd()));
+        let mut due = self.strangers.first_due().map(|(_, due)| due);
+        for listener in &self.listeners {
+            match self.shut_until(listener, now) {
+                Some(until) => due = Some(due.map_or(until, |due| due.min(until))),
+                None => watch(listener.stream.as_fd()),
+            }
         }
-        shut_until.or(self.strangers.front().map(|(since, _)| *since + PATIENCE))
+        due
     }
 
     pub(super) fn expire(&mut self, cx: &mut Context, now: Instant) {
-        while let Some(&(_, oldest)) =
-            self.strangers.front().filter(|(since, _)| *since + PATIENCE <= now)
-        {
+        while let Some((oldest, _)) = self.strangers.first_due().filter(|&(_, due)| due <= now) {
             self.turn_away(cx, oldest, Refusal::Busy);
         }
     }
@@ -96,8 +95,8 @@ impl Accepting {
     pub(super) fn accept(&mut self, cx: &mut Context) {
         for place in 0..self.listeners.len() {
             for _ in 0..BATCH {
-                if self.crowded_until().is_some_and(|until| until > Instant::now()) {
-                    return;
+                if self.shut_until(&self.listeners[place], Instant::now()).is_some() {
+                    break;
                 }
                 match self.listeners[place].stream.accept() {
                     Ok(stream) => self.challenge(cx, stream, self.listeners[place].is_unix),
@@ -108,7 +107,7 @@ impl Accepting {
                     }
                     Err(Errno::CONNABORTED) => {}
                     Err(_) => {
-                        self.paused_until = Some(Instant::now() + GRACE);
+                        self.paused_until = Some(Instant::now() + PAUSE);
                         break;
                     }
                 }
@@ -125,9 +124,9 @@ impl Accepting {
                 refuse(Socket::bare(stream), Refusal::Shortage(reason));
             }
             Err(Errno::AGAIN | Errno::CONNABORTED) => {}
-            Err(_) => self.paused_until = Some(Instant::now() + GRACE),
+            Err(_) => self.paused_until = Some(Instant::now() + PAUSE),
         }
-        self.spare = spare_of(&self.listeners);
+        self.spare = spare();
     }
 
     fn challenge(&mut self, cx: &mut Context, stream: Stream, is_unix: bool) {
@@ -138,6 +137,7 @@ impl Accepting {
         };
         let Ok(socket) = socket else { return };
         let is_limited = !socket.is_same_user;
+        let source = socket.far();
         let nonce = match random() {
             Ok(nonce) => nonce,
             Err(cause) => return refuse(socket, Refusal::Shortage(cause.to_string())),
@@ -153,13 +153,8 @@ impl Accepting {
         };
         self.challenges.insert(conn, nonce);
         cx.conns.send_packet(conn, &Packet::Challenge(nonce), Vec::new());
-        if is_limited {
-            if let Some(&(_, oldest)) =
-                self.strangers.front().filter(|_| self.strangers.len() >= MAX_STRANGERS)
-            {
-                self.turn_away(cx, oldest, Refusal::Busy);
-            }
-            self.strangers.push_back((Instant::now(), conn));
+        if is_limited && let Some(displaced) = self.strangers.add(conn, source) {
+            self.turn_away(cx, displaced, Refusal::Busy);
         }
     }
 
@@ -169,7 +164,7 @@ impl Accepting {
     }
 
     fn forget(&mut self, conn: ConnId) -> Option<Nonce> {
-        self.strangers.retain(|&(_, other)| other != conn);
+        self.strangers.remove(conn);
         self.challenges.remove(&conn)
     }
 
@@ -198,7 +193,7 @@ impl Accepting {
         let introduction = Introduction {
             id: cx.admission.id,
             providers: suitable.map(|agent| agent.name().to_owned()).collect(),
-            route: hello.to.is_none().then(|| self.route.clone()),
+            unix: self.unix,
         };
         let welcome = Welcome::new(&cx.admission.secret, nonces, introduction);
         cx.conns.send_packet(conn, &Packet::Welcome(welcome), Vec::new());
@@ -208,9 +203,7 @@ impl Accepting {
 
     /// Frees the port that the program has asked for.
     pub(super) fn close_service(&mut self) {
-        self.spare = None;
         self.listeners.retain(|listener| !listener.is_service);
-        self.spare = spare_of(&self.listeners);
     }
 
     pub(super) fn close(&mut self, cx: &mut Context) {
@@ -220,7 +213,7 @@ impl Accepting {
             let _ = rustix::net::shutdown(&stream, rustix::net::Shutdown::Both);
             while stream.accept().is_ok() {}
         }
-        self.strangers.clear();
+        self.strangers = Strangers::default();
         for (conn, _) in self.challenges.drain() {
             cx.conns.hang_up(conn);
         }

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::EndpointId;
 
-/// The most failures that are kept for a caller, which an honest one never reaches.
+/// The most failures that a caller may have, which an honest one never reaches.
 const MAX_FAILURES: usize = 16;
 
 struct Offer {
@@ -60,7 +60,9 @@ impl Callers {
         let caller = self.callers.get_mut(&conn)?;
         let peer = caller.peer;
         match (packet, std::mem::replace(&mut caller.stage, Stage::Idle)) {
-            (Packet::Offer { provider, credit, body }, Stage::Idle) if peer != cx.admission.id => {
+            (Packet::Offer { provider, credit, body }, Stage::Idle)
+                if peer != cx.admission.id && caller.failures.len() < MAX_FAILURES =>
+            {
                 caller.stage = Stage::Offered(Offer { provider, credit, body, attached });
                 self.offering.entry(peer).or_default().push(conn);
                 return Some(peer);
@@ -146,8 +148,6 @@ impl Callers {
 
 impl Caller {
     fn note_failure(&mut self, provider: &str, why: &str) {
-        if self.failures.len() < MAX_FAILURES {
-            self.failures.push((printable(provider), printable(why)));
-        }
+        self.failures.push((printable(provider), printable(why)));
     }
 }

@@ -2,16 +2,16 @@
 
 use std::{
     collections::BTreeSet,
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     sync::{Arc, mpsc},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use hashbrown::HashMap;
 
 use super::{
     ConnId, Control, End, LookUpError, Opener, Route,
-    candidates::{Candidate, Planner},
+    candidates::{Candidate, Path, Planner, Standing},
     connections::{Notice, Role},
     context::{Context, Failures, describe},
     control::{Command, Found},
@@ -22,6 +22,9 @@ use super::{
     tries::{GONE, Reached, Tries},
 };
 use crate::{EndpointId, Error};
+
+/// For this long after a provider has failed to open, further calls do not try it again. A try can take a second.
+const RELOAD: Duration = Duration::from_secs(10);
 
 enum Goal {
     /// A link with the peer, whose machine has this `network_id`.
@@ -47,6 +50,8 @@ pub(super) struct Calls {
     planner: Planner,
     /// The calls that wait for each provider that is being opened.
     loading: HashMap<String, Vec<u64>>,
+    /// When each provider last failed to open, and why.
+    failed_loads: HashMap<String, (Instant, String)>,
     opener: Arc<dyn Opener>,
     control: Control,
     /// The peers whose calls have failed, each with the reasons, until the thread reports them.
@@ -62,6 +67,7 @@ impl Calls {
             timers: BTreeSet::new(),
             planner,
             loading: HashMap::new(),
+            failed_loads: HashMap::new(),
             opener,
             control,
             unreachable: Vec::new(),
@@ -88,7 +94,7 @@ impl Calls {
     ) {
         let candidates = addresses
             .iter()
-            .map(|&to| Candidate::Tcp { from: None, to, is_proven: false })
+            .map(|&to| Candidate::Tcp(Path { from: None, to, standing: Standing::Plausible }))
             .collect();
         self.start(cx, Goal::LookUp(reply), Tries::new(self.next, None, candidates, Vec::new()));
     }
@@ -146,7 +152,10 @@ impl Calls {
                 Step::Wait => return,
                 Step::Load(name) => {
                     let near = negotiation.meeting.near;
-                    let started = match self.opener.obstacle(&name) {
+                    let failed =
+                        self.failed_loads.get(&name).filter(|(when, _)| when.elapsed() < RELOAD);
+                    let obstacle = failed.map(|(_, why)| why.clone());
+                    let started = match obstacle.or_else(|| self.opener.obstacle(&name)) {
                         None if self.loading.contains_key(&name) => Ok(()),
                         None => load(&self.opener, &self.control, name.clone(), near),
                         Some(why) => Err(why),
@@ -165,7 +174,7 @@ impl Calls {
         }
         call.due = call.tries.advance(cx);
         self.timers.extend(call.due.map(|due| (due, number)));
-        if call.tries.is_exhausted() {
+        if call.due.is_none() && call.tries.is_exhausted() {
             self.fail(cx, number);
         }
     }
@@ -185,7 +194,7 @@ impl Calls {
     fn fail(&mut self, cx: &mut Context, number: u64) {
         let Some(Call { goal, tries, .. }) = self.remove(cx, number) else { return };
         self.planner.note_failure();
-        let reasons = cx.explain(tries.failures.join("; "));
+        let reasons = cx.explain(tries.describe());
         match goal {
             Goal::Link(peer, _) => self.unreachable.push((peer, reasons)),
             Goal::LookUp(reply) => {
@@ -217,20 +226,17 @@ impl Calls {
 
     fn reached(&mut self, cx: &mut Context, number: u64, reached: Reached) {
         let Some(call) = self.calls.get_mut(&number) else { return };
-        let address = match reached.candidate {
-            Candidate::Tcp { to, .. } => Some(to),
-            Candidate::Unix(_) => None,
-        };
+        let path = reached.candidate.path();
         match &call.goal {
             Goal::Link(_, network) => {
-                if let Some(address) = address {
-                    self.planner.note_success(*network, address.ip());
+                if let Some(path) = path {
+                    self.planner.note_success(*network, path);
                 }
                 call.negotiation = Some(Negotiation::new(cx, reached, &call.failures));
             }
             Goal::LookUp(reply) => {
                 let route =
-                    self.planner.through(&reached.introduction.route.unwrap_or_default(), address);
+                    self.planner.through(reached.introduction.unix, path.map(|path| path.to));
                 let _ = reply.send(Ok((reached.introduction.id, route)));
                 cx.conns.hang_up(reached.conn);
                 self.remove(cx, number);
@@ -260,6 +266,10 @@ impl Calls {
 
     /// Hears what has come of opening the provider with this name.
     pub(super) fn loaded(&mut self, cx: &mut Context, name: &str, outcome: &Result<(), String>) {
+        if let Err(why) = outcome {
+            self.failed_loads.retain(|_, (when, _)| when.elapsed() < RELOAD);
+            self.failed_loads.insert(name.to_owned(), (Instant::now(), why.clone()));
+        }
         for number in self.loading.remove(name).unwrap_or_default() {
             if let Some(Call { negotiation: Some(negotiation), failures, .. }) =
                 self.calls.get_mut(&number)
@@ -282,7 +292,7 @@ fn load(
     opener: &Arc<dyn Opener>,
     control: &Control,
     name: String,
-    near: Option<std::net::IpAddr>,
+    near: Option<IpAddr>,
 ) -> Result<(), String> {
     let opener = opener.clone();
     let control = control.clone();
@@ -321,7 +331,7 @@ impl Call {
             None => format!("no provider connects ({})", describe(&self.failures)),
         };
         self.tries.note_failure(candidate, &why);
-        if reason.is_none() && matches!(candidate, Candidate::Tcp { .. }) {
+        if reason.is_none() && candidate.path().is_some() {
             self.tries.give_up();
         }
     }

@@ -133,10 +133,11 @@ impl ControlThread {
         let now = Instant::now();
         self.accepting.expire(&mut self.cx, now);
         self.calls.expire(&mut self.cx, now);
-        if self.pass_notices() || has_commands {
+        let mut has_news = self.pass_notices() || has_commands;
+        while has_news {
             // They may have opened links, or been told to leave.
             self.run_agents(&[]);
-            self.pass_notices();
+            has_news = self.pass_notices();
         }
         for (peer, reasons) in self.calls.unreachable.drain(..) {
             self.reporter.report(ConnectorEvent::Unreachable(peer, reasons));

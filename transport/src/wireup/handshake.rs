@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Admission, Route, Secret, packet::Refusal};
+use super::{Admission, Secret, packet::Refusal, route::UnixName};
 use crate::EndpointId;
 
 pub(super) type Nonce = [u8; 16];
@@ -27,7 +27,7 @@ impl Nonces {
 pub(super) struct Hello {
     nonce: Nonce,
     pub(super) from: EndpointId,
-    /// Absent if the caller knows only a host and a port, and wants the route.
+    /// Absent if the caller knows only a host and a port.
     pub(super) to: Option<EndpointId>,
     proof: Proof,
 }
@@ -40,11 +40,12 @@ impl Hello {
 
     pub(super) fn verify(&self, admission: &Admission, listener: Nonce) -> Result<Nonces, Refusal> {
         let nonces = Nonces { listener, caller: self.nonce };
-        if nonces.prove(&admission.secret, "hello", &(self.from, self.to)) != self.proof {
-            return Err(Refusal::WrongSecret);
-        }
+        // Another job's endpoint has another secret too, but that is not what is wrong.
         if self.to.is_some_and(|to| to != admission.id || to == self.from) {
             return Err(Refusal::WrongEndpoint);
+        }
+        if nonces.prove(&admission.secret, "hello", &(self.from, self.to)) != self.proof {
+            return Err(Refusal::WrongSecret);
         }
         Ok(nonces)
     }
@@ -56,8 +57,8 @@ pub(super) struct Introduction {
     pub(super) id: EndpointId,
     /// Its providers that suit the connection, best first.
     pub(super) providers: Vec<String>,
-    /// Only for a caller who has named no endpoint.
-    pub(super) route: Option<Route>,
+    /// Its Unix socket, for a caller who knows only its port.
+    pub(super) unix: Option<UnixName>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -103,7 +104,7 @@ mod tests {
             Err(Refusal::WrongSecret)
         ));
         assert!(matches!(
-            hello.verify(&admission(2, b"s"), NONCES.listener),
+            hello.verify(&admission(2, b"t"), NONCES.listener),
             Err(Refusal::WrongEndpoint)
         ));
     }
@@ -112,7 +113,7 @@ mod tests {
     fn a_welcome_cannot_be_played_to_a_later_call() {
         let Admission { id, secret, .. } = admission(0, b"s");
         let welcome = || {
-            Welcome::new(&secret, NONCES, Introduction { id, providers: Vec::new(), route: None })
+            Welcome::new(&secret, NONCES, Introduction { id, providers: Vec::new(), unix: None })
         };
         assert!(welcome().verify(&secret, NONCES).is_some());
         assert!(welcome().verify(&secret, Nonces { caller: [3; _], ..NONCES }).is_none());

@@ -6,20 +6,22 @@ use std::{
     ops::RangeInclusive,
 };
 
+use hashbrown::HashSet;
 use rustix::{
     io::Errno,
     net::{self, sockopt},
 };
 
 use super::{
-    Interface, Options, Route, Stream,
+    Interface, Options, Route, Selection, Stream,
     interfaces::is_link_local,
     route::{UnixName, network_id, node_id},
 };
 use crate::{Error, ErrorKind, Result, random};
 
-/// The most addresses in a route.
-const MAX_ADDRESSES: usize = 128;
+/// The most addresses in a route that are not link-local, and the most that are.
+const MAX_ADDRESSES: usize = 480;
+const MAX_LINK_LOCAL: usize = 32;
 
 /// From where an endpoint takes calls over TCP, beside those at a service's port.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -73,7 +75,8 @@ fn bind(address: SocketAddr) -> rustix::io::Result<Stream> {
 pub fn listen_at(mut address: SocketAddr, ports: &Ports) -> Result<(Stream, SocketAddr)> {
     let asked = address;
     let is_ranged = asked.port() == 0 && !ports.0.is_empty();
-    for port in if is_ranged { ports.to_try() } else { vec![asked.port()] } {
+    // Two processes that start to listen at one port at the same moment can both fail, so each is tried twice.
+    for port in if is_ranged { ports.to_try().repeat(2) } else { vec![asked.port()] } {
         address.set_port(port);
         match bind(address) {
             Ok(stream) => {
@@ -89,6 +92,21 @@ pub fn listen_at(mut address: SocketAddr, ports: &Ports) -> Result<(Stream, Sock
         "cannot listen at {ip}: none of the ports {ports} is free; MATCHWIRE_TCP_PORTS needs one for each endpoint of a machine"
     );
     Err(Error::new(ErrorKind::System, text))
+}
+
+/// The addresses that an endpoint which listens for other machines tells them of, the likeliest first.
+pub fn published(selection: &Selection) -> Result<Vec<Interface>> {
+    let mut routable = 0..MAX_ADDRESSES;
+    let mut link_local = 0..MAX_LINK_LOCAL;
+    let mut seen = HashSet::new();
+    let mut allowed = selection.interfaces()?;
+    allowed.retain(|found| {
+        let room = if is_link_local(found.ip()) { &mut link_local } else { &mut routable };
+        // One link-local address on two links needs a listener on each, if it is bound.
+        let link = (selection.restricts() && is_link_local(found.ip())).then(|| found.name.clone());
+        seen.insert((found.ip(), link)) && room.next().is_some()
+    });
+    Ok(allowed)
 }
 
 fn any_port_of(interface: &Interface) -> SocketAddr {
@@ -131,7 +149,6 @@ impl Listeners {
             Scope::Network if listeners.service.is_some_and(|it| it.ip().is_unspecified()) => {}
             Scope::Loopback | Scope::Network => listeners.open_tcp(options)?,
         }
-        listeners.route.addresses.truncate(MAX_ADDRESSES);
         Ok(listeners)
     }
 
@@ -159,24 +176,29 @@ impl Listeners {
                 .add_first(wildcards.map(|ip| SocketAddr::new(ip, 0)), options, false)
                 .map(drop);
         }
-        let allowed = options.selection.interfaces()?;
+        let allowed = published(&options.selection)?;
         // Loopback has a second address only in case the first is missing.
         let (loopback, others): (Vec<_>, Vec<_>) =
             allowed.iter().map(any_port_of).partition(|it| it.ip().is_loopback());
-        let mut outcomes = Vec::new();
-        if !loopback.is_empty() {
-            outcomes.push(self.add_first(loopback, options, false));
-        }
-        if options.scope == Scope::Network || outcomes.is_empty() {
-            for mut address in others.into_iter().take(MAX_ADDRESSES) {
+        let near = (!loopback.is_empty()).then(|| self.add_first(loopback, options, false));
+        let mut far: Option<Result<SocketAddr>> = None;
+        if options.scope == Scope::Network || near.is_none() {
+            for any in others {
                 // One port for all the addresses spares a narrow range.
-                let shared = outcomes.iter().flatten().next().map_or(0, SocketAddr::port);
-                let any = address;
-                address.set_port(shared);
-                outcomes.push(self.add_first([address, any], options, false));
+                let mut shared = any;
+                shared
+                    .set_port(far.iter().chain(&near).flatten().next().map_or(0, SocketAddr::port));
+                // An address may be unusable, as IPv6's are while they are checked for duplicates.
+                let outcome = self.add_first([shared, any], options, false);
+                far = Some(match far {
+                    Some(Ok(bound)) => Ok(bound),
+                    Some(Err(first)) => outcome.or(Err(first)),
+                    None => outcome,
+                });
             }
         }
-        outcomes.into_iter().reduce(Result::or).transpose().map(drop)
+        // Loopback alone is no success if other machines are to call.
+        far.or(near).transpose().map(drop)
     }
 
     /// Listens at the first of some addresses that will have it, and adds that to the route.
@@ -193,7 +215,7 @@ impl Listeners {
         let (stream, bound) = outcome?;
         self.all.push(Listener { stream, is_unix: false, is_service });
         if bound.ip().is_unspecified() {
-            let allowed = options.selection.interfaces()?;
+            let allowed = published(&options.selection)?;
             let taken =
                 allowed.iter().map(Interface::ip).filter(|ip| bound.is_ipv6() || ip.is_ipv4());
             self.route.addresses.extend(taken.map(|ip| SocketAddr::new(ip, bound.port())));

@@ -25,6 +25,7 @@ mod packet;
 mod route;
 mod selection;
 mod socket;
+mod strangers;
 mod tries;
 mod wire_up;
 
@@ -35,7 +36,7 @@ pub use control::{Control, Mailbox, spawn};
 pub use event_fd::EventFd;
 pub use exit::Exit;
 pub use interfaces::{Interface, interfaces};
-pub use listeners::{Ports, Scope, listen_at};
+pub use listeners::{Ports, Scope, listen_at, published};
 #[cfg(fuzzing)]
 pub use packet::recode;
 pub use route::{Route, network_id, node_id};

@@ -9,7 +9,8 @@ use crate::{Result, random};
 
 fn digest(node: Option<&str>) -> u64 {
     let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    let namespace = rustix::fs::stat("/proc/self/ns/net").map_or(0, |namespace| namespace.st_ino);
+    let namespace =
+        rustix::fs::stat("/proc/thread-self/ns/net").map_or(0, |namespace| namespace.st_ino);
     let mut hasher = blake3::Hasher::new();
     hasher
         .update(&boot)

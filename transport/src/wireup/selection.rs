@@ -27,7 +27,8 @@ impl Item {
         // Digits and dots alone are a mistyped address.
         let is_name = !text.contains(['/', '[', ']', '^', '!'])
             && text.contains(|symbol: char| !symbol.is_ascii_digit() && symbol != '.');
-        (is_address_pattern || allows_names && is_name).then(|| Self::Pattern(WildMatch::new(text)))
+        (is_address_pattern || allows_names && is_name)
+            .then(|| Self::Pattern(WildMatch::new_case_insensitive(text)))
     }
 
     fn fits(&self, name: &str, ip: Option<IpAddr>) -> bool {
@@ -107,9 +108,7 @@ impl Selection {
     /// The addresses that are allowed, the most wanted first. It is an error if there are none.
     pub fn interfaces(&self) -> Result<Vec<Interface>> {
         let all = interfaces()?;
-        let place = |found: &Interface| self.place(&found.name, Some(found.ip()));
-        let mut allowed =
-            Vec::from_iter(all.iter().filter(|found| place(found).is_some()).cloned());
+        let allowed = self.among(&all);
         if allowed.is_empty() {
             let found =
                 Vec::from_iter(all.iter().map(|found| format!("{} at {}", found.name, found.net)));
@@ -120,8 +119,16 @@ impl Selection {
             );
             return Err(Error::new(ErrorKind::Unavailable, text));
         }
-        allowed.sort_by_cached_key(place);
         Ok(allowed)
+    }
+
+    /// Those of some addresses that are allowed, the most wanted first.
+    pub(super) fn among(&self, all: &[Interface]) -> Vec<Interface> {
+        let place = |found: &Interface| self.place(&found.name, Some(found.ip()));
+        let mut allowed =
+            Vec::from_iter(all.iter().filter(|found| place(found).is_some()).cloned());
+        allowed.sort_by_cached_key(place);
+        allowed
     }
 }
 
@@ -150,7 +157,7 @@ mod tests {
         for (text, expected) in [
             ("Auto", &[0, 1, 2, 3, 4][..]),
             ("eth1, eno1 ,eth0,", &[3, 1, 2]),
-            ("eth* !eth1", &[1, 2]),
+            ("ETH* !Eth1", &[1, 2]),
             ("!lo,eth?", &[1, 2, 3]),
             ("^lo,docker*", &[1, 2, 3]),
             ("^ lo, ^docker0", &[1, 2, 3]),

@@ -9,7 +9,10 @@ use std::{
     time::Duration,
 };
 
-use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use nix::sys::socket::{
+    getsockopt, setsockopt,
+    sockopt::{IpBindAddressNoPort, PeerCredentials},
+};
 use rustix::{
     io::{Errno, Result},
     net::{
@@ -28,6 +31,7 @@ use super::{
 use crate::{ParentOnly, raise_descriptor_limit, with_descriptor};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+pub(super) const NO_ANSWER: &str = "no answer came, and that timed out";
 const MAX_FILES: usize = 3;
 /// The most that the kernel takes for `TCP_KEEPCNT`.
 const MOST_PROBES: u64 = 127;
@@ -132,6 +136,7 @@ fn end_of(cause: Errno) -> End {
     match cause {
         Errno::PIPE => End::HungUp,
         Errno::CONNRESET | Errno::CONNREFUSED => End::Reset,
+        Errno::TIMEDOUT => End::Silent(NO_ANSWER.to_owned()),
         _ => End::Silent(std::io::Error::from(cause).to_string()),
     }
 }
@@ -164,6 +169,8 @@ impl Socket {
     pub(super) fn over_tcp(stream: Stream, keepalive: Duration) -> Result<Self> {
         sockopt::set_tcp_nodelay(&stream, true)?;
         stream.keep_alive(keepalive)?;
+        // The kernel sends no keepalive while a packet of the handshake is unacknowledged.
+        sockopt::set_tcp_user_timeout(&stream, keepalive.as_millis() as u32)?;
         Ok(Self::new(stream, false))
     }
 
@@ -182,9 +189,13 @@ impl Socket {
     ) -> Result<Self> {
         let socket = Self::over_tcp(Stream::tcp(to.ip())?, keepalive)?;
         if let Some(from) = from {
+            // Otherwise each connection would take one of the machine's ports for itself alone.
+            let _ = setsockopt(&socket, IpBindAddressNoPort, &true);
             net::bind(&socket, &SocketAddr::new(from, 0))?;
         }
         match net::connect(&socket, &to) {
+            // The kernel has chosen the very port that nobody listens at, and connected the socket with itself.
+            _ if socket.stream.local_address() == Some(to) => Err(Errno::CONNREFUSED),
             Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
             Err(cause) => Err(cause),
         }
@@ -197,6 +208,19 @@ impl Socket {
 
     pub(super) fn near(&self) -> Option<IpAddr> {
         self.stream.local_address().map(|address| address.ip().to_canonical())
+    }
+
+    /// The other end's address, over TCP.
+    pub(super) fn far(&self) -> Option<IpAddr> {
+        let address = SocketAddr::try_from(net::getpeername(self).ok()??).ok()?;
+        Some(address.ip().to_canonical())
+    }
+
+    /// Lifts the handshake's limit on unacknowledged bytes, which a stopped peer's closed window would reach too.
+    pub(super) fn end_handshake(&self) {
+        if !self.is_unix {
+            let _ = sockopt::set_tcp_user_timeout(self, 0);
+        }
     }
 
     /// The stream, of which nothing has been read beyond the last packet.

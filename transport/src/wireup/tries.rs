@@ -9,20 +9,20 @@ use rustix::io::Errno;
 
 use super::{
     ConnId, End,
-    candidates::Candidate,
+    candidates::{Candidate, Path, Standing},
     connections::Role,
     context::Context,
     handshake::{Hello, Introduction, Nonces},
     packet::{Packet, Refusal},
-    socket::Socket,
+    socket::{NO_ANSWER, Socket},
 };
 use crate::{EndpointId, Error, random};
 
 pub(super) const GONE: &str = "it has closed its endpoint, or its process has ended";
-/// The longest head start of one try over the next.
+/// The head start of the first try over the second. Each further one has half as much as the last.
 const STAGGER: Duration = Duration::from_millis(100);
-/// Every try has started within this time, however many there are.
-const SPREAD: Duration = Duration::from_millis(800);
+/// It shrinks no further than to a try's share of this time, so all have started within a second.
+const SPREAD: Duration = Duration::from_millis(600);
 /// The pause before a listener that was busy is called again. It doubles up to the second.
 const RETRY: Duration = Duration::from_millis(5);
 const LONGEST_RETRY: Duration = Duration::from_millis(320);
@@ -31,6 +31,10 @@ const AFTER_REFUSAL: Duration = Duration::from_secs(2);
 /// A socket that accepts and says nothing is a peer that is stopped, or a wrong host. Once another address has
 /// failed it is given this many times `keepalive`, unless it is known to be the right machine.
 const SILENT_KEEPALIVES: u32 = 6;
+
+fn is_to_same_address(first: Candidate, second: Candidate) -> bool {
+    first.path().zip(second.path()).is_some_and(|(first, second)| first.to == second.to)
+}
 
 struct Try {
     conn: ConnId,
@@ -58,12 +62,21 @@ pub(super) struct Tries {
     running: Vec<Try>,
     next_start: Instant,
     stagger: Duration,
+    least_stagger: Duration,
     retry: Duration,
+    /// When a listener first said that it was busy.
+    busy_since: Option<Instant>,
+    /// Whether an address has failed that was expected to work.
     has_failed: bool,
-    /// Whether the first to fail was refused by its machine.
+    /// Whether the first of those was refused by its machine.
     was_refused: bool,
-    /// Each address that is of no use, with the reason.
-    pub(super) failures: Vec<String>,
+    /// Whether the network has kept a try from arriving, and whether one has arrived somewhere in vain.
+    was_blocked: bool,
+    was_answered: bool,
+    /// Why some of the peer's addresses are not tried.
+    useless: Vec<String>,
+    /// Each try that has failed, with the reason.
+    failures: Vec<(Candidate, String)>,
     /// Why a listener was not the right one, if that is a difference of secrets, versions or protocols.
     pub(super) rejection: Option<String>,
 }
@@ -80,20 +93,48 @@ impl Tries {
             call,
             to,
             started: now,
-            stagger: STAGGER.min(SPREAD / candidates.len().max(1) as u32),
+            stagger: STAGGER,
+            least_stagger: STAGGER.min(SPREAD / candidates.len().max(1) as u32),
             untried: candidates.into(),
             running: Vec::new(),
             next_start: now,
             retry: RETRY,
+            busy_since: None,
             has_failed: false,
             was_refused: false,
-            failures: useless,
+            was_blocked: false,
+            was_answered: false,
+            useless,
+            failures: Vec::new(),
             rejection: None,
         }
     }
 
     pub(super) fn is_exhausted(&self) -> bool {
         self.untried.is_empty() && self.running.is_empty()
+    }
+
+    /// Each address that has failed, with the reason. Those that share a reason are listed together.
+    pub(super) fn describe(&self) -> String {
+        let mut groups: Vec<(Vec<String>, &str)> = Vec::new();
+        let (own, others): (Vec<_>, Vec<_>) =
+            self.failures.iter().partition(|(candidate, _)| candidate.standing() == Standing::Own);
+        for (candidate, why) in others.into_iter().chain(own) {
+            match groups.iter_mut().find(|(_, reason)| reason == why) {
+                Some((places, _)) => places.push(candidate.to_string()),
+                None => groups.push((vec![candidate.to_string()], why)),
+            }
+        }
+        let tried =
+            groups.iter().map(|(places, why)| format!("at {}, {why}", places.join(" and ")));
+        Vec::from_iter(tried.chain(self.useless.iter().cloned())).join("; ")
+    }
+
+    /// A firewall or a gateway may let calls through in only one direction. So a rank that the network keeps this
+    /// one from calling has `keepalive` to call in its turn, whether the tries were dropped or rejected.
+    fn awaits_peer_until(&self, cx: &Context) -> Option<Instant> {
+        let is_rank = self.to.is_some_and(|to| to.job == cx.admission.id.job);
+        (is_rank && self.was_blocked && !self.was_answered).then(|| self.started + cx.keepalive)
     }
 
     /// A Unix socket is tried alone, since shared memory is worth waiting for.
@@ -105,13 +146,18 @@ impl Tries {
     fn deadline(&self, one: &Try, keepalive: Duration) -> Option<Instant> {
         match one.candidate {
             Candidate::Unix(_) => None,
-            Candidate::Tcp { .. } if self.to.is_none() => Some(self.started + keepalive),
-            Candidate::Tcp { .. } if !one.is_established && self.was_refused => {
+            Candidate::Tcp(_) if self.to.is_none() => Some(self.started + keepalive),
+            Candidate::Tcp(_) if !one.is_established && self.was_refused => {
                 Some(one.since + keepalive.min(AFTER_REFUSAL))
             }
-            Candidate::Tcp { .. } if !one.is_established => Some(one.since + keepalive),
-            Candidate::Tcp { is_proven, .. } => {
-                let is_doubtful = self.has_failed && !is_proven && one.nonces.is_none();
+            Candidate::Tcp(_) if !one.is_established => Some(one.since + keepalive),
+            Candidate::Tcp(Path { standing, .. }) => {
+                let is_doubtful = match standing {
+                    Standing::Proven => false,
+                    Standing::Plausible | Standing::Alternative => self.has_failed,
+                    Standing::Own => true,
+                };
+                let is_doubtful = is_doubtful && one.nonces.is_none();
                 is_doubtful.then(|| one.since + SILENT_KEEPALIVES * keepalive)
             }
         }
@@ -135,12 +181,15 @@ impl Tries {
             let why = if is_established {
                 "it accepted, and said nothing until that timed out"
             } else {
-                "no answer came, and that timed out"
+                NO_ANSWER
             };
             self.fail(cx, conn, why);
         }
         while self.may_start() && self.next_start <= now {
             self.start_next(cx, now);
+        }
+        if self.is_exhausted() {
+            return self.awaits_peer_until(cx).filter(|&until| until > now);
         }
         let deadlines = self.running.iter().filter_map(|one| self.deadline(one, cx.keepalive));
         deadlines.chain(self.may_start().then_some(self.next_start)).min()
@@ -148,9 +197,17 @@ impl Tries {
 
     fn start_next(&mut self, cx: &mut Context, now: Instant) {
         let Some(candidate) = self.untried.pop_front() else { return };
+        // Another source address is of no use if the first has got through.
+        let has_arrived = |one: &Try| {
+            is_to_same_address(one.candidate, candidate)
+                && cx.conns.socket(one.conn).is_some_and(Socket::is_established)
+        };
+        if candidate.standing() == Standing::Alternative && self.running.iter().any(has_arrived) {
+            return;
+        }
         let socket = match candidate {
             Candidate::Unix(name) => Socket::connect_unix(&name),
-            Candidate::Tcp { from, to, .. } => Socket::connect_tcp(from, to, cx.keepalive),
+            Candidate::Tcp(Path { from, to, .. }) => Socket::connect_tcp(from, to, cx.keepalive),
         };
         let added = socket.and_then(|socket| {
             cx.conns.add(socket, Role::Calling(self.call)).map_err(|(_, cause)| cause)
@@ -165,34 +222,67 @@ impl Tries {
                     is_established: false,
                 });
                 self.next_start = now + self.stagger;
+                self.stagger = self.least_stagger.max(self.stagger / 2);
             }
-            Err(Errno::AGAIN) => self.call_again(candidate),
+            Err(Errno::AGAIN) if candidate.path().is_none() => self.call_again(candidate),
             Err(Errno::CONNREFUSED) => self.note_refusal(candidate),
+            // Routes and rules that are `unreachable`, `prohibit` or `blackhole`, and netfilter.
+            Err(
+                cause @ (Errno::NETUNREACH
+                | Errno::HOSTUNREACH
+                | Errno::ACCESS
+                | Errno::INVAL
+                | Errno::PERM),
+            ) if candidate.path().is_some() => {
+                self.was_blocked = true;
+                self.note_failure(candidate, &std::io::Error::from(cause).to_string());
+            }
             Err(cause) => {
                 self.note_failure(candidate, &Error::system("connect", cause).to_string())
             }
         }
     }
 
+    /// A busy listener at a TCP address may be a wrong host, and must not keep the other addresses waiting.
     fn call_again(&mut self, candidate: Candidate) {
-        self.untried.push_front(candidate);
+        match candidate {
+            Candidate::Unix(_) => self.untried.push_front(candidate),
+            Candidate::Tcp(_) => self.untried.push_back(candidate),
+        }
         self.next_start = Instant::now() + self.retry;
         self.retry = LONGEST_RETRY.min(2 * self.retry);
     }
 
+    /// Notes that something at an address has answered, and is not the peer or has no use for the call.
+    fn note_answer(&mut self, candidate: Candidate) {
+        self.was_answered |= candidate.standing() != Standing::Own;
+        self.untried.retain(|&other| !is_to_same_address(other, candidate));
+    }
+
     fn note_refusal(&mut self, candidate: Candidate) {
-        self.was_refused |= !self.has_failed;
-        let why = if self.to.is_some() {
-            GONE
-        } else {
-            "the connection was refused, so nothing listens there"
+        self.was_refused |= !self.has_failed && candidate.standing() != Standing::Own;
+        self.note_answer(candidate);
+        let why = match candidate.standing() {
+            _ if self.to.is_none() => "the connection was refused, so nothing listens there".into(),
+            Standing::Proven => GONE.to_owned(),
+            Standing::Plausible | Standing::Alternative => {
+                format!(
+                    "the connection was refused: {GONE}, unless a firewall or another machine answers there"
+                )
+            }
+            Standing::Own => "this machine has the same address, and the peer is not here".into(),
         };
-        self.note_failure(candidate, why);
+        self.note_failure(candidate, &why);
     }
 
     pub(super) fn note_failure(&mut self, candidate: Candidate, why: &str) {
-        self.failures.push(format!("at {candidate}, {why}"));
-        self.has_failed = true;
+        let is_repeated = |(other, reason): &(Candidate, String)| {
+            is_to_same_address(*other, candidate) && reason == why
+        };
+        if !self.failures.iter().any(is_repeated) {
+            self.failures.push((candidate, why.to_owned()));
+        }
+        self.has_failed |= matches!(candidate.standing(), Standing::Proven | Standing::Plausible);
         self.next_start = Instant::now();
     }
 
@@ -204,6 +294,11 @@ impl Tries {
 
     fn fail(&mut self, cx: &mut Context, conn: ConnId, why: &str) {
         if let Some(one) = self.take(cx, conn) {
+            if one.is_established {
+                self.note_answer(one.candidate);
+            } else {
+                self.was_blocked = true;
+            }
             self.note_failure(one.candidate, why);
         }
     }
@@ -214,13 +309,23 @@ impl Tries {
     }
 
     pub(super) fn ended(&mut self, cx: &mut Context, conn: ConnId, end: End) {
+        let Some(one) = self.running.iter_mut().find(|one| one.conn == conn) else { return };
+        let candidate = one.candidate;
+        let is_peer = self.to.is_some() && candidate.standing() == Standing::Proven;
+        let was_established = one.is_established;
+        one.is_established |= !matches!(end, End::Silent(_));
         match end {
-            End::Reset => {
-                if let Some(one) = self.take(cx, conn) {
-                    self.note_refusal(one.candidate);
-                }
+            End::Reset if !was_established => {
+                self.take(cx, conn);
+                self.note_refusal(candidate);
             }
-            End::HungUp => self.fail(cx, conn, if self.to.is_some() { GONE } else { "it hung up" }),
+            End::HungUp | End::Reset if is_peer => self.fail(cx, conn, GONE),
+            End::HungUp | End::Reset if self.to.is_some() => self.fail(
+                cx,
+                conn,
+                &format!("it hung up: {GONE}, unless another program answers there"),
+            ),
+            End::HungUp | End::Reset => self.fail(cx, conn, "it hung up"),
             End::Silent(why) => self.fail(cx, conn, &why),
             End::Broken(why) => self.reject(cx, conn, why),
         }
@@ -252,6 +357,7 @@ impl Tries {
                 match welcome.verify(&cx.admission.secret, nonces) {
                     Some(introduction) if self.to.is_none_or(|to| to == introduction.id) => {
                         let candidate = self.running.remove(place).candidate;
+                        self.was_answered = true;
                         self.suspend(cx);
                         return Some(Reached { conn, candidate, introduction });
                     }
@@ -261,7 +367,15 @@ impl Tries {
             }
             (Packet::Refusal(Refusal::Busy), _) => {
                 let candidate = self.take(cx, conn)?.candidate;
-                self.call_again(candidate);
+                // The time runs from the first refusal, which may be due to a spell in which this process was stopped.
+                let since = *self.busy_since.get_or_insert_with(Instant::now);
+                let limit = if self.to.is_some() { SILENT_KEEPALIVES } else { 1 } * cx.keepalive;
+                if candidate.standing() == Standing::Proven || since.elapsed() < limit {
+                    self.call_again(candidate);
+                } else {
+                    self.note_answer(candidate);
+                    self.note_failure(candidate, &Refusal::Busy.to_string());
+                }
             }
             (Packet::Refusal(refusal @ Refusal::WrongSecret), _) => {
                 self.reject(cx, conn, refusal.to_string())

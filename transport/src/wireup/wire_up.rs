@@ -151,7 +151,7 @@ impl WireUp {
                 on_open,
                 shortage: None,
             },
-            accepting: Accepting::new(all, route.clone()),
+            accepting: Accepting::new(all, route.unix),
             callers: Callers::default(),
             calls: Calls::new(Planner::new(&options), opener, self.control.clone()),
             commands,
