@@ -81,6 +81,7 @@ pub mod internal {
     pub use crate::dialer::resolve;
     pub use crate::launcher::{OWNER_VARIABLE, SOCKET_VARIABLE};
     pub use crate::settings::{Choice, Origin, SETTINGS, Setting, algorithms, parse_size};
+    pub use crate::wire_up::Plan;
 }
 
 /// Joins the job that a launcher started this process in, or else forms a job of one rank. Settings

@@ -10,12 +10,12 @@ use std::{
 use matchwire_core::setup::AnyProvider;
 use matchwire_transport::{
     log,
-    wireup::{Admission, OnOpen, Options, Scope, WireUp, network_id},
+    wireup::{Admission, Interface, OnOpen, Options, Scope, WireUp, network_id, published},
 };
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::{
-    Result,
+    Builder, Result,
     providers::{self, Catalogue, SHM, TCP},
     settings::Values,
 };
@@ -49,7 +49,7 @@ impl Reach {
 #[repr(C)]
 pub(crate) struct Locality {
     network: u64,
-    /// Sums up all else that sharing memory depends on.
+    /// Sums up all else that sharing memory depends on. It is 0 for a rank that can make no shared memory.
     memory: u64,
 }
 
@@ -60,19 +60,40 @@ impl Locality {
         let mut hasher = DefaultHasher::new();
         (&values.node, &values.provider, rustix::process::geteuid().as_raw(), users)
             .hash(&mut hasher);
-        // A rank that can make no shared memory is like no other.
-        (!has_memfd).then(std::process::id).hash(&mut hasher);
-        Self { network: network_id(), memory: hasher.finish() }
+        Self { network: network_id(), memory: if has_memfd { hasher.finish() } else { 0 } }
     }
 
     pub(crate) fn reach(self, other: Self) -> Reach {
         if self.network != other.network {
             Reach::Network
-        } else if self.memory != other.memory {
+        } else if self.memory != other.memory || self.memory == 0 {
             Reach::Machine
         } else {
             Reach::Node
         }
+    }
+}
+
+/// What an endpoint in a job of several nodes would try.
+pub struct Plan {
+    /// The providers that its settings allow, best first.
+    pub providers: Vec<&'static str>,
+    /// The addresses that it would publish, the likeliest first, or why there are none.
+    pub addresses: Result<Vec<Interface>>,
+    /// The TCP ports that it may listen at, unless any will do.
+    pub ports: Option<String>,
+}
+
+impl Plan {
+    /// Reads the settings and the machine's addresses, and opens nothing.
+    pub fn of(builder: &Builder) -> Result<Self> {
+        let Values { provider, network, .. } = builder.values()?;
+        let is_allowed = |name: &&str| provider.as_deref().is_none_or(|only| only == *name);
+        Ok(Self {
+            providers: providers::NAMES.into_iter().filter(is_allowed).collect(),
+            addresses: published(&network.selection).map_err(Into::into),
+            ports: (!network.tcp_ports.0.is_empty()).then(|| network.tcp_ports.to_string()),
+        })
     }
 }
 

@@ -117,6 +117,30 @@ fn a_check_tells_a_problem_from_a_warning_and_gives_the_cure() {
 }
 
 #[test]
+fn a_check_shows_what_would_be_tried_and_tries_tcp() {
+    let (status, found) = info(&["--check"], |command| {
+        command.env("MATCHWIRE_ADDRESS", "127.0.0.1").env("MATCHWIRE_TCP_PORTS", "7000-7100")
+    });
+    let tried = &found["tried"];
+    let providers = tried["providers"].as_array().unwrap();
+    assert!(providers[0] == "shm" && providers.last().unwrap() == "tcp", "{found:#}");
+    assert_eq!(tried["addresses"], json!([{ "address": "127.0.0.1/8", "interface": "lo" }]));
+    assert_eq!(tried["ports"], "7000-7100");
+    let tcp = find(&found["findings"], "subject", "tcp");
+    assert!(
+        tcp["text"].as_str().unwrap().contains("went through tcp on lo"),
+        "{status:?} {found:#}"
+    );
+    let (_, found) = info(&[], |command| command);
+    assert_eq!(find(&found["providers"], "name", "tcp")["available"], true);
+
+    let (status, found) =
+        info(&["--check"], |command| command.env("MATCHWIRE_INTERFACE", "absent"));
+    let finding = find(&found["findings"], "subject", "addresses");
+    assert!(status == Some(1) && finding["verdict"] == "problem", "{found:#}");
+}
+
+#[test]
 fn ports_are_described_over_verbs() {
     if !can_run("ports_are_described_over_verbs", !devices::rdma().is_empty(), "an RDMA device") {
         return;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use matchwire::{Builder, ErrorKind, Level, Match, Op, Rights, Sharing};
+use matchwire::{Builder, ErrorKind, Level, Match, Op, Rights, Sharing, internal::Plan};
 use rustix::{
     event::{EventfdFlags, eventfd},
     fs::{MemfdFlags, memfd_create},
@@ -12,7 +12,10 @@ use rustix::{
 };
 use serde_json::{Value, json};
 
-use super::ports::{self, Port};
+use super::{
+    plan,
+    ports::{self, Port},
+};
 use crate::table::align;
 
 /// Below the first, an endpoint cannot register its own buffers. Below the second, few of a program's.
@@ -95,30 +98,39 @@ fn check_calls(findings: &mut Findings) {
         (
             "memfd_create",
             memfd_create("matchwire", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).map(drop),
-            None,
+            Verdict::Problem,
+            "no memory can be shared",
         ),
-        ("eventfd2", eventfd(0, EventfdFlags::CLOEXEC).map(drop), None),
+        (
+            "eventfd2",
+            eventfd(0, EventfdFlags::CLOEXEC).map(drop),
+            Verdict::Problem,
+            "no endpoint can open",
+        ),
         (
             "membarrier",
             membarrier(MembarrierCommand::RegisterGlobalExpedited),
-            Some("each message over shared memory costs a fence"),
+            Verdict::Warning,
+            "each message over shared memory costs a fence",
         ),
         (
             "pidfd_open",
             pidfd_open(getpid(), PidfdFlags::empty()).map(drop),
-            Some("a child that a peer has forked can hide its death"),
+            Verdict::Warning,
+            "a child that a peer has forked can hide its death",
         ),
     ];
-    let denied = Vec::from_iter(
-        calls.iter().filter_map(|(name, outcome, cost)| Some((name, outcome.err()?, cost))),
-    );
+    let denied =
+        Vec::from_iter(calls.iter().filter_map(|(name, outcome, verdict, cost)| {
+            Some((name, outcome.err()?, verdict, cost))
+        }));
     if denied.is_empty() {
         findings.add(Verdict::Ok, "system calls", "all are allowed", "");
     }
-    for (name, cause, cost) in denied {
-        let text = format!("{name} fails, so {}: {cause}", cost.unwrap_or("no endpoint can open"));
+    for (name, cause, &verdict, cost) in denied {
+        let text = format!("{name} fails, so {cost}: {cause}");
         findings.add(
-            severity(cost.is_none()),
+            verdict,
             "system calls",
             text,
             &format!("allow {name} in the seccomp profile, or use a newer kernel"),
@@ -128,8 +140,7 @@ fn check_calls(findings: &mut Findings) {
 
 /// An unused port is no problem beside one that works, unless the settings name it.
 fn check_ports(findings: &mut Findings, ports: &[Port]) -> Result<()> {
-    let (wanted, works) =
-        (super::setting("device")?, |port: &Port| port.state == "active" && port.has_address());
+    let (wanted, works) = (super::setting("device")?, |port: &Port| port.state == "active");
     for port in ports {
         let serious = severity(!ports.iter().any(works) || wanted == port.device.to_lowercase());
         let (subject, interface) =
@@ -142,23 +153,41 @@ fn check_ports(findings: &mut Findings, ports: &[Port]) -> Result<()> {
             };
             findings.add(serious, &subject, format!("its state is {}", port.state), &cure);
         } else if !port.has_address() {
-            let cure = format!(
-                "run `ip address add ADDRESS/PREFIX dev {interface}`; on InfiniBand, that is the IPoIB interface"
-            );
-            findings.add(serious, &subject, "it has no IP address, which rdma_cm needs", &cure);
+            let cure = format!("run `ip address add ADDRESS/PREFIX dev {interface}`");
+            let text = "it has no routable IP address, so RoCE reaches only its own link";
+            findings.add(Verdict::Warning, &subject, text, &cure);
         } else {
-            findings.add(Verdict::Ok, &subject, "active, with an address", "");
+            findings.add(Verdict::Ok, &subject, "active", "");
         }
     }
     Ok(())
 }
 
+fn check_addresses(findings: &mut Findings, plan: &Plan) {
+    match &plan.addresses {
+        Ok(addresses) if addresses.iter().all(|found| found.ip().is_loopback()) => findings.add(
+            Verdict::Warning,
+            "addresses",
+            "there is only loopback, so no other machine can call this one",
+            "give an interface an address, and see that MATCHWIRE_INTERFACE and MATCHWIRE_ADDRESS allow it",
+        ),
+        Ok(_) => findings.add(Verdict::Ok, "addresses", "other machines can be given one", ""),
+        Err(error) => findings.add(
+            severity(plan.providers != ["shm"]),
+            "addresses",
+            error,
+            "bring an interface up, or correct those settings",
+        ),
+    }
+}
+
 /// A long message and a put, between two endpoints of this process.
 fn transfer(builder: Builder) -> Result<String> {
     let builder = builder.set("linger", "0").secret(format!("{:x}", getrandom::u64()?));
-    let (mut a, mut b) = (builder.clone().open()?, builder.open()?);
-    let (peer, bytes) =
-        (a.connect(&b.address()), Vec::from_iter((0..100_000u32).map(|n| (n % 251) as u8)));
+    let mut a = builder.clone().open()?;
+    let mut b = builder.open()?;
+    let peer = a.connect(&b.address());
+    let bytes = Vec::from_iter((0..100_000u32).map(|n| (n % 251) as u8));
     let (mut source, segment) = (a.alloc(bytes.len())?, b.alloc_segment(8, Sharing::new())?);
     source.copy_from_slice(&bytes);
     let (key, b) = (b.grant(&segment, .., Rights::WRITE)?, b.into_handle()?);
@@ -179,13 +208,19 @@ fn transfer(builder: Builder) -> Result<String> {
     Ok(format!("a message and a put went through {} on {}", info.name(), info.device()))
 }
 
-fn check_providers(findings: &mut Findings, has_rdma: bool) -> Result<()> {
+/// Returns the names of those that work.
+fn check_providers(findings: &mut Findings, has_rdma: bool) -> Result<Vec<String>> {
+    let mut working = Vec::new();
     let wanted = super::setting("provider")?;
     for name in super::provider_names()? {
-        let is_needed =
-            wanted == name || wanted == "auto" && (name == "shm" || name == "verbs" && has_rdma);
-        match transfer(super::builder(&name)) {
-            Ok(text) => findings.add(Verdict::Ok, &name, text, ""),
+        let is_needed = wanted == name
+            || wanted == "auto" && (name == "shm" || name == "tcp" || name == "verbs" && has_rdma);
+        // A transfer takes two ports, and the range may have only one, or be in use by a job.
+        match transfer(super::builder(&name).set("tcp_ports", "any")) {
+            Ok(text) => {
+                findings.add(Verdict::Ok, &name, text, "");
+                working.push(name);
+            }
             Err(_) if name == "verbs" && !has_rdma && !is_needed => {
                 findings.add(Verdict::Ok, &name, "there is no RDMA device", "")
             }
@@ -205,17 +240,19 @@ fn check_providers(findings: &mut Findings, has_rdma: bool) -> Result<()> {
             }
         }
     }
-    Ok(())
+    Ok(working)
 }
 
 /// The findings as JSON and as text, and the exit status.
 pub(super) fn run() -> Result<(Value, String, u8)> {
-    Builder::new().check()?;
+    let plan = Plan::of(&Builder::new())?;
     let (mut findings, ports) = (Findings::default(), ports::all());
     check_limits(&mut findings, !ports.is_empty());
     check_calls(&mut findings);
     check_ports(&mut findings, &ports)?;
-    check_providers(&mut findings, !ports.is_empty())?;
+    check_addresses(&mut findings, &plan);
+    let working = check_providers(&mut findings, !ports.is_empty())?;
+    let (tried, tried_text) = plan::describe(&plan, &working)?;
     let (mut rows, mut values) = (Vec::new(), Vec::new());
     for Finding { verdict, subject, text, cure } in &findings.0 {
         let verdict = ["ok", "warning", "problem"][*verdict as usize];
@@ -234,6 +271,10 @@ pub(super) fn run() -> Result<(Value, String, u8)> {
         1 => "has a problem".to_owned(),
         count => format!("has {count} problems"),
     };
-    let value = json!({ "host": host, "problems": problems, "findings": values });
-    Ok((value, format!("{}{host} {summary}\n", align("", rows)?), (problems > 0).into()))
+    let value = json!({ "host": host, "problems": problems, "findings": values, "tried": tried });
+    Ok((
+        value,
+        format!("{tried_text}\n{}{host} {summary}\n", align("", rows)?),
+        (problems > 0).into(),
+    ))
 }

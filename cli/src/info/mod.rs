@@ -1,6 +1,7 @@
 //! `matchwire info`: what this machine has, what the settings are, and whether it all works.
 
 mod check;
+mod plan;
 mod ports;
 
 use anyhow::Result;
@@ -28,7 +29,7 @@ pub struct Options {
     /// Show the collectives' algorithms, and when each applies
     #[arg(long, group = "topic")]
     algorithms: bool,
-    /// Look for problems, and try a transfer on each provider; the exit status is 1 if there is one
+    /// Show what a job would try, look for problems, and try a transfer on each provider; the exit status is 1 if there is a problem
     #[arg(long, group = "topic")]
     check: bool,
     /// Print JSON
@@ -54,9 +55,14 @@ fn setting(name: &str) -> Result<String> {
 }
 
 /// The values of the `provider` setting that open each provider in turn.
-fn provider_names() -> Result<[String; 3]> {
+fn provider_names() -> Result<[String; 4]> {
     let chosen = Some(setting("provider")?).filter(|name| name.starts_with("fabric"));
-    Ok(["shm".to_owned(), "verbs".to_owned(), chosen.unwrap_or("fabric".to_owned())])
+    Ok([
+        "shm".to_owned(),
+        "verbs".to_owned(),
+        chosen.unwrap_or("fabric".to_owned()),
+        "tcp".to_owned(),
+    ])
 }
 
 /// A builder whose endpoints leave no trace file or statistics.
@@ -65,7 +71,8 @@ fn builder(provider: &str) -> Builder {
 }
 
 fn describe(builder: Builder) -> matchwire::Result<ProviderInfo> {
-    Ok(builder.open()?.providers().remove(0))
+    // It listens only on loopback, and at no port that a job may need.
+    Ok(builder.secret("").set("tcp_ports", "any").open()?.providers().remove(0))
 }
 
 fn gigabits(rate: Option<u64>) -> String {

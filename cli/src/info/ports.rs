@@ -79,15 +79,12 @@ impl Port {
         self.gids.iter().map(|gid| &*gid[2]).find(|name| !name.is_empty())
     }
 
-    /// Whether an IP address leads to it. Under RoCE each is a GID.
+    /// Whether it has an address that a router passes on. Under RoCE each IP address is a GID, and InfiniBand needs none.
     pub(super) fn has_address(&self) -> bool {
         let is_routable = |gid: &[String; 3]| {
             gid[0].parse::<Ipv6Addr>().is_ok_and(|gid| !gid.is_unicast_link_local())
         };
-        match &*self.link_layer {
-            "Ethernet" => self.gids.iter().any(is_routable),
-            _ => self.mtu.is_some(),
-        }
+        self.link_layer != "Ethernet" || self.gids.iter().any(is_routable)
     }
 
     pub(super) fn rows(&self) -> Vec<[String; 2]> {
