@@ -21,7 +21,8 @@ macro_rules! structures {
 }
 
 fn main() {
-    for header in ["stddef", "infiniband/verbs", "rdma/fi_atomic", "rdma/fi_cm", "rdma/fi_rma", "pmix"]
+    for header in
+        ["stddef", "infiniband/verbs", "rdma/fi_atomic", "rdma/fi_cm", "rdma/fi_rma", "pmix"]
     {
         println!("#include <{header}.h>");
     }

@@ -10,6 +10,7 @@ mod auto_traits;
 mod command;
 mod conformance;
 mod contract;
+mod hosts;
 mod processes;
 mod promises;
 mod service;

@@ -8,6 +8,7 @@ use crate::harness::*;
 
 in_processes! {
     a_peer_that_scribbles_on_its_lane_loses_only_that_connection: Job::of(3),
+    a_child_does_not_keep_a_dead_ranks_listener_open: Job::of(2).losing(1),
 }
 
 fn open(secret: &str) -> Endpoint {
@@ -34,6 +35,49 @@ fn a_wrong_secret_is_refused_and_never_shown() {
     let error = client.send(peer, 1, &NOTHING).unwrap_err();
     assert!(error.to_string().contains("different secrets"), "{error}");
     assert!(!format!("{:?}", Builder::new().secret("right")).contains("right"));
+}
+
+/// Each pair's calls cross, and each side sends at once. A second link, or none, would lose a message.
+#[test]
+fn calls_that_cross_make_one_link() {
+    for provider in ["shm", "tcp"] {
+        let builder = Builder::new().secret("s").set("provider", provider).set("interface", "lo");
+        for _ in 0..50 {
+            let endpoints = [(); 2].map(|()| builder.clone().open().unwrap());
+            let mut addresses = endpoints.each_ref().map(Endpoint::address);
+            addresses.reverse();
+            let start = std::sync::Barrier::new(2);
+            std::thread::scope(|threads| {
+                for (mut endpoint, address) in endpoints.into_iter().zip(&addresses) {
+                    let start = &start;
+                    threads.spawn(move || {
+                        start.wait();
+                        let peer = endpoint.connect(address);
+                        endpoint.send(peer, 1, &[7u8]).unwrap();
+                        let arrived = endpoint.probe_timeout(Match::any(), PATIENCE).unwrap();
+                        assert_eq!(arrived.peer(), peer);
+                    });
+                }
+            });
+        }
+    }
+}
+
+fn a_child_does_not_keep_a_dead_ranks_listener_open(mut r: Rank) {
+    if r.rank == 1 {
+        let parent = rustix::process::getpid();
+        // SAFETY: the child only waits, and makes system calls.
+        if unsafe { nix::unistd::fork() }.unwrap().is_child() {
+            processes::eventually(|| (rustix::process::getppid() != Some(parent)).then_some(()));
+            processes::eventually(|| rustix::process::test_kill_process(parent).err());
+            r.stage.raise("orphaned");
+            r.stage.await_flag("finished");
+        }
+        r.stage.die();
+    }
+    r.stage.await_flag("orphaned");
+    assert_eq!(kind_of(r.ep.probe_timeout(r.from(1), PATIENCE / 2)), ErrorKind::PeerLost);
+    r.stage.raise("finished");
 }
 
 #[test]

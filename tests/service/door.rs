@@ -2,13 +2,14 @@
 
 use std::{
     io::{Read, Write},
-    net::{TcpListener, TcpStream},
+    net::{SocketAddr, TcpListener, TcpStream},
     process::Command,
     time::Duration,
 };
 
 use matchwire::{Builder, Endpoint, ErrorKind, Match, Peer, PeerEvent, Rights, Sharing};
 use procfs::{net::TcpState, process::Process};
+use rustix::net::{AddressFamily, SocketType};
 
 use crate::harness::{devices::has_fabric, executor::block_on, processes::Running, *};
 
@@ -19,6 +20,7 @@ on_real_providers! {
 in_processes! {
     nothing_listens_beyond_loopback_unasked: Job::of(1),
     strangers_are_refused_and_hold_few_descriptors: Job::of(1),
+    a_flood_of_strangers_keeps_no_honest_caller_out: Job::of(1),
     a_vanished_machine_is_found_by_keepalive: Job::of(1).after(|_| leave_the_network()),
 }
 
@@ -57,9 +59,6 @@ fn a_restarted_server_is_reached_at_the_same_place(r: Rank) {
 
 #[test]
 fn the_two_ends_use_the_best_provider_that_they_share() {
-    if !has_fabric("the_two_ends_use_the_best_provider_that_they_share") {
-        return;
-    }
     let mut server = builder().listen("localhost:0").open().unwrap();
     let far = builder().set("node", "elsewhere").listen("127.0.0.1:0").open().unwrap();
     let (mut client, place) = (builder().open().unwrap(), server.listening().unwrap());
@@ -72,7 +71,7 @@ fn the_two_ends_use_the_best_provider_that_they_share() {
     let (key, client) =
         (client.grant(&segment, .., Rights::ALL).unwrap(), client.into_handle().unwrap());
     let (peer, mut far) = (block_on(client.dial(far.listening().unwrap())).unwrap(), far);
-    assert_eq!(client.provider(peer), Some("fabric:tcp"));
+    assert_eq!(client.provider(peer), Some("tcp"));
     assert!(matches!(far.wait_peer_event().unwrap(), PeerEvent::Joined(_)));
     let remote = far.attach(&key).unwrap();
     far.put(remote.at(0), &[7u8]).unwrap();
@@ -84,10 +83,7 @@ fn the_two_ends_use_the_best_provider_that_they_share() {
         .unwrap()
         .dial(far.listening().unwrap())
         .unwrap_err();
-    assert!(
-        error.to_string().contains("on different nodes; over fabric:tcp, MATCHWIRE_PROVIDER"),
-        "{error}"
-    );
+    assert!(error.to_string().contains("no provider connects (tcp: MATCHWIRE_PROVIDER"), "{error}");
 }
 
 #[test]
@@ -128,26 +124,77 @@ fn nothing_listens_beyond_loopback_unasked(_: Rank) {
     );
 }
 
+/// A connection that has been accepted, and has read its challenge.
+fn stranger(place: SocketAddr) -> TcpStream {
+    let mut stream = TcpStream::connect(place).unwrap();
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    let mut challenge = [0; 27];
+    stream.read_exact(&mut challenge).unwrap();
+    assert!(challenge.starts_with(b"mwdoor\x02\0\x11\0\0"));
+    stream
+}
+
 fn strangers_are_refused_and_hold_few_descriptors(_: Rank) {
     let (mut server, descriptors) = (server(), || Process::myself().unwrap().fd_count().unwrap());
     let (place, before) = (server.listening().unwrap(), descriptors());
-    let wrong_proof = [&b"mwdoor\x02\x00"[..], &[0; 48]].concat();
-    for (bytes, reason) in [
-        (&b"GET / HTTP/1.1\r\n\r\n"[..], "different protocols"),
-        (b"mwdoor\x09\x00", "versions 2 and 9"),
-        (&wrong_proof, "different secrets"),
+    // A hello with a nonce, an id, no wish for any one endpoint and a proof, which are all zeros.
+    let wrong_proof = [&b"mwdoor\x02\0\x34\0\x01"[..], &[0; 51]].concat();
+    let wrong_secret = b"mwdoor\x02\0\x02\0\x03\0";
+    for (bytes, last_words) in [
+        (&b"GET / HTTP/1.1\r\n\r\n"[..], &[][..]),
+        (b"mwdoor\x09\0", &[]),
+        (b"mwdoor\x02\0\xff\xff", &[]),
+        (&wrong_proof, wrong_secret),
     ] {
-        let (mut stream, mut answer) = (TcpStream::connect(place).unwrap(), Vec::new());
+        let mut stream = stranger(place);
         stream.write_all(bytes).unwrap();
-        stream.read_to_end(&mut answer).unwrap();
-        assert!(String::from_utf8_lossy(&answer).contains(reason), "{answer:?}");
+        let mut answer = Vec::new();
+        let ended = stream.read_to_end(&mut answer);
+        assert!(ended.is_ok() || ended.unwrap_err().kind() == std::io::ErrorKind::ConnectionReset);
+        assert_eq!(answer, last_words);
     }
-    let silent = Vec::from_iter((0..400).map(|_| TcpStream::connect(place).unwrap()));
-    silent.iter().for_each(|mut stream| stream.read_exact(&mut [0; 24]).unwrap());
-    assert!(descriptors() <= before + silent.len() + 129);
+    let silent = Vec::from_iter((0..400).map(|_| stranger(place)));
+    assert!(descriptors() <= before + silent.len() + 130);
     let mut client = builder().open().unwrap();
     let peer = client.dial(place).unwrap();
     greet(&mut client, peer, &mut server);
+}
+
+/// The honest caller is on another address, and is slower than any number of strangers.
+fn a_flood_of_strangers_keeps_no_honest_caller_out(_: Rank) {
+    let server = builder().listen("127.0.0.1:0").open().unwrap();
+    let place = server.listening().unwrap();
+    let gateway = TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut client = builder().set("keepalive", "100s").open().unwrap();
+    std::thread::scope(|threads| {
+        let dialling = threads.spawn(|| client.dial(gateway.local_addr().unwrap()));
+        let (mut outer, _) = gateway.accept().unwrap();
+        let inner = rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
+        rustix::net::bind(&inner, &SocketAddr::from(([127, 0, 0, 2], 0))).unwrap();
+        rustix::net::connect(&inner, &place).unwrap();
+        let mut inner = TcpStream::from(inner);
+        outer.write_all(&read_packet(&mut inner)).unwrap();
+        let hello = read_packet(&mut outer);
+        let _flood = Vec::from_iter((0..400).map(|_| stranger(place)));
+        inner.write_all(&hello).unwrap();
+        let welcome = read_packet(&mut inner);
+        assert_eq!(welcome[10], 2, "it is no welcome");
+        outer.write_all(&welcome).unwrap();
+        // The link is made over the Unix socket, while the strangers are still there.
+        dialling.join().unwrap().unwrap();
+
+        let mut replayer = stranger(place);
+        replayer.write_all(&hello).unwrap();
+        assert_eq!(read_packet(&mut replayer)[10..], [3, 0], "a hello is good for one challenge");
+    });
+}
+
+fn read_packet(stream: &mut TcpStream) -> Vec<u8> {
+    let mut packet = vec![0; 10];
+    stream.read_exact(&mut packet).unwrap();
+    packet.resize(10 + usize::from(u16::from_le_bytes([packet[8], packet[9]])), 0);
+    stream.read_exact(&mut packet[10..]).unwrap();
+    packet
 }
 
 #[test]
