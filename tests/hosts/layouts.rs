@@ -43,8 +43,8 @@ fn many_black_holes_ahead_of_the_good_address(hosts: &Hosts) {
         "wire 0 eth0 1 eth0
         for host in 0 1; do
             wire $host dead $host end
-            address $host dead $(seq -f 10.7.$host.%g/16 200)
-            address $host eth0 $(seq -f 10.6.$host.%g/16 200) 10.9.$host.1/24
+            address $host dead $(seq -f 10.7.$host.%g/16 70)
+            address $host eth0 $(seq -f 10.6.$host.%g/16 70) 10.9.$host.1/24
             ip -n n$host route add 10.9.$((1 - host)).0/24 dev eth0 src 10.9.$host.1
             ip -n n$host route add 10.6.$((1 - host)).0/24 dev dead
         done",

@@ -183,7 +183,7 @@ fn check_addresses(findings: &mut Findings, plan: &Plan) {
 
 /// A long message and a put, between two endpoints of this process.
 fn transfer(builder: Builder) -> Result<String> {
-    let builder = builder.set("linger", "0").secret(format!("{:x}", getrandom::u64()?));
+    let builder = builder.set("linger", "1s").secret(format!("{:x}", getrandom::u64()?));
     let mut a = builder.clone().open()?;
     let mut b = builder.open()?;
     let peer = a.connect(&b.address());
