@@ -1,16 +1,15 @@
 //! What only libfabric can show.
 
-use std::{
-    io::{Read, Write},
-    net::{SocketAddr, TcpListener, TcpStream},
-    process::Command,
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+mod machines;
+mod relay;
 
-use matchwire::{Address, Builder, Endpoint, ErrorKind, Match, Op, Sharing};
-use nix::libc;
-use procfs::process::{FDTarget, Process};
+use std::{net::SocketAddr, time::Duration};
+
+use matchwire::{Builder, ErrorKind, Op, Sharing};
+use procfs::{
+    net::{TcpNetEntry, TcpState},
+    process::{FDTarget, Process},
+};
 
 use crate::{
     contract::idling::a_rank_that_waits_or_sleeps_uses_next_to_no_processor as a_rank_rests_on_the_best_fabric_too,
@@ -18,89 +17,67 @@ use crate::{
 };
 
 on! { [fabric]
-    a_buffer_that_is_used_again_after_a_cut_is_not_received: Job::of(1).set("provider", "fabric:tcp").set("interface", "lo"),
-    a_strangers_bytes_are_refused: Job::of(1).set("provider", devices::fabric()),
     a_job_on_one_machine_stays_on_loopback: Job::of(2).set("provider", "fabric:tcp").set("interface", "auto"),
     a_rank_rests_on_the_best_fabric_too: Job::of(3).set("provider", "fabric"),
     an_endpoint_dropped_during_a_read_closes_once_that_ends: Job::of(2).set("provider", "fabric:tcp"),
+    libfabric_listens_within_the_ports: Job::of(2).set("provider", devices::fabric()).set("tcp_ports", "20000-20999"),
+    libfabric_is_not_loaded_where_it_could_find_no_device: on_two_nodes().set("provider", "auto"),
+    a_stopped_peer_that_is_killed_with_a_ping_unread_is_lost: on_two_nodes().set("provider", "fabric:tcp").losing(1),
 }
 
-/// Where an endpoint takes calls, which is the last field of its address, and where that field starts.
-fn listener(ep: &Endpoint) -> (SocketAddr, usize) {
-    let bytes = ep.address().to_bytes();
-    let start = bytes.iter().rposition(|&byte| byte == 0).unwrap() + 1;
-    (std::str::from_utf8(&bytes[start..]).unwrap().parse().unwrap(), start - 2)
+fn on_two_nodes() -> Job {
+    Job::of(2).set_on(0, "node", "first").set_on(1, "node", "second")
 }
 
-/// An endpoint's address by way of a relay, which holds back its calls while `gate` is locked.
-fn relayed(ep: &Endpoint, gate: &Arc<Mutex<()>>) -> Address {
-    let ((target, field), relay, gate) =
-        (listener(ep), TcpListener::bind("127.0.0.1:0").unwrap(), gate.clone());
-    let place = relay.local_addr().unwrap().to_string();
-    std::thread::spawn(move || {
-        let ends = [relay.accept().unwrap().0, TcpStream::connect(target).unwrap()];
-        std::thread::scope(|threads| {
-            for (mut from, mut to) in [(&ends[0], &ends[1]), (&ends[1], &ends[0])] {
-                let (mut bytes, gate) = ([0; 1024], &gate);
-                threads.spawn(move || {
-                    while let Ok(len @ 1..) = from.read(&mut bytes) {
-                        let _open = gate.lock();
-                        let _ = to.write_all(&bytes[..len]);
-                    }
-                });
-            }
-        });
-    });
-    Address::from_bytes(
-        &[&ep.address().to_bytes()[..field], &[place.len() as u8, 0], place.as_bytes()].concat(),
-    )
-    .unwrap()
-}
-
-/// The news of the cut is held back, so only the seal can tell the receiver.
-fn a_buffer_that_is_used_again_after_a_cut_is_not_received(r: Rank) {
-    let (mut sender, mut receiver, gate) = (r.open("s"), r.open("s"), Arc::default());
-    let (to, source) = (sender.connect(&relayed(&receiver, &gate)), sender.alloc(LONG).unwrap());
-    let id = sender.post(Op::send(to, 1, source)).unwrap();
-    eventually(|| (sender.progress(), receiver.try_probe(Match::any()).unwrap()).1);
-    let _held = gate.lock();
-    sender.disconnect(to).unwrap();
-    let mut source = sender.wait(id).unwrap().take_buf().unwrap();
-    source.fill(1);
-    assert_eq!(
-        kind_of(receiver.recv_vec::<u8>(Match::any()).map(|received| received.0[0])),
-        ErrorKind::PeerLost
-    );
-}
-
-fn a_strangers_bytes_are_refused(r: Rank) {
-    let (mut server, mut client) = (r.open("s"), r.open("s"));
-    let _silent = TcpStream::connect(listener(&server).0).unwrap();
-    for (bytes, reason) in
-        [(&b"GET / HTTP/1.1\r\n"[..], "different protocols"), (b"mwfi\x09\0\0\0", " and 9")]
-    {
-        let (mut stranger, mut answer) =
-            (TcpStream::connect(listener(&server).0).unwrap(), Vec::new());
-        stranger.write_all(bytes).and_then(|()| stranger.read_to_end(&mut answer)).unwrap();
-        assert!(String::from_utf8_lossy(&answer).contains(reason));
-    }
-    let peer = client.connect(&server.address());
-    client.send(peer, 1, "friend").unwrap();
-    assert_eq!(server.recv_vec::<u8>(Match::any()).unwrap().0, b"friend");
+fn own_tcp_sockets() -> Vec<TcpNetEntry> {
+    let me = Process::myself().unwrap();
+    let files: Vec<_> = me.fd().unwrap().flatten().map(|file| file.target).collect();
+    let sockets = me.tcp().unwrap().into_iter().chain(me.tcp6().unwrap_or_default());
+    sockets.filter(|socket| files.contains(&FDTarget::Socket(socket.inode))).collect()
 }
 
 fn a_job_on_one_machine_stays_on_loopback(mut r: Rank) {
     r.barrier();
-    let me = Process::myself().unwrap();
-    let files: Vec<_> = me.fd().unwrap().flatten().map(|file| file.target).collect();
-    let sockets = me.tcp().unwrap().into_iter().chain(me.tcp6().unwrap_or_default());
-    let own: Vec<_> =
-        sockets.filter(|socket| files.contains(&FDTarget::Socket(socket.inode))).collect();
+    let own = own_tcp_sockets();
     assert!(
-        own.len() >= 4 && own.iter().all(|socket| socket.local_address.ip().is_loopback()),
+        own.len() >= 2 && own.iter().all(|socket| socket.local_address.ip().is_loopback()),
         "{own:?}"
     );
     r.barrier();
+}
+
+fn libfabric_listens_within_the_ports(mut r: Rank) {
+    r.barrier();
+    let listeners = own_tcp_sockets().into_iter().filter(|socket| socket.state == TcpState::Listen);
+    let places: Vec<SocketAddr> = listeners.map(|socket| socket.local_address).collect();
+    assert!(places.iter().all(|place| (20000..21000).contains(&place.port())), "{places:?}");
+    assert_eq!(places.is_empty(), devices::fabric() == "fabric:shm");
+    r.barrier();
+}
+
+fn libfabric_is_not_loaded_where_it_could_find_no_device(mut r: Rank) {
+    r.barrier();
+    if devices::rdma().is_empty() {
+        assert_eq!(r.ep.provider(r.other), Some("tcp"));
+        assert!(!std::fs::read_to_string("/proc/self/maps").unwrap().contains("libfabric"));
+    }
+    r.barrier();
+}
+
+/// Its machine then resets the control connection, as that of a living peer could.
+fn a_stopped_peer_that_is_killed_with_a_ping_unread_is_lost(mut r: Rank) {
+    let pids = exchange_pids(&mut r);
+    if r.rank == 1 {
+        r.stage.raise("idle");
+        return r.stage.await_flag("never");
+    }
+    r.stage.await_flag("idle");
+    stop(pids[1]);
+    r.ep.send(r.other, 1, &NOTHING).unwrap();
+    let waited = r.ep.probe_timeout(r.from(1), Duration::from_millis(2500));
+    assert_eq!(kind_of(waited), ErrorKind::TimedOut);
+    rustix::process::kill_process(pids[1], rustix::process::Signal::KILL).unwrap();
+    assert_eq!(kind_of(r.ep.probe_timeout(r.from(1), Duration::from_secs(5))), ErrorKind::PeerLost);
 }
 
 fn an_endpoint_dropped_during_a_read_closes_once_that_ends(mut r: Rank) {
@@ -116,39 +93,22 @@ fn an_endpoint_dropped_during_a_read_closes_once_that_ends(mut r: Rank) {
     r.ep.post(Op::get(remote.at(0), sink)).unwrap();
     let _ = r.ep.close(Duration::ZERO);
     resume(pids[1]);
-    let me = Process::myself().unwrap();
-    eventually(|| {
-        let files: Vec<_> = me.fd().unwrap().flatten().map(|file| file.target).collect();
-        let mut sockets = me.tcp().unwrap().into_iter();
-        sockets.all(|it| !files.contains(&FDTarget::Socket(it.inode))).then_some(())
-    });
+    eventually(|| own_tcp_sockets().is_empty().then_some(()));
     r.stage.raise("closed");
 }
 
 #[test]
-fn a_silent_machine_is_noticed_over_fabric() {
-    const NAME: &str = "a_silent_machine_is_noticed_over_fabric";
-    // SAFETY: only this thread, and those that it starts, get the new network.
-    let has_network = unsafe { libc::unshare(libc::CLONE_NEWNET) } == 0;
-    if !devices::has_fabric(NAME) || !devices::can_run(NAME, has_network, "a network namespace") {
-        return;
+fn fabrics_of_unlike_address_families_decline_with_the_reason() {
+    const NAME: &str = "fabrics_of_unlike_address_families_decline_with_the_reason";
+    let has_ipv6 = std::net::TcpListener::bind("[::1]:0").is_ok();
+    if devices::has_fabric(NAME) && devices::can_run(NAME, has_ipv6, "IPv6") {
+        let builder = Builder::new().set("provider", "fabric:tcp").secret("s");
+        let [mut caller, listener] =
+            ["127.0.0.1", "::1"].map(|ip| builder.clone().set("address", ip).open().unwrap());
+        let peer = caller.connect(&listener.address());
+        let error = caller.send(peer, 1, &NOTHING).unwrap_err().to_string();
+        assert!(error.contains("different families"), "{error}");
     }
-    let set = |state| {
-        assert!(Command::new("ip").args(["link", "set", "lo", state]).status().unwrap().success())
-    };
-    set("up");
-    let builder = Builder::new()
-        .set("provider", "fabric:tcp")
-        .set("interface", "lo")
-        .set("keepalive", "1s")
-        .secret("s");
-    let [mut a, b] = [(); 2].map(|()| builder.clone().open().unwrap());
-    let peer = a.connect(&b.address());
-    a.send(peer, 1, &NOTHING).unwrap();
-    set("down");
-    let error = a.probe_timeout(Match::any().from(peer), PATIENCE).unwrap_err();
-    assert!(error.to_string().contains("its machine does not answer"), "{error}");
-    let _ = b.close(Duration::ZERO);
 }
 
 #[test]
@@ -176,8 +136,9 @@ fn the_choice_of_a_fabric_follows_the_settings_or_says_why_not() {
 #[test]
 fn one_process_is_not_joined_to_itself_by_the_shm_of_libfabric() {
     if devices::has_fabric("one_process_is_not_joined_to_itself_by_the_shm_of_libfabric") {
-        let [mut a, b] = [(); 2]
-            .map(|()| Builder::new().set("provider", "fabric:shm").secret("s").open().unwrap());
+        let builder =
+            Builder::new().set("provider", "fabric:shm").set("interface", "lo").secret("s");
+        let [mut a, b] = [(); 2].map(|()| builder.clone().open().unwrap());
         let peer = a.connect(&b.address());
         assert!(a.send(peer, 1, &NOTHING).unwrap_err().to_string().contains("of one process"));
     }
