@@ -284,9 +284,6 @@ impl Connections {
     pub(super) fn open(&mut self, id: ConnId, peer: EndpointId, agent: usize, link: LinkId) {
         self.claim(id, peer);
         if let Some(conn) = self.conns.get_mut(&id) {
-            if let Some(socket) = &conn.socket {
-                socket.end_handshake();
-            }
             conn.role = Role::Open(agent, link);
             conn.serves = Some(peer);
             *self.served.entry(peer).or_default() += 1;

@@ -169,7 +169,7 @@ impl Socket {
     pub(super) fn over_tcp(stream: Stream, keepalive: Duration) -> Result<Self> {
         sockopt::set_tcp_nodelay(&stream, true)?;
         stream.keep_alive(keepalive)?;
-        // The kernel sends no keepalive while a packet of the handshake is unacknowledged.
+        // The kernel sends no keepalive while a packet is unacknowledged.
         sockopt::set_tcp_user_timeout(&stream, keepalive.as_millis() as u32)?;
         Ok(Self::new(stream, false))
     }
@@ -216,15 +216,10 @@ impl Socket {
         Some(address.ip().to_canonical())
     }
 
-    /// Lifts the handshake's limit on unacknowledged bytes, which a stopped peer's closed window would reach too.
-    pub(super) fn end_handshake(&self) {
-        if !self.is_unix {
-            let _ = sockopt::set_tcp_user_timeout(self, 0);
-        }
-    }
-
     /// The stream, of which nothing has been read beyond the last packet.
     pub(super) fn into_stream(self) -> Stream {
+        // Data can close a stopped peer's window, which the limit on unacknowledged bytes would take for silence.
+        let _ = sockopt::set_tcp_user_timeout(&self, 0);
         self.stream
     }
 
