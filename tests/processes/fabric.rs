@@ -21,6 +21,7 @@ on! { [fabric]
     a_rank_rests_on_the_best_fabric_too: Job::of(3).set("provider", "fabric"),
     an_endpoint_dropped_during_a_read_closes_once_that_ends: Job::of(2).set("provider", "fabric:tcp"),
     libfabric_listens_within_the_ports: Job::of(2).set("provider", devices::fabric()).set("tcp_ports", "20000-20999"),
+    unlike_address_families_decline_with_the_reason: Job::of(1).set("provider", "fabric:tcp"),
     libfabric_is_not_loaded_where_it_could_find_no_device: on_two_nodes().set("provider", "auto"),
     a_stopped_peer_that_is_killed_with_a_ping_unread_is_lost: on_two_nodes().set("provider", "fabric:tcp").losing(1),
 }
@@ -97,14 +98,11 @@ fn an_endpoint_dropped_during_a_read_closes_once_that_ends(mut r: Rank) {
     r.stage.raise("closed");
 }
 
-#[test]
-fn fabrics_of_unlike_address_families_decline_with_the_reason() {
-    const NAME: &str = "fabrics_of_unlike_address_families_decline_with_the_reason";
+fn unlike_address_families_decline_with_the_reason(r: Rank) {
     let has_ipv6 = std::net::TcpListener::bind("[::1]:0").is_ok();
-    if devices::has_fabric(NAME) && devices::can_run(NAME, has_ipv6, "IPv6") {
-        let builder = Builder::new().set("provider", "fabric:tcp").secret("s");
+    if devices::can_run("unlike_address_families_decline_with_the_reason", has_ipv6, "IPv6") {
         let [mut caller, listener] =
-            ["127.0.0.1", "::1"].map(|ip| builder.clone().set("address", ip).open().unwrap());
+            ["127.0.0.1", "::1"].map(|ip| r.outsider("s").set("address", ip).open().unwrap());
         let peer = caller.connect(&listener.address());
         let error = caller.send(peer, 1, &NOTHING).unwrap_err().to_string();
         assert!(error.contains("different families"), "{error}");

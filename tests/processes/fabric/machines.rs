@@ -40,6 +40,13 @@ impl Machine {
         assert!(Command::new("ip").args(arguments.split(' ')).status().unwrap().success());
     }
 
+    /// Whether both cables count as running, which libfabric requires and the kernel takes a while over.
+    fn is_wired(&self) -> bool {
+        self.enter();
+        let links = Command::new("ip").args(["link", "show"]).output().unwrap().stdout;
+        String::from_utf8_lossy(&links).matches("state UP").count() == 2
+    }
+
     /// Whether it has an established connection over `control`, whose addresses are 10.1.0.*.
     fn has_control_connection(&self) -> bool {
         self.enter();
@@ -78,6 +85,7 @@ fn hosts(test: &str) -> Option<(Host, Host)> {
         }
     }
     client.ip("link set lo up");
+    eventually(|| (client.is_wired() && server.is_wired()).then_some(()));
     let builder = Builder::new()
         .set("provider", "fabric:tcp")
         .set("interface", "data,control")
