@@ -119,8 +119,8 @@ impl Provider for Tcp {
     }
 
     fn statistics(&self) -> Vec<(&'static str, u64)> {
-        let Counts { writes, reads } = self.shared.lock().counts;
-        vec![("socket_writes", writes), ("socket_reads", reads)]
+        let Counts { writes, reads, looks } = self.shared.lock().counts;
+        vec![("socket_writes", writes), ("socket_reads", reads), ("socket_polls", looks)]
     }
 
     fn disconnect(&mut self, link: LinkId) -> Unfenced {

@@ -20,7 +20,12 @@ macro_rules! on_each_provider {
 
             #[test]
             fn tcp() {
-                let path = concat!(module_path!(), "::tcp");
+                on(concat!(module_path!(), "::tcp"), "tcp", $body);
+            }
+
+            #[test]
+            fn fabric() {
+                let path = concat!(module_path!(), "::fabric");
                 if devices::has_fabric(path) {
                     on(path, "fabric:tcp", $body);
                 }

@@ -27,9 +27,6 @@ fn run(command: &mut Command) -> Ended {
 
 #[test]
 fn two_machines_need_no_launcher() {
-    if !crate::harness::devices::has_fabric("two_machines_need_no_launcher") {
-        return;
-    }
     let mut listener = bench("--listen 127.0.0.1:0");
     let mut listener = listener
         .env("MATCHWIRE_SECRET", "s")
@@ -51,10 +48,7 @@ fn two_machines_need_no_launcher() {
     let found = Vec::from_iter(lines(served).iter().map(|line| {
         json!(["provider", "device", "protocol", "threads", "window"].map(|field| &line[field]))
     }));
-    assert_eq!(
-        found,
-        ["eager", "streamed"].map(|protocol| json!(["fabric:tcp", "lo", protocol, 2, 3]))
-    );
+    assert_eq!(found, ["eager", "streamed"].map(|protocol| json!(["tcp", "lo", protocol, 2, 3])));
     assert!(status.success() && said.next().is_none());
 }
 

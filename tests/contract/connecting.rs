@@ -21,7 +21,7 @@ fn a_wrong_secret_and_a_restarted_peer_are_refused(r: Rank) {
     let (mut server, mut client, mut stranger) = (r.open("s"), r.open("s"), r.open("t"));
     let refused = stranger.connect(&server.address());
     assert!(
-        stranger.send(refused, 1, &NOTHING).unwrap_err().to_string().contains("secrets differ")
+        stranger.send(refused, 1, &NOTHING).unwrap_err().to_string().contains("different secrets")
     );
     let (before, segment) = (server.address(), server.alloc_segment(8, Sharing::new()).unwrap());
     let (old, key) = (client.connect(&before), server.grant(&segment, .., Rights::ALL).unwrap());

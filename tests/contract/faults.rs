@@ -14,7 +14,7 @@ on_networks! {
 
 /// Only libfabric needs a short `keepalive` to notice these faults.
 fn with_fabric_keepalive(job: Job, keepalive: &'static str) -> Job {
-    job.set_on_fabric("keepalive", keepalive).needs(Need::PromptFabric)
+    job.set_on_fabric("keepalive", keepalive).needs(Need::PromptFabric).needs(Need::Device)
 }
 
 fn a_forked_child_neither_breaks_its_parent_nor_hides_its_death(mut r: Rank) {

@@ -40,6 +40,7 @@ macro_rules! rounds {
 
 rounds! {
     shm: 20 = "shm",
+    tcp: 8 = "tcp",
     fabric: 4 = devices::fabric(),
     verbs: 1 = "verbs",
 }

@@ -81,8 +81,11 @@ fn what_had_arrived_stays_matchable(mut r: Rank) {
     if r.rank == 1 {
         r.ep.post(Op::send(r.other, 1, pattern(LONG, 1))).unwrap();
         (2..6).for_each(|tag| r.ep.send(r.other, tag, &pattern(5000, tag)).unwrap());
+        r.stage.await_flag("arrived");
         r.stage.die();
     }
+    r.ep.probe(r.from(5)).unwrap();
+    r.stage.raise("arrived");
     let result = r.ep.recv(r.from(9), &mut [0u8]);
     names(&r, 1, result);
     (2..6).rev().for_each(|tag| _ = r.expect(r.from(tag), 5000, tag));

@@ -13,6 +13,8 @@ pub enum Need {
     NoSharedLocks,
     /// libfabric answers within a `keepalive` of a second or two. On an emulated device it cannot.
     PromptFabric,
+    /// The provider has MRs, or makes its system calls through a C library. `tcp` does neither.
+    Device,
     /// Every seed of a simulation runs on the network. The test says why beside it.
     NoSimulatedShm,
 }
@@ -33,6 +35,7 @@ impl Variant<'_> {
             Need::PromptFabric => {
                 matches!(self, Self::Fabric { name: "verbs" }) && devices::is_guest()
             }
+            Need::Device => matches!(self, Self::Tcp),
             Need::NoSimulatedShm => false,
         }
     }

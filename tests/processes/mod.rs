@@ -7,3 +7,4 @@ mod networks;
 mod rdma;
 mod steady;
 mod strangers;
+mod tcp;

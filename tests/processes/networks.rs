@@ -24,7 +24,7 @@ mod over_verbs {
 mod without_a_device {
     use super::*;
 
-    on! { [fabric]
+    on! { [tcp]
         one_job_mixes_shm_and_a_network: two_nodes(3).set("port", "255"),
         collectives_span_two_nodes: two_nodes(4).set("port", "255"),
         each_node_has_a_group_and_a_leader: two_nodes(5).set("port", "255"),
@@ -41,10 +41,7 @@ fn one_job_mixes_shm_and_a_network(mut r: Rank) {
     if r.rank == 0 {
         let [far, near] = [1, 2].map(|rank| r.ep.provider(r.world.peer(rank)).unwrap());
         let has_verbs = r.builder.clone().set("provider", "verbs").open().is_ok();
-        assert!(
-            near == "shm" && far.starts_with(if has_verbs { "verbs" } else { "fabric:" }),
-            "{far}"
-        );
+        assert!(near == "shm" && far == if has_verbs { "verbs" } else { "tcp" }, "{far}");
     }
     random_traffic(r);
 }

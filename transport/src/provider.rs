@@ -31,7 +31,7 @@ pub struct Capabilities {
     pub has_atomics: bool,
     /// Whether RDMA reads, its own and its peers', can outlast their link.
     pub reads_outlast_link: bool,
-    /// Whether it has [`Network::bulk`].
+    /// Whether it is a byte stream, which has [`Network::bulk`] and uses [`Responders`].
     pub has_bulk: bool,
 }
 

@@ -62,7 +62,7 @@ impl Endpoint {
     }
 
     /// Makes a segment of memory that this library did not allocate. Peers cannot map it, so unless
-    /// a device does them, their accesses [need this endpoint's progress](Remote::needs_progress).
+    /// a device or `tcp` does them, their accesses [need this endpoint's progress](Remote::needs_progress).
     ///
     /// # Safety
     ///
@@ -123,7 +123,7 @@ impl Endpoint {
     /// Makes a key usable: connects to its owner, and maps its segment if that is possible. It needs no
     /// progress from the owner, unless the connection is too full for one short message.
     ///
-    /// If the key has been revoked it fails, or, where accesses [are emulated](Remote::needs_progress),
+    /// If the key has been revoked it fails, or, where accesses are emulated,
     /// they do.
     #[doc(alias = "ucp_ep_rkey_unpack")]
     pub fn attach(&mut self, key: &Key) -> Result<Remote> {

@@ -26,7 +26,7 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Remote {
     /// Its index among the attachments, and above that the kinds of access that are not emulated, and
-    /// [`OF_A_WINDOW`]. They share a word since every operation copies it.
+    /// two flags. They share a word since every operation copies it.
     details: u64,
     pub(super) key_id: u64,
     pub(super) owner: Peer,
@@ -35,18 +35,21 @@ pub struct Remote {
 
 /// Set if a [`Window`](crate::Window) attached it, and so detaches it when dropped.
 const OF_A_WINDOW: u64 = 1 << 40;
+/// Set if the owner's control thread serves emulated accesses while its program computes.
+const HAS_RESPONDER: u64 = 1 << 41;
 
 impl Remote {
-    /// `not_emulated` are the kinds of access that need no progress from the owner.
     pub(super) fn new(
         index: u32,
         owner: Peer,
         key_id: u64,
         len: usize,
         not_emulated: Rights,
+        has_responder: bool,
     ) -> Self {
+        let flags = if has_responder { HAS_RESPONDER } else { 0 };
         Self {
-            details: u64::from(not_emulated.bits()) << 32 | u64::from(index),
+            details: flags | u64::from(not_emulated.bits()) << 32 | u64::from(index),
             key_id,
             owner,
             len,
@@ -90,9 +93,14 @@ impl Remote {
         self.len == 0
     }
 
-    /// Whether any of these kinds of operation on it is emulated with messages, and so completes only
-    /// while its owner makes progress. The owner takes no part in the others.
+    /// Whether any of these kinds of operation on it completes only while its owner makes progress. That is so
+    /// for those that are emulated with messages, except over `tcp`. The owner's program takes no part in the others.
     pub fn needs_progress(&self, kinds: Rights) -> bool {
+        self.is_emulated(kinds) && self.details & HAS_RESPONDER == 0
+    }
+
+    #[inline]
+    pub(super) fn is_emulated(&self, kinds: Rights) -> bool {
         !Rights::from_bits((self.details >> 32) as u8).contains(kinds)
     }
 }

@@ -40,7 +40,10 @@ enum Report {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Counts {
     pub(crate) writes: u64,
+    /// The reads that have found something.
     pub(crate) reads: u64,
+    /// The times that the program's thread has looked for something to read.
+    pub(crate) looks: u64,
 }
 
 pub(crate) struct Links {

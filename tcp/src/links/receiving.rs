@@ -84,6 +84,7 @@ impl Links {
     /// A lone link is read without asking, which saves a system call for each message.
     #[inline]
     fn find_readable(&mut self) {
+        self.counts.looks += 1;
         match self.links.get(0) {
             Some(Some(link))
                 if self.links.len() == 1 && !link.is_blocked && link.inbox.bulk().is_none() =>

@@ -60,8 +60,8 @@ fn a_holder_that_computes_does_not_delay_a_revocation(mut r: Rank) {
     r.ep.put(remote.at(0), &[1u64]).unwrap();
     r.barrier();
     // Where a device does its accesses, a holder must acknowledge.
-    let must_acknowledge =
-        !remote.needs_progress(Rights::WRITE) && r.ep.provider(r.other) != Some("shm");
+    let must_acknowledge = !remote.needs_progress(Rights::WRITE)
+        && !matches!(r.ep.provider(r.other), Some("shm" | "tcp"));
     if let Some(segment) = segment {
         assert_eq!(r.ep.reclaim(segment).unwrap().len(), 8);
         r.stage.raise("revoked");

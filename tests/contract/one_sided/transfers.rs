@@ -178,7 +178,8 @@ fn foreign_memory_is_served_by_its_owner(mut r: Rank) {
         unsafe { r.ep.share_foreign(memory.as_mut_ptr().cast(), 8000, Sharing::new()) }.unwrap();
     let key = r.ep.grant(&segment, .., Rights::ALL).unwrap();
     let (remote, own) = (r.swap_keys(&key), r.ep.attach(&key).unwrap());
-    assert!(remote.needs_progress(Rights::ATOMIC) && !own.needs_progress(Rights::ALL));
+    assert_eq!(remote.needs_progress(Rights::ATOMIC), r.ep.provider(r.other) != Some("tcp"));
+    assert!(!own.needs_progress(Rights::ALL));
     assert_eq!(
         // SAFETY: the pointers are only compared.
         unsafe { [remote, own].map(|remote| r.ep.remote_ptr(remote)) },

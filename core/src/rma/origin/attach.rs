@@ -58,8 +58,9 @@ pub(super) fn reach_peer(
         return Err(Denial::NodeOnly);
     }
     let capabilities = link.capabilities();
-    if cx.config.emulate_one_sided {
-        return Ok(Some(Reached::emulated(key.attributes)));
+    let has_responder = capabilities.has_bulk;
+    if cx.config.emulate_one_sided || has_responder {
+        return Ok(Some(Reached { has_responder, ..Reached::emulated(key.attributes) }));
     }
     if let Some(record) = key.registered_record.filter(|_| capabilities.has_mrs) {
         let attached = mrs.attach(cx, frames, owner, key.id, record)?;

@@ -21,6 +21,8 @@ pub(super) struct Reached {
     pub(super) attributes: KeyAttributes,
     /// The kinds of access that need no progress from the owner. The others are emulated.
     pub(super) not_emulated: Rights,
+    /// Whether the others are served while the owner computes.
+    pub(super) has_responder: bool,
     pub(super) direct: Option<MappedRange>,
     pub(super) mr: Option<RemoteMr>,
     pub(super) mappings: Mappings,
@@ -29,7 +31,14 @@ pub(super) struct Reached {
 impl Reached {
     pub(super) fn emulated(attributes: KeyAttributes) -> Self {
         let mappings = Mappings::default();
-        Self { attributes, not_emulated: Rights::NONE, direct: None, mr: None, mappings }
+        Self {
+            attributes,
+            not_emulated: Rights::NONE,
+            has_responder: false,
+            direct: None,
+            mr: None,
+            mappings,
+        }
     }
 }
 
@@ -133,8 +142,14 @@ impl Attachments {
 
     pub(super) fn insert(&mut self, owner: Peer, key_id: u64, reached: Reached) -> Remote {
         let index = self.entries.vacant_key() as u32;
-        let remote =
-            Remote::new(index, owner, key_id, reached.attributes.len, reached.not_emulated);
+        let remote = Remote::new(
+            index,
+            owner,
+            key_id,
+            reached.attributes.len,
+            reached.not_emulated,
+            reached.has_responder,
+        );
         if let Some(mapping) = &reached.mappings.data {
             let mapped = || MappedArena { mapping: mapping.clone(), users: HashSet::new() };
             let arena = self.arenas.entry(Arc::as_ptr(mapping).addr()).or_insert_with(mapped);

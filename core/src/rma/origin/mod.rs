@@ -336,7 +336,7 @@ impl Origin {
 fn choose_route(conn: &mut Connections, attachment: &Attachment, access: &Access) -> Result<Route> {
     let owner = access.owner();
     conn.watch_owner(owner)?;
-    if access.location.remote.needs_progress(access.op.right()) {
+    if access.location.remote.is_emulated(access.op.right()) {
         return Ok(Route::Emulated(Emulated::default()));
     }
     if attachment.is_revoked() {
