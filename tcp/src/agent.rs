@@ -13,7 +13,7 @@ use matchwire_transport::{
     },
 };
 
-use crate::{CAPABILITIES, NAME, Shared};
+use crate::{CAPABILITIES, NAME, Shared, socket};
 
 /// The longest time between reviews of the links that are in use.
 const REVIEW: Duration = Duration::from_secs(1);
@@ -91,6 +91,7 @@ impl Agent for TcpAgent {
     fn open(&mut self, conns: &mut Connections, opening: Opening) {
         let conn = self.drafts.remove(&opening.link).expect("the link has been named");
         let stream = conns.take_stream(conn).expect("a link is opened over a socket");
+        socket::limit_backoff(&stream, self.keepalive / 2);
         let is_rank = opening.peer.job == self.job;
         self.shared.lock().open(opening.connection(CAPABILITIES), conn, is_rank, stream);
     }

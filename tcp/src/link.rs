@@ -15,7 +15,7 @@ use crate::{
     burst::Burst,
     inbox::{Filled, Inbox, Item},
     outbox::Outbox,
-    record::{HEADER, Kind},
+    record::Kind,
     store::Store,
 };
 
@@ -48,8 +48,8 @@ pub(crate) struct Link {
     pub(crate) burst: Burst,
     pub(crate) pings: Pings,
     pub(crate) responder: Option<Box<dyn Responder>>,
-    /// The bulk bytes that the core has asked the peer for, and that have not been read.
-    pub(crate) awaited: u64,
+    /// The bytes that the core awaited from the peer, when it last asked for some.
+    pub(crate) awaited: usize,
     /// What the epoll set watches the socket for.
     interest: EventFlags,
     /// Whether the socket has lately had no room.
@@ -184,10 +184,11 @@ impl Link {
 
     /// Whether the control thread may read on. `is_urgent` tells that something waits for what lies behind bulk data.
     pub(crate) fn may_read_ahead(&self, is_urgent: bool) -> bool {
+        let is_needed =
+            || is_urgent || self.responder.as_ref().is_some_and(|responder| responder.is_in_use());
+        // A piece is stored with its header, which is why the allowance is more than the data.
         self.store.len() < READ_AHEAD
-            || self.awaited > 0
-                && (is_urgent
-                    || self.responder.as_ref().is_some_and(|responder| responder.is_in_use()))
+            || (self.store.len() - READ_AHEAD) / 2 < self.awaited && is_needed()
     }
 
     /// Reads from the socket, unless nothing has come.
@@ -201,7 +202,6 @@ impl Link {
     pub(crate) fn read_bulk(&mut self, sink: Room<'_>) -> (usize, Option<Filled>) {
         let read = self.inbox.fill_sink(&self.stream, sink);
         let landed = read.map_or(0, |(landed, _)| landed);
-        self.awaited = self.awaited.saturating_sub(landed as u64);
         (landed, self.note_read(read.map(|(_, filled)| filled)))
     }
 
@@ -244,10 +244,7 @@ impl Link {
                         Err(fault) => self.fail(fault.to_owned()),
                     }
                 }
-                Item::Piece(range) => {
-                    self.awaited = self.awaited.saturating_sub((range.len() - HEADER) as u64);
-                    return Some(range);
-                }
+                Item::Piece(range) => return Some(range),
                 Item::Ping => self.outbox.signal(Kind::Pong),
                 Item::Pong => {
                     self.pings.answered = self.pings.asked.take().or(self.pings.answered);

@@ -63,6 +63,24 @@ pub(crate) fn unacknowledged(stream: &Stream) -> u64 {
     count as u64
 }
 
+/// Keeps the probes of a closed window, which otherwise grow two minutes apart, within `pause` of each other. Linux
+/// has `TCP_RTO_MAX_MS` from 6.15.
+pub(crate) fn limit_backoff(stream: &Stream, pause: Duration) {
+    const TCP_RTO_MAX_MS: libc::c_int = 44;
+    let millis = pause.as_millis().clamp(1000, 120_000) as libc::c_int;
+    let len = size_of_val(&millis) as libc::socklen_t;
+    // SAFETY: the option is one `int`.
+    unsafe {
+        libc::setsockopt(
+            stream.as_fd().as_raw_fd(),
+            libc::IPPROTO_TCP,
+            TCP_RTO_MAX_MS,
+            (&raw const millis).cast(),
+            len,
+        )
+    };
+}
+
 /// For how long the peer's machine has acknowledged nothing, if a retransmission or a probe awaits its answer.
 ///
 /// `TCP_USER_TIMEOUT` would also end the connection with a peer that has only stopped reading, whose machine

@@ -122,7 +122,7 @@ fn the_progress_thread_serves_a_program_that_computes(mut r: Rank) {
     if r.rank == 1 {
         r.stage.await_flag("computing");
         r.expect(r.from(2), LONG, 1);
-        assert!(remote.needs_progress(Rights::ATOMIC));
+        assert_eq!(remote.needs_progress(Rights::ATOMIC), r.ep.provider(r.other) != Some("tcp"));
         r.ep.fetch_add(remote.at(0), 7u64).unwrap();
         return r.stage.raise("served");
     }

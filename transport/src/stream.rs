@@ -12,7 +12,7 @@ pub trait Bulk {
     /// Takes bytes that [`Event::Bulk`](crate::Event::Bulk) has just offered, and returns how many, which may be 0.
     fn receive(&mut self, link: LinkId, sink: Room<'_>) -> usize;
 
-    /// Says that the peer has been asked for `len` more bytes, which may have to be kept until the core reads them.
+    /// Says that the peer owes `len` bytes in all, which may have to be kept until the core reads them.
     fn expect(&mut self, link: LinkId, len: usize);
 
     /// Lets the link's next frame wait for another, for as long as the endpoint has other work.

@@ -41,7 +41,7 @@ impl LinkTx<'_> {
         landed
     }
 
-    /// Tells a byte stream that the next frame asks the peer for `len` bytes. With `may_wait`, those are on their way
+    /// Tells a byte stream that the next frame asks the peer for data, which then owes `len` bytes. With `may_wait`, that data is on its way
     /// already, so that frame can go with the next.
     #[inline]
     pub(crate) fn expect_bulk(&mut self, len: usize, may_wait: bool) {

@@ -141,7 +141,7 @@ impl Links {
 
     pub(crate) fn expect_bulk(&mut self, id: LinkId, len: usize) {
         if let Some(link) = self.link(id) {
-            link.awaited = link.awaited.saturating_add(len as u64);
+            link.awaited = len;
         }
     }
 

@@ -30,7 +30,8 @@ impl Receiver {
         }
         let mut tx = cx.conn.live_tx(envelope.peer);
         tx.link().traffic.incoming(Protocol::Streamed).add(1, *len);
-        tx.expect_bulk(*len, takes_early_data && *len <= EARLY_BYTES);
+        let awaited = inbound.awaited_bytes.try_into().unwrap_or(usize::MAX);
+        tx.expect_bulk(awaited, takes_early_data && *len <= EARLY_BYTES);
         tx.send_control(
             Cts { send: *send, receive: receive.0, len: *len as u64, was_expected }.encode(),
         );
