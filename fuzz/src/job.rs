@@ -17,7 +17,7 @@ use matchwire_transport::{
     wireup::{Admission, Secret},
 };
 
-use crate::network::{HONEST, Network, Port, ROGUE, VICTIM};
+use crate::network::{HONEST, Network, NoConnector, Port, ROGUE, VICTIM};
 
 /// Lengths for each protocol: inline, staged, in fragments, announced, and copied by both sides.
 const LENGTHS: [usize; 8] = [0, 8, 64, 200, 1200, 2000, 2400, 50_000];
@@ -124,7 +124,7 @@ impl Job {
                 admission,
                 size: 3,
                 directory: None,
-                unavailable: vec![],
+                connector: Box::new(NoConnector),
                 host: Box::new(Clock(Instant::now().into())),
             })
             .unwrap();

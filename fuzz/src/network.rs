@@ -11,9 +11,9 @@ use matchwire_shm::{
     ShmLocal, Side, Wiring, ready_bit,
 };
 use matchwire_transport::{
-    Arena, Bytes, Capabilities, Connection, EndpointId, Event, LinkId, LocalBuffer, Mapping,
-    MemoryRegions, MrAccess, Payload, Provider, Rdma, RdmaOp, RemoteAddr, Result, Room, SharedFile,
-    Unfenced, WrId, wireup::Admission,
+    Arena, Bytes, Capabilities, Connection, Connector, ConnectorEvent, EndpointId, Event, LinkId,
+    LocalBuffer, Mapping, MemoryRegions, MrAccess, Payload, Provider, Rdma, RdmaOp, RemoteAddr,
+    Result, Room, SharedFile, Unfenced, WrId, wireup::Admission,
 };
 
 /// The rank under test. A link's id is the rank at its other end.
@@ -117,6 +117,25 @@ impl Network {
     }
 }
 
+/// Every pair has its link from the start, so a call is only for one that has ended.
+pub(crate) struct NoConnector;
+
+impl Connector for NoConnector {
+    fn route(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn set_waker(&mut self, _: Box<dyn Fn() + Send + Sync>) {}
+
+    fn connect(&mut self, _: EndpointId, _: &[u8]) -> Result<(), String> {
+        Err("the job makes no more links".to_owned())
+    }
+
+    fn poll(&mut self) -> Option<ConnectorEvent> {
+        None
+    }
+}
+
 pub(crate) struct Port {
     network: Arc<Mutex<Network>>,
     rank: usize,
@@ -168,16 +187,6 @@ impl Provider for Port {
     fn name(&self) -> &'static str {
         "fuzz"
     }
-
-    fn address(&self) -> Vec<u8> {
-        Vec::new()
-    }
-
-    fn reaches(&self, _: &[u8]) -> bool {
-        false
-    }
-
-    fn connect(&mut self, _: EndpointId, _: &[u8]) {}
 
     /// The other side is not told, so that the victim reads on after the rogue has given up.
     fn disconnect(&mut self, _: LinkId) -> Unfenced {

@@ -6,6 +6,8 @@
 
 mod agent;
 mod burst;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod inbox;
 mod lease;
 mod link;

@@ -42,16 +42,23 @@ struct Call {
     due: Option<Instant>,
 }
 
+/// A provider that is being opened.
+struct Loading {
+    near: Option<IpAddr>,
+    /// The calls that wait for it.
+    calls: Vec<u64>,
+}
+
 pub(super) struct Calls {
     calls: HashMap<u64, Call>,
     next: u64,
     by_peer: HashMap<EndpointId, u64>,
     timers: BTreeSet<(Instant, u64)>,
     planner: Planner,
-    /// The calls that wait for each provider that is being opened.
-    loading: HashMap<String, Vec<u64>>,
-    /// When each provider last failed to open, and why.
-    failed_loads: HashMap<String, (Instant, String)>,
+    /// By the provider's name.
+    loading: HashMap<String, Loading>,
+    /// When a provider last failed to open at an address, and why.
+    failed_loads: HashMap<(String, Option<IpAddr>), (Instant, String)>,
     opener: Arc<dyn Opener>,
     control: Control,
     /// The peers whose calls have failed, each with the reasons, until the thread reports them.
@@ -152,8 +159,10 @@ impl Calls {
                 Step::Wait => return,
                 Step::Load(name) => {
                     let near = negotiation.meeting.near;
-                    let failed =
-                        self.failed_loads.get(&name).filter(|(when, _)| when.elapsed() < RELOAD);
+                    let failed = self
+                        .failed_loads
+                        .get(&(name.clone(), near))
+                        .filter(|(when, _)| when.elapsed() < RELOAD);
                     let obstacle = failed.map(|(_, why)| why.clone());
                     let started = match obstacle.or_else(|| self.opener.obstacle(&name)) {
                         None if self.loading.contains_key(&name) => Ok(()),
@@ -161,7 +170,10 @@ impl Calls {
                         Some(why) => Err(why),
                     };
                     match started {
-                        Ok(()) => self.loading.entry(name).or_default().push(number),
+                        Ok(()) => {
+                            let new = Loading { near, calls: Vec::new() };
+                            self.loading.entry(name).or_insert(new).calls.push(number);
+                        }
                         Err(why) => negotiation.loaded(&name, Err(why), &mut call.failures),
                     }
                 }
@@ -266,11 +278,12 @@ impl Calls {
 
     /// Hears what has come of opening the provider with this name.
     pub(super) fn loaded(&mut self, cx: &mut Context, name: &str, outcome: &Result<(), String>) {
+        let Some(Loading { near, calls }) = self.loading.remove(name) else { return };
         if let Err(why) = outcome {
             self.failed_loads.retain(|_, (when, _)| when.elapsed() < RELOAD);
-            self.failed_loads.insert(name.to_owned(), (Instant::now(), why.clone()));
+            self.failed_loads.insert((name.to_owned(), near), (Instant::now(), why.clone()));
         }
-        for number in self.loading.remove(name).unwrap_or_default() {
+        for number in calls {
             if let Some(Call { negotiation: Some(negotiation), failures, .. }) =
                 self.calls.get_mut(&number)
             {

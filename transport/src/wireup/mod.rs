@@ -17,6 +17,8 @@ mod control;
 mod control_thread;
 mod event_fd;
 mod exit;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod handshake;
 mod interfaces;
 mod listeners;
@@ -26,6 +28,8 @@ mod route;
 mod selection;
 mod socket;
 mod strangers;
+#[cfg(test)]
+mod tests;
 mod tries;
 mod wire_up;
 
@@ -37,8 +41,6 @@ pub use event_fd::EventFd;
 pub use exit::Exit;
 pub use interfaces::{Interface, interfaces};
 pub use listeners::{Ports, Scope, listen_at, published};
-#[cfg(fuzzing)]
-pub use packet::recode;
 pub use route::{Route, network_id, node_id};
 pub use selection::{Filter, Selection};
 pub use socket::Stream;

@@ -96,12 +96,6 @@ impl Packet {
     }
 }
 
-/// Decodes a packet, and encodes it again.
-#[cfg(fuzzing)]
-pub fn recode(bytes: &[u8]) -> Option<Vec<u8>> {
-    Packet::decode(bytes).ok().map(|packet| packet.encode())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

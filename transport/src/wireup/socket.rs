@@ -62,6 +62,13 @@ impl Stream {
         with_descriptor(|| net::socket_with(family, kind, FLAGS, None)).map(Self::own)
     }
 
+    /// The two ends of a stream within this process.
+    #[cfg(fuzzing)]
+    pub fn pair() -> [Self; 2] {
+        let ends = net::socketpair(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None).unwrap();
+        <[OwnedFd; 2]>::from(ends).map(Self::own)
+    }
+
     pub(super) fn accept(&self) -> Result<Self> {
         with_descriptor(|| net::accept_with(self, FLAGS)).map(Self::own)
     }
