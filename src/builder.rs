@@ -3,7 +3,7 @@
 use std::{
     fmt,
     io::Write,
-    path::PathBuf,
+    net::SocketAddr,
     sync::{
         Once,
         atomic::{AtomicBool, Ordering},
@@ -19,10 +19,11 @@ use matchwire_transport::{
 use crate::{
     Endpoint, Error, ErrorKind, Group, Result,
     dialer::{self, LookUp},
+    exchange::{Book, Exchange},
     host::{System, observing::TraceFile},
-    launcher::{Placement, Seed, Session, hold},
+    launcher::{Placement, Seed, Session, failure, hold},
     providers,
-    settings::{self, Choice, PMIX_LIBRARY, Values},
+    settings::{self, Choice, Values},
     wire_up::{self, Locality, Reach},
 };
 
@@ -121,12 +122,11 @@ impl Builder {
     /// several endpoints at once, see [`index`](Self::index).
     pub fn init(self) -> Result<(Endpoint, Group)> {
         // Joining comes first, so that a rank which exits over a bad setting ends its job.
-        let session = Session::join(&self.pmix_library())?;
-        let values = self.values()?;
+        let values = self.values();
+        let session = Session::join(&values)?;
+        let values = values?;
         let rank = session.map_or(0, |session| session.rank);
-        if values.held_ranks.iter().any(|ranks| ranks.contains(&rank)) {
-            hold(rank);
-        }
+        hold_if_asked(&values, rank);
         let Some(session) = session else { return self.alone(values) };
         let placement = match session.placement.clone() {
             Err(_) if values.node.is_some() => Placement::Unknown,
@@ -140,8 +140,81 @@ impl Builder {
             placement: Some(placement),
             reach: place.reach,
         };
-        let setup = self.assemble(values, membership).inspect_err(|error| place.decline(error))?;
+        let setup = self.service(&values).and_then(|service| assemble(values, membership, service));
+        let setup = setup.inspect_err(|error| place.decline(error))?;
         Endpoint::open(Setup { directory: Some(Box::new(place)), ..setup })
+    }
+
+    /// Opens an endpoint in a world of `size` ranks that a runtime of the program's own has started, such as
+    /// MPI or PyTorch. No launcher is asked, and a process may be in any number of such worlds.
+    ///
+    /// Every rank calls it, and it calls `allgather` a few times on each. That is given some bytes, as many
+    /// on every rank, and returns those of all the ranks, one after another from rank 0 on. If it fails or
+    /// panics, so does this call, and the runtime must then end the others' `allgather`. Any other failure
+    /// of one rank is an error on all.
+    ///
+    /// Without a [`secret`](Self::secret), a random one is among the bytes, so set one if others can read
+    /// them. [`abort`](crate::abort) does not know such a world.
+    ///
+    /// ```
+    /// use std::sync::{Barrier, Mutex};
+    ///
+    /// // Two threads stand in for the runtime's processes.
+    /// let pieces = Mutex::new(vec![Vec::new(); 2]);
+    /// let barrier = Barrier::new(2);
+    /// let allgather = |rank: usize, own: &[u8]| {
+    ///     pieces.lock().unwrap()[rank] = own.to_vec();
+    ///     barrier.wait();
+    ///     let all = pieces.lock().unwrap().concat();
+    ///     barrier.wait();
+    ///     std::io::Result::Ok(all)
+    /// };
+    /// std::thread::scope(|threads| {
+    ///     for rank in 0..2 {
+    ///         threads.spawn(move || {
+    ///             let builder = matchwire::Builder::new();
+    ///             let (mut ep, world) = builder.init_with(rank, 2, |own| allgather(rank, own)).unwrap();
+    ///             ep.send(world.peer(1 - rank), 7, &[rank]).unwrap();
+    ///             assert_eq!(ep.recv_vec::<usize>(matchwire::Match::tag(7)).unwrap().0, [1 - rank]);
+    ///         });
+    ///     }
+    /// });
+    /// ```
+    #[doc(alias = "bootstrap", alias = "out of band", alias = "OOB")]
+    pub fn init_with<E: fmt::Display>(
+        self,
+        rank: usize,
+        size: usize,
+        mut allgather: impl FnMut(&[u8]) -> Result<Vec<u8>, E>,
+    ) -> Result<(Endpoint, Group)> {
+        let mut allgather = |own: &[u8]| {
+            allgather(own).map_err(|cause| failure(format_args!("the allgather failed: {cause}")))
+        };
+        self.init_through(Exchange { rank, size, allgather: &mut allgather })
+    }
+
+    fn init_through(self, mut exchange: Exchange<'_>) -> Result<(Endpoint, Group)> {
+        let values = self.values();
+        let (seed, reach) =
+            exchange.survey(Locality::of(values.as_ref().unwrap_or(&Values::default())))?;
+        let rank = exchange.rank as u32;
+        let membership = Membership {
+            seed,
+            rank,
+            size: exchange.size as u32,
+            placement: Some(Placement::Unknown),
+            reach,
+        };
+        let book = Book::default();
+        let opened = values.and_then(|values| {
+            hold_if_asked(&values, rank);
+            let service = self.service(&values)?;
+            let setup = assemble(values, membership, service)?;
+            Endpoint::open(Setup { directory: Some(Box::new(book.clone())), ..setup })
+        });
+        let address = opened.as_ref().map(|(endpoint, _)| endpoint.address());
+        exchange.publish(address.map_err(Error::clone), &book)?;
+        opened
     }
 
     /// Opens an endpoint that belongs to no job. It meets others that have the same
@@ -187,57 +260,64 @@ impl Builder {
         providers::check(&values).map(|()| values)
     }
 
-    pub(crate) fn pmix_library(&self) -> PathBuf {
-        self.values().map_or(PMIX_LIBRARY.into(), |values| values.pmix_library)
-    }
-
     fn alone(self, values: Values) -> Result<(Endpoint, Group)> {
-        let membership = Membership {
-            seed: random()?,
-            rank: 0,
-            size: 1,
-            placement: None,
-            reach: Reach::alone(&values, self.place.is_some()),
-        };
-        Endpoint::open(self.assemble(values, membership)?)
+        let reach = Reach::alone(&values, self.place.is_some());
+        let service = self.service(&values)?;
+        open_alone(values, reach, service)
     }
 
-    fn assemble(self, mut values: Values, membership: Membership) -> Result<Setup> {
-        let Membership { seed, rank, size, placement, reach } = membership;
-        if let Some(Placement::Node(number)) = placement {
-            values.node.get_or_insert_with(|| format!("the launcher's node {number}"));
-        }
+    /// The addresses at which the program has asked to listen.
+    fn service(&self, values: &Values) -> Result<Vec<SocketAddr>> {
         if self.place.is_some() && values.secret.is_none() {
             let text = "an endpoint that listens needs a secret, which its callers must have too; set MATCHWIRE_SECRET";
             return Err(Error::new(ErrorKind::InvalidInput, text));
         }
-        let (job, secret) = seed.split_first_chunk().expect("the seed is longer than a job's id");
-        let admission = Admission {
-            id: EndpointId { job: u64::from_le_bytes(*job), rank },
-            secret: values.secret.clone().unwrap_or_else(|| Secret::new(secret)),
-            budget: Budget::new(values.config.unexpected_budget),
-        };
-        let service = self.place.as_deref().map(dialer::resolve).transpose()?;
-        let (connector, providers) =
-            wire_up::start(admission.clone(), values.clone(), reach, service.unwrap_or_default())?;
-        // No rank writes before the first has opened its endpoint.
-        let afresh = placement.is_some() && rank == 0 && !HAS_TRACED.swap(true, Ordering::Relaxed);
-        let trace = values.trace.as_deref().map(|path| TraceFile::open(path, afresh));
-        let host = Box::new(System::new(
-            &values,
-            LookUp(connector.control().clone()),
-            trace.transpose()?,
-        )?);
-        let config =
-            Config { node: node_id(values.node.as_deref().unwrap_or_default()), ..values.config };
-        Ok(Setup {
-            config,
-            admission,
-            size,
-            directory: None,
-            providers,
-            connector: Box::new(connector),
-            host,
-        })
+        self.place.as_deref().map_or(Ok(Vec::new()), dialer::resolve)
     }
+}
+
+fn hold_if_asked(values: &Values, rank: u32) {
+    if values.held_ranks.iter().any(|ranks| ranks.contains(&rank)) {
+        hold(rank);
+    }
+}
+
+/// Opens an endpoint in a job of one rank.
+pub(crate) fn open_alone(
+    values: Values,
+    reach: Reach,
+    service: Vec<SocketAddr>,
+) -> Result<(Endpoint, Group)> {
+    let membership = Membership { seed: random()?, rank: 0, size: 1, placement: None, reach };
+    Endpoint::open(assemble(values, membership, service)?)
+}
+
+fn assemble(mut values: Values, membership: Membership, service: Vec<SocketAddr>) -> Result<Setup> {
+    let Membership { seed, rank, size, placement, reach } = membership;
+    if let Some(Placement::Node(number)) = placement {
+        values.node.get_or_insert_with(|| format!("the launcher's node {number}"));
+    }
+    let (job, secret) = seed.split_first_chunk().expect("the seed is longer than a job's id");
+    let admission = Admission {
+        id: EndpointId { job: u64::from_le_bytes(*job), rank },
+        secret: values.secret.clone().unwrap_or_else(|| Secret::new(secret)),
+        budget: Budget::new(values.config.unexpected_budget),
+    };
+    let (connector, providers) = wire_up::start(admission.clone(), values.clone(), reach, service)?;
+    // No rank writes before the first has opened its endpoint.
+    let afresh = placement.is_some() && rank == 0 && !HAS_TRACED.swap(true, Ordering::Relaxed);
+    let trace = values.trace.as_deref().map(|path| TraceFile::open(path, afresh));
+    let host =
+        Box::new(System::new(&values, LookUp(connector.control().clone()), trace.transpose()?)?);
+    let config =
+        Config { node: node_id(values.node.as_deref().unwrap_or_default()), ..values.config };
+    Ok(Setup {
+        config,
+        admission,
+        size,
+        directory: None,
+        providers,
+        connector: Box::new(connector),
+        host,
+    })
 }

@@ -28,8 +28,10 @@
 
 #![deny(unsafe_code)]
 
+mod bootstrap;
 mod builder;
 mod dialer;
+mod exchange;
 mod host;
 mod launcher;
 #[cfg(doctest)]
@@ -78,8 +80,9 @@ pub mod task {
 pub mod internal {
     pub use matchwire_core::{MAX_GROUPS, MAX_OPEN_SENDS, MAX_OPERATIONS};
 
+    pub use crate::bootstrap::{Meeting, Mesh, MeshEvent};
     pub use crate::dialer::resolve;
-    pub use crate::launcher::{OWNER_VARIABLE, SOCKET_VARIABLE};
+    pub use crate::launcher::{JOB_KEY, OWNER_VARIABLE, SOCKET_VARIABLE};
     pub use crate::settings::{Choice, Origin, SETTINGS, Setting, algorithms, parse_size};
     pub use crate::wire_up::Plan;
 }

@@ -36,9 +36,14 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Start a program as the ranks of a job on this machine
+    /// Start a program as the ranks of a job on this machine, or on several
     #[command(after_help = run::EXAMPLES)]
-    Run(run::Options),
+    Run {
+        #[command(flatten)]
+        options: run::Options,
+        #[command(flatten)]
+        nodes: run::NodeOptions,
+    },
     /// Measure latency, message rate and bandwidth
     #[command(after_help = bench::EXAMPLES)]
     Bench(Box<bench::Options>),
@@ -74,7 +79,7 @@ fn main() -> ExitCode {
         tracing_subscriber::fmt().with_max_level(level).with_writer(io::stderr).init();
     }
     let status = match command {
-        Command::Run(options) => run::launch(&options),
+        Command::Run { options, nodes } => run::launch_node(&options, &nodes),
         Command::Bench(options) => bench::main(&options),
         Command::Info(options) => info::main(&options),
         Command::Completions { shell } => {

@@ -15,7 +15,7 @@ use rustix::{
 };
 
 use super::{Session, say};
-use crate::Builder;
+use crate::{Builder, settings::Values};
 
 /// The status of a Rust program whose main thread has panicked.
 const PANICKED: u8 = 101;
@@ -23,6 +23,8 @@ const PANICKED: u8 = 101;
 const DRAINING: Duration = Duration::from_secs(2);
 /// How long a failing rank that has lost a peer gives that peer to show itself as the cause.
 const DEFERENCE: Duration = Duration::from_secs(2);
+/// How long a rank that aborts before it has joined waits for ranks that have no PMI.
+const LAST_JOIN: Duration = Duration::from_secs(5);
 
 /// Ends every rank of the job at once, with `code` as the launcher's exit status where the launcher
 /// allows. Without a launcher it ends this process.
@@ -34,7 +36,11 @@ const DEFERENCE: Duration = Duration::from_secs(2);
 /// ```
 pub fn abort(code: u8) -> ! {
     // The other ranks may be waiting for one that has not yet joined.
-    let join = || Session::join(&Builder::new().pmix_library()).ok().flatten();
+    let join = || {
+        let hurry =
+            |values: Values| Values { join_timeout: values.join_timeout.min(LAST_JOIN), ..values };
+        Session::join(&Builder::new().values().map(hurry)).ok().flatten()
+    };
     if let Some(session) = Session::current().or_else(join) {
         if !session.launcher.is_built_in() {
             say(format_args!("rank {} aborted the job with status {code}", session.rank));
@@ -53,7 +59,7 @@ pub(super) fn panicked(session: &Session) -> ! {
 
 /// Left to itself, `srun` would have the other ranks go on, and wait for this one for ever.
 fn fail(session: &Session, code: u8, deed: std::fmt::Arguments<'_>) {
-    session.launcher.note_failing();
+    session.launcher.note_failing(session.rounds.first_lost());
     if session.launcher.is_built_in() {
         return;
     }
@@ -83,7 +89,7 @@ fn end_job(session: &Session, code: u8) {
 }
 
 /// Exit handlers would take libraries apart under the threads that are still using them.
-fn exit_at_once(code: u8) -> ! {
+pub(super) fn exit_at_once(code: u8) -> ! {
     // SAFETY: it has no preconditions.
     unsafe { libc::_exit(code.into()) }
 }

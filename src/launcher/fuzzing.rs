@@ -13,6 +13,6 @@ pub fn place(map: &str, rank: u32, size: u32) {
 pub fn converse(socket: UnixStream) {
     let Ok(pmi) = Pmi::join(socket, None) else { return };
     let _ = (pmi.placement(), pmi.get(0, "key"), pmi.put("key", &[0; 40]), pmi.barrier());
-    pmi.note_closed();
+    pmi.note_closed(None);
     pmi.finalize();
 }

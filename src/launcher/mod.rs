@@ -7,22 +7,28 @@ mod hold;
 mod mapping;
 mod offer;
 mod owner;
+mod peers;
 mod pmi;
 mod pmix;
 mod rounds;
 mod session;
 mod unreachable;
+mod variables;
 
-use std::{env::var_os, fmt, io::Write, path::Path};
+use std::{env::var_os, fmt, io::Write};
 
 pub use ending::abort;
 pub(crate) use hold::hold;
 pub use offer::SOCKET_VARIABLE;
 pub use owner::OWNER_VARIABLE;
+pub use pmi::JOB_KEY;
 pub(crate) use rounds::Seed;
 pub(crate) use session::Session;
 
-use crate::{Error, ErrorKind, Result};
+use crate::{
+    Error, ErrorKind, Result,
+    settings::{PMIX_LIBRARY, Values},
+};
 use offer::Offer;
 use owner::Claim;
 
@@ -43,6 +49,12 @@ trait Launcher: Send + Sync {
 
     fn placement(&self) -> Result<Placement>;
 
+    /// A secret that only this job's ranks have. It is present if the values cross a network of ours,
+    /// on which others could read them.
+    fn key(&self) -> Result<Option<[u8; 32]>> {
+        Ok(None)
+    }
+
     /// Stores a value, which others can get after the next barrier. A rank uses a key once.
     fn put(&self, key: &str, bytes: &[u8]) -> Result<()>;
 
@@ -58,11 +70,12 @@ trait Launcher: Send + Sync {
         false
     }
 
-    /// Says that this rank has no endpoint left, before any peer can notice.
-    fn note_closed(&self) {}
+    /// Says that this rank has no endpoint left, before any peer can notice. `first_lost` is a
+    /// rank that left before it.
+    fn note_closed(&self, _first_lost: Option<u32>) {}
 
     /// Says that this rank is about to exit with a failure, whatever other threads are doing.
-    fn note_failing(&self) {}
+    fn note_failing(&self, _first_lost: Option<u32>) {}
 
     /// Asks for the end of the whole job, whatever other threads are doing.
     fn abort(&self, code: u8);
@@ -71,12 +84,12 @@ trait Launcher: Send + Sync {
     fn finalize(&self);
 }
 
-fn failure(text: impl fmt::Display) -> Error {
+pub(crate) fn failure(text: impl fmt::Display) -> Error {
     Error::new(ErrorKind::Launcher, text)
 }
 
 /// Writes a line to standard error in one piece, since ranks share it.
-fn say(text: impl fmt::Display) {
+pub(crate) fn say(text: impl fmt::Display) {
     let _ = std::io::stderr().write_all(format!("matchwire: {text}\n").as_bytes());
 }
 
@@ -98,14 +111,19 @@ fn find() -> Result<Option<Offer>> {
     }
 }
 
-/// Greets the launcher, if there is one.
-fn connect(pmix_library: &Path) -> Result<Option<(Box<dyn Launcher>, Claim)>> {
+/// Greets the launcher, if there is one. Bad settings matter only where there is no PMI.
+fn connect(values: &Result<Values>) -> Result<Option<(Box<dyn Launcher>, Claim)>> {
     let Some(offer) = find()? else { return Ok(None) };
     let claim = Claim::take(&offer)?;
     let launcher: Box<dyn Launcher> = match offer {
         Offer::BuiltIn { name, socket } => Box::new(pmi::Pmi::attach(&name, socket)?),
         Offer::Pmi(socket) => Box::new(pmi::Pmi::inherit(socket)?),
-        Offer::Pmix => Box::new(pmix::Pmix::join(pmix_library)?),
+        Offer::Pmix => {
+            let library =
+                values.as_ref().map_or(PMIX_LIBRARY.as_ref(), |values| &*values.pmix_library);
+            Box::new(pmix::Pmix::join(library)?)
+        }
+        Offer::Variables => Box::new(variables::join(values.clone()?)?),
     };
     Ok(Some((launcher, claim)))
 }

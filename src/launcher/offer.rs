@@ -10,6 +10,8 @@ use std::{
 
 use rustix::fs::{FileType, fstat};
 
+use super::variables;
+
 /// Set by `matchwire run`: the abstract name at which it listens, and the inode of `PMI_FD`'s socket.
 pub const SOCKET_VARIABLE: &str = "PMI_MATCHWIRE_SOCKET";
 
@@ -30,6 +32,8 @@ pub(super) enum Offer {
     },
     Pmi(Inherited),
     Pmix,
+    /// `RANK` and its kin, by which the ranks find each other without a launcher's help.
+    Variables,
 }
 
 /// The socket that `PMI_FD` names.
@@ -55,6 +59,7 @@ impl Inherited {
 impl Offer {
     /// The innermost launcher's comes first, since nested launchers all leave their variables. A
     /// PMIx launcher closes an outer one's socket, and `matchwire run` unsets PMIx's variables.
+    /// `RANK` comes last, since scripts set it for PyTorch under any launcher.
     pub(super) fn all(socket: Option<Inherited>) -> Vec<Self> {
         let listener = var(SOCKET_VARIABLE).ok().filter(|_| var_os("PMI_FD").is_some());
         let listener = listener.as_ref().and_then(|listener| listener.split_once(' '));
@@ -70,6 +75,7 @@ impl Offer {
             offers
                 .push(Self::BuiltIn { name: name.to_owned(), socket: socket.filter(is_built_in) });
         }
+        offers.extend(variables::are_set().then_some(Self::Variables));
         offers
     }
 
@@ -79,6 +85,7 @@ impl Offer {
             Self::BuiltIn { name, .. } => digest(name, &["PMI_RANK"]),
             Self::Pmi(socket) => digest(&socket.inode.to_string(), &[]),
             Self::Pmix => digest(&pmix_job_id(), &["PMIX_RANK"]),
+            Self::Variables => digest(&variables::job_id(), &["RANK"]),
         }
     }
 }
@@ -88,7 +95,7 @@ pub(super) fn pmix_job_id() -> String {
 }
 
 /// A short hash of some text and the values of some variables.
-fn digest(text: &str, variables: &[&str]) -> String {
+pub(super) fn digest(text: &str, variables: &[&str]) -> String {
     let mut hasher = blake3::Hasher::new();
     hasher.update(text.as_bytes());
     for variable in variables {

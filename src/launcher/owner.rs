@@ -26,6 +26,7 @@ use rustix::{
 use super::{
     failure,
     offer::{Inherited, Offer},
+    variables,
 };
 use crate::Result;
 
@@ -96,13 +97,14 @@ pub(super) fn is_nested() -> bool {
 /// joined, since it may then be a wrapper, and this one must not run as a job of one on every rank.
 pub(super) fn is_helper() -> Result<bool> {
     let Some(Owner { pid, rank_ids }) = &START.owner else { return Ok(false) };
-    let has_variables = ["PMI_FD", "PMIX_RANK"].iter().any(|name| var(name).is_ok());
+    let has_variables =
+        ["PMI_FD", "PMIX_RANK"].iter().any(|name| var(name).is_ok()) || variables::are_set();
     if !has_variables || rank_ids.iter().any(|id| holder(id).is_some()) {
         return Ok(true);
     }
     Err(failure(format_args!(
         "this program was started by another matchwire program, pid {pid}, which owns the rank and \
-         is not in its job; start a helper without PMI_FD and PMIX_RANK, to make it a job of one, \
+         is not in its job; start a helper without PMI_FD, PMIX_RANK and RANK, to make it a job of one, \
          or unset {OWNER_VARIABLE} to hand the rank over"
     )))
 }

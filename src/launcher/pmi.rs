@@ -37,6 +37,8 @@ const FAREWELL: Duration = Duration::from_secs(5);
 const LAST_WORDS: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 /// What `matchwire run` calls its store.
 const BUILT_IN: &str = "matchwire";
+/// The key under which `matchwire run` has a secret for the ranks of a job of several nodes.
+pub const JOB_KEY: &str = "matchwire-job-key";
 
 fn variable<T: FromStr>(name: &str) -> Result<T> {
     let text = std::env::var(name).unwrap_or_default();
@@ -204,6 +206,10 @@ fn command(request: &str) -> &str {
     request.split(' ').next().unwrap_or_default()
 }
 
+fn with_loss(command: &str, lost: Option<u32>) -> String {
+    lost.map_or(command.to_owned(), |rank| format!("{command} lost={rank}"))
+}
+
 impl Launcher for Pmi {
     fn rank_and_size(&self) -> (u32, u32) {
         (self.rank, self.size)
@@ -214,6 +220,15 @@ impl Launcher for Pmi {
             self.converse(&format!("get kvsname={} key=PMI_process_mapping", self.store))?;
         let map = reply.field("value").filter(|_| !reply.is_refusal());
         mapping::placement(map.unwrap_or_default(), self.rank, self.size)
+    }
+
+    fn key(&self) -> Result<Option<[u8; 32]>> {
+        if !self.is_built_in() {
+            return Ok(None);
+        }
+        let reply = self.ask(&format!("get kvsname={} key={JOB_KEY}", self.store), "get_result")?;
+        let key = hex::FromHex::from_hex(reply.require("value")?);
+        key.map(Some).map_err(|_| failure("the launcher damaged the job's key"))
     }
 
     fn put(&self, key: &str, bytes: &[u8]) -> Result<()> {
@@ -255,20 +270,20 @@ impl Launcher for Pmi {
         self.store == BUILT_IN
     }
 
-    fn note_closed(&self) {
+    fn note_closed(&self, first_lost: Option<u32>) {
         if self.is_built_in() {
             let _ = self.socket.set_read_timeout(Some(FAREWELL));
             // After a timeout its answer would be taken for that of the next request.
-            if self.ask("closed", "closed_ack").is_err() {
+            if self.ask(&with_loss("closed", first_lost), "closed_ack").is_err() {
                 *self.is_closed.lock().unwrap_or_else(PoisonError::into_inner) = true;
             }
             let _ = self.socket.set_read_timeout(None);
         }
     }
 
-    fn note_failing(&self) {
+    fn note_failing(&self, first_lost: Option<u32>) {
         if self.is_built_in() {
-            let _ = self.tell("failing");
+            let _ = self.tell(&with_loss("failing", first_lost));
         }
     }
 

@@ -133,7 +133,7 @@ impl Session {
                     return Ok(Place {
                         session: self,
                         index,
-                        seed,
+                        seed: self.harden(seed),
                         reach,
                         book,
                         has_published: false,
@@ -162,6 +162,14 @@ impl Session {
                 }
             }
         }
+    }
+
+    /// Makes a seed that others may have read into one that only the ranks know.
+    fn harden(&self, mut seed: Seed) -> Seed {
+        if let Some(key) = &self.key {
+            blake3::Hasher::new_keyed(key).update(&seed).finalize_xof().fill(&mut seed);
+        }
+        seed
     }
 
     /// An endpoint that is open must not wait for a barrier in order to reach a peer, since the
@@ -255,7 +263,7 @@ impl Directory for Place {
         let mut state = lock(&self.session.rounds.state);
         state.closing += 1;
         if state.closing == state.endpoints.len() {
-            self.session.launcher.note_closed();
+            self.session.launcher.note_closed(state.first_lost);
         }
     }
 

@@ -138,7 +138,8 @@ fn pbsdsh() -> Option<Sign> {
 fn torchrun() -> Option<Sign> {
     number("WORLD_SIZE")?;
     let name = "torchrun, or a launcher like it,";
-    sign(&Launcher { name, rank: "RANK", sizes: &["WORLD_SIZE"], cure: OTHER_LAUNCHER })
+    let cure = "set MASTER_ADDR and MASTER_PORT too, or use a launcher that offers PMI-1 or PMIx";
+    sign(&Launcher { name, rank: "RANK", sizes: &["WORLD_SIZE"], cure })
 }
 
 /// Why a process that is offered neither protocol must not take itself for a whole job.

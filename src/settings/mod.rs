@@ -4,7 +4,7 @@ mod choice;
 mod syntax;
 mod table;
 
-use std::{ffi::OsString, fmt, ops::RangeInclusive, path::PathBuf};
+use std::{ffi::OsString, fmt, ops::RangeInclusive, path::PathBuf, time::Duration};
 
 pub use choice::{Choice, Origin, algorithms};
 use matchwire_core::setup::Config;
@@ -31,6 +31,8 @@ pub(crate) struct Values {
     pub(crate) tuning_file: PathBuf,
     pub(crate) held_ranks: Vec<RangeInclusive<u32>>,
     pub(crate) pmix_library: PathBuf,
+    pub(crate) join_timeout: Duration,
+    pub(crate) join_port: Option<u16>,
     pub(crate) network: Network,
 }
 
@@ -168,8 +170,6 @@ impl Values {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use matchwire_core::setup::WaitMode;
 
     use super::*;

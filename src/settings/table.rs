@@ -1,6 +1,6 @@
 //! The one table of settings.
 
-use std::num::NonZeroU8;
+use std::num::{NonZeroU8, NonZeroU16};
 
 use matchwire_core::setup::{Kind, WaitMode};
 use matchwire_transport::wireup::{Filter, Ports, Secret};
@@ -176,6 +176,24 @@ pub const SETTINGS: &[Setting] = &[
         accepts: "a library's name or path",
         meaning: "The library through which to reach a PMIx launcher.",
         apply: |values, text| (!text.is_empty()).then(|| values.pmix_library = text.into()),
+    },
+    Setting {
+        name: "join_timeout",
+        default: "5min",
+        accepts: "a time above 0 with its unit, such as 30s or 1h",
+        meaning: "How long the nodes of `matchwire run`, or ranks that have no PMI, wait for each other to start.",
+        apply: |values, text| {
+            time(text).filter(|time| !time.is_zero()).map(|time| values.join_timeout = time)
+        },
+    },
+    Setting {
+        name: "join_port",
+        default: "auto",
+        accepts: "auto, or a port from 1 to 65535",
+        meaning: "The port of `MASTER_ADDR` at which ranks that have no PMI meet. auto derives it from `MASTER_PORT`.",
+        apply: |values, text| {
+            or_auto::<NonZeroU16>(text).map(|port| values.join_port = port.map(NonZeroU16::get))
+        },
     },
     Setting {
         name: "device",

@@ -7,6 +7,7 @@
 use std::{
     collections::{HashMap, HashSet},
     io::{self, Read, Write},
+    ops::Range,
     os::{
         fd::{AsFd, BorrowedFd, OwnedFd},
         linux::net::SocketAddrExt,
@@ -23,13 +24,18 @@ use rustix::{
     },
     process::{Pid, geteuid},
 };
+use serde::{Deserialize, Serialize};
 
-use super::pmi::{self, Effect};
+use super::{
+    nodes::Layout,
+    pmi::{self, Change, Effect},
+};
 
 /// The listener's key in the epoll. Those of connections count up from 0.
 const LISTENER: u64 = u64::MAX;
 
 /// What a rank has done.
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) enum Event {
     /// Its program with this number has started, or is opening an endpoint.
     Entered(u64),
@@ -59,21 +65,25 @@ pub(super) struct Connections {
     next_key: u64,
     /// For each rank, the connection of its present program.
     current: Vec<Option<u64>>,
+    /// The ranks of this node.
+    local: Range<usize>,
     server: pmi::Server,
     ready: Vec<epoll::Event>,
     events: Vec<(usize, Event)>,
 }
 
 impl Connections {
-    pub(super) fn new(size: usize) -> io::Result<Self> {
+    /// `job_key` is present on several nodes.
+    pub(super) fn new(layout: &Layout, job_key: Option<[u8; 32]>) -> io::Result<Self> {
         Ok(Self {
             epoll: epoll::create(CreateFlags::CLOEXEC)?,
             listener: None,
             open: HashMap::new(),
             next_key: 0,
-            current: vec![None; size],
-            server: pmi::Server::new(size),
-            ready: Vec::with_capacity(2 * size + 1),
+            current: vec![None; layout.size()],
+            local: layout.local_ranks(),
+            server: pmi::Server::new(layout, job_key),
+            ready: Vec::with_capacity(2 * layout.local_ranks().len() + 1),
             events: Vec::new(),
         })
     }
@@ -121,6 +131,17 @@ impl Connections {
     /// Fails the barriers that wait for a rank which has exited.
     pub(super) fn depart(&mut self, rank: usize) {
         self.server.depart(rank);
+        self.answer();
+    }
+
+    /// What the other nodes have yet to be told about the store and its barriers.
+    pub(super) fn take_changes(&mut self) -> Vec<Change> {
+        std::mem::take(&mut self.server.changes)
+    }
+
+    /// Follows what has happened on another node.
+    pub(super) fn apply(&mut self, change: Change) {
+        self.server.apply(change);
         self.answer();
     }
 
@@ -175,7 +196,7 @@ impl Connections {
         let Some(connection) = self.open.get_mut(&key) else { return };
         let Some(rank) = connection.rank else {
             let rank = line.strip_prefix("cmd=attach rank=").and_then(|rank| rank.parse().ok());
-            connection.rank = rank.filter(|&rank| rank < self.current.len());
+            connection.rank = rank.filter(|rank| self.local.contains(rank));
             if connection.rank.is_none() || connection.socket.write_all(b"cmd=attached\n").is_err()
             {
                 self.hang_up(key);
@@ -189,6 +210,10 @@ impl Connections {
         }
         let effect = self.server.request(rank, line);
         self.answer();
+        // This node may not have heard yet that the other rank has left, but it did so first.
+        let lost = pmi::field(line, "lost").parse().ok();
+        let lost = lost.filter(|lost| *lost < self.current.len() && !self.local.contains(lost));
+        self.events.extend(lost.map(|lost| (lost, Event::Left)));
         let event = match effect {
             Effect::None => return,
             Effect::Open => Event::Entered(self.server.program(rank)),

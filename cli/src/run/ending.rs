@@ -97,6 +97,11 @@ impl Ending {
         self.interruption.is_some()
     }
 
+    /// Whether INT or TERM has come twice.
+    pub(super) fn is_urgent(&self) -> bool {
+        self.interrupts > 1
+    }
+
     /// The last signal that asked the job to end.
     pub(super) fn signal(&self) -> Option<Signal> {
         self.interruption.as_ref().map(|interruption| interruption.signal)
@@ -134,7 +139,7 @@ impl Ending {
         self.interruption = Some(Interruption { signal, time, others, programs, ended_a_rank });
         if [Signal::INT, Signal::TERM].contains(&signal) {
             self.interrupts += 1;
-            if self.interrupts > 1 {
+            if self.is_urgent() {
                 self.kill_time.get_or_insert(time + GRACE);
             }
         }

@@ -12,16 +12,19 @@ use super::Options;
 
 /// The descriptors that the launcher needs whatever the number of ranks.
 const OVERHEAD: u64 = 24;
+/// Those of its endpoint on several nodes, beside two for each node, whose call may cross its own.
+const ENDPOINT: u64 = 24;
 
 /// Raises the soft limit to the hard one, for the ranks too, which need a few for each peer.
 /// Returns whether that leaves room for a second connection with each rank.
-pub(super) fn raise_descriptors(options: &Options) -> Result<bool> {
+pub(super) fn raise_descriptors(options: &Options, nodes: u32) -> Result<bool> {
     let limit = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
     let allowed = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
     let inherited = std::fs::read_dir("/proc/self/fd").map_or(3, Iterator::count) as u64;
     let ranks = u64::from(options.ranks);
-    let needed = inherited + OVERHEAD + ranks * if options.label { 3 } else { 1 };
+    let for_nodes = if nodes > 1 { ENDPOINT + 2 * u64::from(nodes) } else { 0 };
+    let needed = inherited + OVERHEAD + for_nodes + ranks * if options.label { 3 } else { 1 };
     ensure!(
         needed <= allowed,
         "the launcher needs {needed} descriptors for this job, and the hard limit is {allowed}; \

@@ -1,12 +1,15 @@
-//! `matchwire run`: a PMI-1 launcher for one machine.
+//! `matchwire run`: a PMI-1 launcher, of which each node of a job runs one.
 //!
 //! It is two processes, so that whichever is killed, the other ends the job. The front one takes
 //! signals. Its child, the supervisor, starts the ranks and serves them.
 
+mod cluster;
 mod connections;
 mod ending;
 mod family;
+mod job;
 mod limits;
+mod nodes;
 mod output;
 mod pmi;
 mod rank;
@@ -32,6 +35,7 @@ use nix::{
     },
     unistd::{ForkResult, Pid, fork},
 };
+pub use nodes::NodeOptions;
 
 /// More than one machine can run, and few enough that a slip of the finger is refused.
 pub const MAX_RANKS: i64 = 4096;
@@ -40,7 +44,11 @@ pub const EXAMPLES: &str = "\
 Examples:
   matchwire run -n 4 ./program --size 100
   matchwire run -n 8 --label --keep-going ./program
-  MATCHWIRE_STALL=10s matchwire run -n 4 ./program     Explain a hang";
+  MATCHWIRE_STALL=10s matchwire run -n 4 ./program     Explain a hang
+
+On two machines, each with the same MATCHWIRE_SECRET:
+  a$ matchwire run -n 4 --nodes 2 --node-rank 0 --rendezvous a:7000 ./program
+  b$ matchwire run -n 4 --nodes 2 --node-rank 1 --rendezvous a:7000 ./program";
 
 const FORWARDED: [Signal; 6] = {
     use Signal::*;
@@ -54,7 +62,7 @@ const ECHO: Duration = Duration::from_millis(50);
 
 #[derive(Args)]
 pub struct Options {
-    /// How many ranks to start
+    /// How many ranks to start on this machine
     #[arg(short = 'n', long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_RANKS))]
     pub ranks: u32,
     /// Start each line of output with its rank
@@ -74,11 +82,16 @@ pub struct Options {
     pub command: Vec<OsString>,
 }
 
-/// Runs a job and returns its exit status. The process must have no other thread.
+/// Runs a job on this machine alone, as [`launch_node`] does.
 pub fn launch(options: &Options) -> Result<u8> {
+    launch_node(options, &NodeOptions::default())
+}
+
+/// Runs this node's ranks, and returns the job's exit status. The process must have no other thread.
+pub fn launch_node(options: &Options, nodes: &NodeOptions) -> Result<u8> {
     // SAFETY: the default action is no handler. If it were ignored, no status could be collected.
     unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
-    let has_room_to_listen = limits::raise_descriptors(options)?;
+    let has_room_to_listen = limits::raise_descriptors(options, nodes.count())?;
     let mut signals: SigSet = FORWARDED.into_iter().chain([Signal::SIGCHLD]).collect();
     // With SIGXFSZ blocked, output past the limit on a file's size is a write that fails.
     (signals | Signal::SIGXFSZ).thread_block()?;
@@ -88,7 +101,7 @@ pub fn launch(options: &Options) -> Result<u8> {
     match unsafe { fork() }.context("cannot start the supervisor")? {
         ForkResult::Child => {
             drop(to_supervisor);
-            supervisor::supervise(options, has_room_to_listen, orders)
+            supervisor::supervise(options, nodes, has_room_to_listen, orders)
         }
         ForkResult::Parent { child } => {
             drop(orders);

@@ -5,9 +5,18 @@
 //!
 //! It has two commands of its own, for a rank that recognises the store's name. That sends `closed`
 //! before its peers can see its last endpoint close, since it does not finalize until it exits. It
-//! sends `failing`, which has no answer, when it is about to exit with a failure.
+//! sends `failing`, which has no answer, when it is about to exit with a failure. Both may have
+//! `lost=N`, which names a rank that left before.
+//!
+//! On several nodes each launcher has a copy of the store, and follows the others' [`Change`]s. Those
+//! of one node come in order, but may overtake another's, so each says which barrier it concerns.
 
 use std::collections::HashMap;
+
+use matchwire::internal::JOB_KEY;
+use serde::{Deserialize, Serialize};
+
+use super::nodes::Layout;
 
 const STORE: &str = "matchwire";
 const KEY_LIMIT: usize = 64;
@@ -28,58 +37,122 @@ pub(super) enum Effect {
     Abort(u8),
 }
 
+/// How far a rank has got, or which barrier it is in.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) struct Position {
+    /// How many of the rank's programs have ended.
+    program: u64,
+    /// How many barriers the next of them is past.
+    barriers: u64,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Absence {
+    rank: usize,
+    /// The first barrier that fails for want of it.
+    from: Position,
+}
+
+/// What a rank has done to the store or its barriers.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) enum Change {
+    Put {
+        program: u64,
+        key: String,
+        value: String,
+    },
+    Barrier(Position),
+    /// Its program has ended, and will enter no more barriers.
+    Ended(Absence),
+    /// It has exited, and nor will any later program.
+    Departed(Absence),
+}
+
+impl Change {
+    /// Nothing is known of how far the ranks of a lost node had got.
+    pub(super) fn loss_of(rank: usize) -> Self {
+        Self::Departed(Absence { rank, from: Position::default() })
+    }
+}
+
 /// What the programs with the same number share.
 #[derive(Default)]
 struct Stage {
     store: HashMap<String, String>,
-    /// The ranks that are in the barrier.
-    waiting: Vec<usize>,
+    /// How many barriers all have entered.
+    passed: u64,
+    /// How many have entered each of the later ones.
+    arrivals: HashMap<u64, usize>,
+    /// This node's ranks that are in each barrier.
+    waiting: HashMap<u64, Vec<usize>>,
     /// How many of the programs have ended.
     ended: usize,
-    /// Once one has, the first rank that was known never to enter this barrier again.
-    missing: Option<usize>,
+    /// The one that ended before the earliest barrier.
+    missing: Option<Absence>,
 }
 
 #[derive(Clone, Copy, Default)]
 struct Program {
-    /// How many of its rank's programs ended before it.
-    number: u64,
+    /// Its next barrier.
+    position: Position,
     has_started: bool,
 }
 
 pub(super) struct Server {
+    /// By rank. Only this node's are kept up.
     programs: Vec<Program>,
     stages: HashMap<u64, Stage>,
-    /// A rank that will never enter a barrier again.
-    departed: Option<usize>,
+    /// The rank that exited before the earliest barrier.
+    departed: Option<Absence>,
+    mapping: String,
+    job_key: Option<[u8; 32]>,
     /// Lines to send, each with its rank.
     pub(super) answers: Vec<(usize, String)>,
+    /// What this node's ranks have done, until the others are told.
+    pub(super) changes: Vec<Change>,
+}
+
+/// The value of one of a request's `key=value` fields, which is empty if there is none.
+pub(super) fn field<'a>(line: &'a str, key: &str) -> &'a str {
+    let mut fields = line.split_whitespace();
+    fields.find_map(|field| field.strip_prefix(key)?.strip_prefix('=')).unwrap_or_default()
+}
+
+fn keep_earlier(known: &mut Option<Absence>, new: Absence) {
+    if known.is_none_or(|known| new.from < known.from) {
+        *known = Some(new);
+    }
 }
 
 impl Server {
-    pub(super) fn new(size: usize) -> Self {
-        let programs = vec![Program::default(); size];
-        Self { programs, stages: HashMap::new(), departed: None, answers: Vec::new() }
+    pub(super) fn new(layout: &Layout, job_key: Option<[u8; 32]>) -> Self {
+        Self {
+            programs: vec![Program::default(); layout.size()],
+            stages: HashMap::new(),
+            departed: None,
+            mapping: layout.mapping(),
+            job_key,
+            answers: Vec::new(),
+            changes: Vec::new(),
+        }
     }
 
     /// The number of the rank's present program, or else of its next.
     pub(super) fn program(&self, rank: usize) -> u64 {
-        self.programs[rank].number
+        self.programs[rank].position.program
     }
 
     pub(super) fn request(&mut self, rank: usize, line: &str) -> Effect {
-        let field = |key: &str| {
-            let mut fields = line.split_whitespace();
-            fields.find_map(|field| field.strip_prefix(key)?.strip_prefix('=')).unwrap_or_default()
-        };
-        let (command, key, value) = (field("cmd"), field("key"), field("value"));
+        let field = |key| field(line, key);
+        let command = field("cmd");
+        let key = field("key");
+        let value = field("value");
         if command == "init" {
             self.end_program(rank);
         }
         self.programs[rank].has_started = true;
         let size = self.programs.len();
-        let number = self.program(rank);
-        let stage = self.stages.entry(number).or_default();
+        let program = self.program(rank);
         let answer = match command {
             "init" => {
                 let rc = if field("pmi_version") == "1" { 0 } else { -1 };
@@ -97,19 +170,19 @@ impl Server {
                 "put_result rc=1 msg=the_key_is_empty_or_the_key_or_value_is_too_long".to_owned()
             }
             "put" => {
-                stage.store.insert(key.to_owned(), value.to_owned());
+                self.record(Change::Put { program, key: key.to_owned(), value: value.to_owned() });
                 "put_result rc=0".to_owned()
             }
-            "get" if key == "PMI_process_mapping" => {
-                format!("get_result rc=0 value=(vector,(0,1,{size}))")
-            }
-            "get" => match stage.store.get(key) {
+            "get" => match self.get(program, key) {
                 Some(value) => format!("get_result rc=0 value={value}"),
                 None => "get_result rc=1 msg=there_is_no_such_key".to_owned(),
             },
             "barrier_in" => {
-                stage.waiting.push(rank);
-                self.release_barrier(number);
+                let position = self.programs[rank].position;
+                self.programs[rank].position.barriers += 1;
+                let stage = self.stages.entry(program).or_default();
+                stage.waiting.entry(position.barriers).or_default().push(rank);
+                self.record(Change::Barrier(position));
                 return Effect::Open;
             }
             "abort" => {
@@ -134,38 +207,111 @@ impl Server {
         }
     }
 
+    fn get(&self, program: u64, key: &str) -> Option<String> {
+        match key {
+            "PMI_process_mapping" => Some(self.mapping.clone()),
+            JOB_KEY => self.job_key.map(hex::encode),
+            _ => self.stages.get(&program)?.store.get(key).cloned(),
+        }
+    }
+
+    /// A rank that ends inside a barrier fails that one too.
+    fn absence(&self, rank: usize) -> Absence {
+        let Position { program, barriers } = self.programs[rank].position;
+        let passed = self.stages.get(&program).map_or(0, |stage| stage.passed);
+        Absence { rank, from: Position { program, barriers: barriers.min(passed) } }
+    }
+
     /// Fails the barriers of the programs that ran with the rank's present one, if it has one.
     pub(super) fn end_program(&mut self, rank: usize) {
-        let Program { number, has_started: true } = self.programs[rank] else { return };
-        self.programs[rank] = Program { number: number + 1, has_started: false };
-        let stage = self.stages.entry(number).or_default();
-        stage.ended += 1;
-        stage.missing.get_or_insert(self.departed.unwrap_or(rank));
-        self.release_barrier(number);
-        if self.stages[&number].ended == self.programs.len() {
-            self.stages.remove(&number);
+        if self.programs[rank].has_started {
+            let absence = self.absence(rank);
+            let position = Position { program: absence.from.program + 1, barriers: 0 };
+            self.programs[rank] = Program { position, has_started: false };
+            self.record(Change::Ended(absence));
         }
     }
 
     /// Fails the present barriers and all later ones, which could otherwise never end.
     pub(super) fn depart(&mut self, rank: usize) {
-        if self.departed.is_none() {
-            self.departed = Some(rank);
-            for number in Vec::from_iter(self.stages.keys().copied()) {
-                self.release_barrier(number);
+        self.record(Change::Departed(self.absence(rank)));
+    }
+
+    fn record(&mut self, change: Change) {
+        self.changes.push(change.clone());
+        self.apply(change);
+    }
+
+    pub(super) fn apply(&mut self, change: Change) {
+        let size = self.programs.len();
+        match change {
+            Change::Put { program, key, value } => {
+                self.stages.entry(program).or_default().store.insert(key, value);
+            }
+            Change::Barrier(Position { program, barriers }) => {
+                let stage = self.stages.entry(program).or_default();
+                *stage.arrivals.entry(barriers).or_default() += 1;
+                while stage.arrivals.get(&stage.passed) == Some(&size) {
+                    stage.arrivals.remove(&stage.passed);
+                    stage.passed += 1;
+                }
+                self.release_barriers(program);
+            }
+            Change::Ended(absence) => {
+                let program = absence.from.program;
+                let stage = self.stages.entry(program).or_default();
+                stage.ended += 1;
+                // A program that ends because a rank has exited is not the one to name.
+                let rank = self.departed.map_or(absence.rank, |departed| departed.rank);
+                keep_earlier(&mut stage.missing, Absence { rank, ..absence });
+                self.release_barriers(program);
+                if self.stages[&program].ended == size {
+                    self.stages.remove(&program);
+                }
+            }
+            Change::Departed(absence) => {
+                keep_earlier(&mut self.departed, absence);
+                for program in Vec::from_iter(self.stages.keys().copied()) {
+                    self.release_barriers(program);
+                }
             }
         }
     }
 
-    fn release_barrier(&mut self, number: u64) {
-        let Some(stage) = self.stages.get_mut(&number) else { return };
-        let answer = match stage.missing.or(self.departed) {
-            Some(rank) => format!("cmd=barrier_out rc=1 msg=rank_{rank}_has_ended\n"),
-            None if stage.waiting.len() >= self.programs.len() => {
-                "cmd=barrier_out rc=0\n".to_owned()
-            }
-            None => return,
-        };
-        self.answers.extend(stage.waiting.drain(..).map(|rank| (rank, answer.clone())));
+    fn release_barriers(&mut self, program: u64) {
+        let Some(stage) = self.stages.get_mut(&program) else { return };
+        let absences = [stage.missing, self.departed];
+        stage.waiting.retain(|&barriers, ranks| {
+            let position = Position { program, barriers };
+            let answer = match absences.iter().flatten().find(|absence| absence.from <= position) {
+                Some(Absence { rank, .. }) => {
+                    format!("cmd=barrier_out rc=1 msg=rank_{rank}_has_ended\n")
+                }
+                None if barriers < stage.passed => "cmd=barrier_out rc=0\n".to_owned(),
+                None => return true,
+            };
+            self.answers.extend(ranks.iter().map(|&rank| (rank, answer.clone())));
+            false
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_fast_nodes_news_neither_ends_nor_fails_the_barrier_that_it_has_passed() {
+        let mut server = Server::new(&Layout::new(0, [1, 1, 1]), None);
+        let barrier = |barriers| Position { program: 0, barriers };
+        server.request(0, "cmd=barrier_in");
+        server.apply(Change::Barrier(barrier(0)));
+        server.apply(Change::Barrier(barrier(1)));
+        server.apply(Change::Departed(Absence { rank: 1, from: barrier(1) }));
+        assert!(server.answers.is_empty());
+        server.apply(Change::Barrier(barrier(0)));
+        server.request(0, "cmd=barrier_in");
+        let answers = Vec::from_iter(server.answers.iter().map(|(_, line)| line.trim()));
+        assert_eq!(answers, ["cmd=barrier_out rc=0", "cmd=barrier_out rc=1 msg=rank_1_has_ended"]);
     }
 }

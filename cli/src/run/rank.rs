@@ -42,7 +42,8 @@ pub(super) fn share_cores(ranks: u32) -> Vec<CpuSet> {
 /// at which its programs can make connections of their own.
 pub(super) fn start(
     options: &Options,
-    rank: u32,
+    rank: usize,
+    size: usize,
     cores: Option<CpuSet>,
     listener: Option<&str>,
 ) -> io::Result<(Child, UnixStream)> {
@@ -56,7 +57,7 @@ pub(super) fn start(
         command.env(SOCKET_VARIABLE, format!("{name} {}", fstat(&theirs)?.st_ino));
     }
     command.env("PMI_FD", theirs.as_raw_fd().to_string());
-    command.env("PMI_RANK", rank.to_string()).env("PMI_SIZE", options.ranks.to_string());
+    command.env("PMI_RANK", rank.to_string()).env("PMI_SIZE", size.to_string());
     if rank != 0 {
         command.stdin(Stdio::null());
     }

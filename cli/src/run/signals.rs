@@ -4,7 +4,10 @@
 //! that a terminal can stop them and rank 0 can read it. Their processes are found by descent, which
 //! also reaches those that a wrapper such as `timeout` or `setsid` has put in another group.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{HashMap, HashSet},
+    time::{Duration, Instant},
+};
 
 use rustix::process::{Pid, Signal};
 
@@ -13,6 +16,33 @@ use super::family::Member;
 /// Whether the signal asks the job to end, unlike one that a program gives its own meaning.
 pub(super) fn is_ending(signal: Signal) -> bool {
     ![Signal::USR1, Signal::USR2].contains(&signal)
+}
+
+/// Recognises one request to end that was sent to the launchers of several nodes, as `pdsh` and schedulers do.
+/// Each passes it on, and it would otherwise count as a second interrupt.
+#[derive(Default)]
+pub(super) struct Echoes {
+    /// The last signal that was new, and when it came.
+    last: Option<(Signal, Instant)>,
+    /// The nodes whose launchers have been sent that.
+    origins: HashSet<usize>,
+}
+
+impl Echoes {
+    const WINDOW: Duration = Duration::from_secs(2);
+
+    pub(super) fn is_new(&mut self, signal: Signal, origin: usize) -> bool {
+        if !is_ending(signal) {
+            return true;
+        }
+        let is_recent =
+            self.last.is_some_and(|(last, time)| last == signal && time.elapsed() < Self::WINDOW);
+        if is_recent && self.origins.insert(origin) {
+            return false;
+        }
+        *self = Self { last: Some((signal, Instant::now())), origins: HashSet::from([origin]) };
+        true
+    }
 }
 
 /// `programs` are the processes that are known to have joined the job, which are never passed over.

@@ -6,20 +6,32 @@
 use std::{
     collections::{BTreeSet, HashMap},
     fmt,
+    ops::Range,
     os::unix::process::ExitStatusExt,
     process::ExitStatus,
 };
 
 use nix::sys::signal::Signal;
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) enum Cause {
-    Exit(ExitStatus),
+    /// With the status that `wait` gave.
+    Exit(i32),
     Abort(u8),
+    /// The launcher of the rank's node cannot go on, which ends the job.
+    Launcher {
+        status: u8,
+        complaint: String,
+    },
+    /// That launcher has gone, and its ranks with it.
+    Lost {
+        complaint: String,
+    },
 }
 
 /// A rank's place in the order of leaving the job, or of closing the last endpoint.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 struct Departure {
     /// False if its program was killed, which peers may notice before the launcher does.
     was_willing: bool,
@@ -27,7 +39,7 @@ struct Departure {
     rank: usize,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Failure {
     cause: Cause,
     departure: Departure,
@@ -91,27 +103,33 @@ impl Verdict {
     pub(super) fn failed(&mut self, rank: usize, cause: Cause) -> Failure {
         let departure = self.departure(rank);
         let failure = Failure { cause, departure, after: None, program: self.ranks[rank].program };
-        if self.blamed.is_none_or(|blamed| failure.innocence() < blamed.innocence()) {
-            self.blamed = Some(failure);
+        if self.blamed.as_ref().is_none_or(|blamed| failure.innocence() < blamed.innocence()) {
+            self.blamed = Some(failure.clone());
         }
         failure
     }
 
+    /// Whether one of these ranks has left the job and not exited, so that others may have failed for want of it.
+    pub(super) fn is_any_lingering(&self, ranks: &Range<usize>) -> bool {
+        self.lingering.iter().any(|departure| ranks.contains(&departure.rank))
+    }
+
     /// Whether a rank that left before the one that is blamed may yet turn out to be the cause.
     pub(super) fn has_suspect(&self) -> bool {
-        let first = self.lingering.first().zip(self.blamed);
+        let first = self.lingering.first().zip(self.blamed.as_ref());
         first.is_some_and(|(&suspect, blamed)| suspect < blamed.departure)
     }
 
     pub(super) fn blamed(&self) -> Option<Failure> {
-        let blamed = self.blamed?;
+        let blamed = self.blamed.clone()?;
         let crash = blamed.program.and_then(|program| self.crashes.get(&program));
         let is_cause = |crash: &&Departure| {
             **crash < blamed.departure
                 && crash.rank != blamed.departure.rank
                 && blamed.may_be_an_effect()
         };
-        Some(Failure { after: crash.filter(is_cause).map(|crash| crash.rank), ..blamed })
+        let after = crash.filter(is_cause).map(|crash| crash.rank);
+        Some(Failure { after, ..blamed })
     }
 
     fn departure(&mut self, rank: usize) -> Departure {
@@ -138,29 +156,65 @@ pub(super) fn name(signal: i32) -> String {
     Signal::try_from(signal).map_or(format!("signal {signal}"), |signal| signal.to_string())
 }
 
+impl Cause {
+    pub(super) fn exit(status: ExitStatus) -> Self {
+        Self::Exit(status.into_raw())
+    }
+
+    /// Whether it ends the job even under `--keep-going`, and at once.
+    pub(super) fn is_fatal(&self) -> bool {
+        match self {
+            Self::Abort(_) | Self::Launcher { .. } => true,
+            Self::Exit(_) | Self::Lost { .. } => false,
+        }
+    }
+}
+
 impl Failure {
+    fn exit(&self) -> Option<ExitStatus> {
+        if let Cause::Exit(raw) = self.cause { Some(ExitStatus::from_raw(raw)) } else { None }
+    }
+
+    fn signal(&self) -> Option<i32> {
+        self.exit()?.signal()
+    }
+
+    pub(super) fn rank(&self) -> usize {
+        self.departure.rank
+    }
+
+    /// Whether it is that of a whole node, and not of one rank.
+    pub(super) fn is_of_node(&self) -> bool {
+        match self.cause {
+            Cause::Launcher { .. } | Cause::Lost { .. } => true,
+            Cause::Exit(_) | Cause::Abort(_) => false,
+        }
+    }
+
     /// The shell's convention: the exit code, or 128 and the signal.
     pub(super) fn status(&self) -> u8 {
         match self.cause {
-            Cause::Exit(exit) => exit.code().or(exit.signal().map(|n| 128 + n)).unwrap_or(1) as u8,
-            Cause::Abort(code) => code,
+            Cause::Exit(raw) => {
+                ExitStatus::from_raw(raw).code().or(self.signal().map(|n| 128 + n)).unwrap_or(1)
+                    as u8
+            }
+            Cause::Abort(status) | Cause::Launcher { status, .. } => status,
+            Cause::Lost { .. } => 1,
         }
     }
 
     /// Whether the user brought it about, with Ctrl-C or by closing the job's output.
     pub(super) fn was_asked_for(&self) -> bool {
-        let Cause::Exit(exit) = self.cause else { return false };
-        [Signal::SIGINT, Signal::SIGPIPE].iter().any(|&signal| exit.signal() == Some(signal as i32))
+        [Signal::SIGINT, Signal::SIGPIPE].iter().any(|&signal| self.signal() == Some(signal as i32))
     }
 
     /// No rank is killed by another's failure, though one may abort over it.
     fn may_be_an_effect(&self) -> bool {
-        let signal = if let Cause::Exit(exit) = self.cause { exit.signal() } else { None };
-        signal.is_none_or(|signal| signal == Signal::SIGABRT as i32)
+        !self.is_of_node() && self.signal().is_none_or(|signal| signal == Signal::SIGABRT as i32)
     }
 
     pub(super) fn is_by(&self, signal: rustix::process::Signal) -> bool {
-        matches!(self.cause, Cause::Exit(exit) if fatal_signal(exit) == Some(signal.as_raw()))
+        self.exit().and_then(fatal_signal) == Some(signal.as_raw())
     }
 
     /// The least is blamed.
@@ -174,13 +228,14 @@ impl fmt::Display for Failure {
         if let Some(first) = self.after {
             write!(f, "the program of rank {first} failed or was killed, and then ")?;
         }
-        write!(f, "rank {} ", self.departure.rank)?;
-        match self.cause {
-            Cause::Abort(code) => write!(f, "aborted the job with status {code}"),
-            Cause::Exit(exit) => match exit.signal() {
-                Some(signal) => write!(f, "was killed by {}", name(signal)),
-                None => write!(f, "exited with status {}", self.status()),
+        let rank = self.rank();
+        match &self.cause {
+            Cause::Abort(code) => write!(f, "rank {rank} aborted the job with status {code}"),
+            Cause::Exit(_) => match self.signal() {
+                Some(signal) => write!(f, "rank {rank} was killed by {}", name(signal)),
+                None => write!(f, "rank {rank} exited with status {}", self.status()),
             },
+            Cause::Launcher { complaint, .. } | Cause::Lost { complaint } => f.write_str(complaint),
         }
     }
 }
