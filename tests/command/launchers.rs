@@ -26,6 +26,8 @@ macro_rules! under {
         }
     };
     (@one built_in $($rest:tt)*) => { under!(@test built_in, BuiltIn, $($rest)*); };
+    (@one nodes $($rest:tt)*) => { under!(@test nodes, Nodes, $($rest)*); };
+    (@one variables $($rest:tt)*) => { under!(@test variables, Variables, $($rest)*); };
     (@one mpiexec $($rest:tt)*) => { under!(@test mpiexec, Mpiexec, $($rest)*); };
     (@one mpirun $($rest:tt)*) => { under!(@test mpirun, Mpirun, $($rest)*); };
     (@one $name:ident $($rest:tt)*) => {
@@ -42,9 +44,8 @@ macro_rules! under {
 }
 
 under! {
-    [built_in, mpiexec, mpirun, srun_pmi2, srun_pmix]
+    [built_in, nodes, variables, mpiexec, mpirun, srun_pmi2, srun_pmix]
     one_node_uses_shm_and_no_network: ranks::meet_on_one_node,
-    a_closed_endpoint_leaves_nothing_and_opens_again: ranks::reopen,
     threads_open_worlds_of_their_own_in_any_order: ranks::open_in_threads,
     an_open_endpoint_finds_peers_while_another_is_opening: ranks::send_during_an_opening,
     an_abort_ends_the_job: ranks::abort,
@@ -53,20 +54,24 @@ under! {
     a_failing_exit_ends_the_job: ranks::exit,
     a_rank_that_fails_for_want_of_a_peer_is_not_blamed: ranks::fail_before_the_cause,
     a_helper_neither_joins_nor_hangs: run_helpers,
+}
+
+under! {
+    [built_in, mpiexec, mpirun, srun_pmi2, srun_pmix]
+    a_closed_endpoint_leaves_nothing_and_opens_again: ranks::reopen,
     a_script_runs_one_program_after_another_or_is_told_why_not: end_at_different_times,
     a_second_program_beside_the_first_is_refused: stay_for_a_rival,
     a_wrapper_that_closes_descriptors_works_or_is_named: ranks::meet_on_one_node,
 }
 
 under! {
-    [mpiexec, mpirun, srun_pmi2, srun_pmix]
+    [nodes, mpiexec, mpirun, srun_pmi2, srun_pmix]
     two_nodes_mix_shm_and_a_network: ranks::name_providers,
 }
 
 under! {
     [built_in]
     a_rank_that_cannot_open_tells_its_peers_why: ranks::fail_to_open,
-    the_rank_that_closed_first_is_blamed: ranks::fail_slowly,
     held_ranks_wait_for_a_signal_or_a_debugger: ranks::meet_on_one_node,
     a_forked_child_does_not_end_the_job: ranks::fork,
     a_program_that_ends_fails_its_peers_while_its_script_goes_on: ranks::leave_after_joining,
@@ -74,6 +79,8 @@ under! {
     a_wrapped_program_is_waited_for_while_it_cleans_up: clean_up_slowly,
     a_rank_can_launch_a_job_of_its_own: launch_a_job,
 }
+
+under! { [built_in, nodes] the_rank_that_closed_first_is_blamed: ranks::fail_slowly, }
 
 under! { [mpirun] a_missing_libpmix_is_explained: ranks::meet_on_one_node, }
 
@@ -86,16 +93,8 @@ fn one_node_uses_shm_and_no_network(trial: &Trial) {
 }
 
 fn two_nodes_mix_shm_and_a_network(trial: &Trial) {
-    if !trial.has_fabric() {
-        return;
-    }
     let said = trial.passes(&mut trial.command(&[2, 2]), 4);
-    let expected = [
-        "0: - shm fabric:tcp fabric:tcp",
-        "1: shm - fabric:tcp fabric:tcp",
-        "2: fabric:tcp fabric:tcp - shm",
-        "3: fabric:tcp fabric:tcp shm -",
-    ];
+    let expected = ["0: - shm tcp tcp", "1: shm - tcp tcp", "2: tcp tcp - shm", "3: tcp tcp shm -"];
     assert!(expected.iter().all(|row| said.contains(row)), "{said}");
 
     // The launcher's node is only a default.
@@ -104,15 +103,11 @@ fn two_nodes_mix_shm_and_a_network(trial: &Trial) {
 }
 
 fn a_closed_endpoint_leaves_nothing_and_opens_again(trial: &Trial) {
-    if trial.has_fabric() {
-        trial.passes(&mut trial.command(trial.spread()), 3);
-    }
+    trial.passes(&mut trial.command(trial.spread()), 3);
 }
 
 fn threads_open_worlds_of_their_own_in_any_order(trial: &Trial) {
-    if trial.has_fabric() {
-        trial.passes(&mut trial.command(trial.spread()), 3);
-    }
+    trial.passes(&mut trial.command(trial.spread()), 3);
 }
 
 fn an_open_endpoint_finds_peers_while_another_is_opening(trial: &Trial) {
@@ -150,7 +145,8 @@ fn the_rank_that_closed_first_is_blamed(trial: &Trial) {
 }
 
 fn a_rank_that_fails_for_want_of_a_peer_is_not_blamed(trial: &Trial) {
-    let ended = Running::start(&mut trial.command(&[2])).finish();
+    let nodes: &[usize] = if trial.launcher == Nodes { &[1, 1] } else { &[2] };
+    let ended = Running::start(&mut trial.command(nodes)).finish();
     let is_killed = matches!(trial.launcher, Srun(_)) && ended.status.code() == Some(137);
     assert!(ended.status.code() == Some(3) || is_killed, "{ended:?}");
     let is_named = |words| ended.stderr.contains(words);

@@ -3,6 +3,7 @@
 mod bench;
 mod examples;
 mod info;
+mod joining;
 mod launchers;
 mod observing;
 mod operating;

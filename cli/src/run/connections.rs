@@ -41,6 +41,8 @@ pub(super) enum Event {
     Entered(u64),
     /// It has no endpoint left, or is about to exit.
     Left,
+    /// A rank of another node has noticed its end, of which that node may have yet to tell.
+    Missed,
     /// Its program has ended without finalizing. One that had attached says when it leaves or
     /// fails, and so has been killed if it has not.
     Crashed {
@@ -210,10 +212,9 @@ impl Connections {
         }
         let effect = self.server.request(rank, line);
         self.answer();
-        // This node may not have heard yet that the other rank has left, but it did so first.
         let lost = pmi::field(line, "lost").parse().ok();
         let lost = lost.filter(|lost| *lost < self.current.len() && !self.local.contains(lost));
-        self.events.extend(lost.map(|lost| (lost, Event::Left)));
+        self.events.extend(lost.map(|lost| (lost, Event::Missed)));
         let event = match effect {
             Effect::None => return,
             Effect::Open => Event::Entered(self.server.program(rank)),

@@ -90,7 +90,7 @@ impl Job {
             ranks,
             connections,
             output,
-            verdict: Verdict::new(cluster.layout.size()),
+            verdict: Verdict::new(cluster.layout.clone()),
             cluster,
             outcome: None,
             ending: Ending::new(),
@@ -245,7 +245,7 @@ impl Job {
                     self.fail(rank, Cause::Abort(code));
                     self.with_ending(Ending::ask);
                 }
-                Event::Entered(_) | Event::Left | Event::Crashed { .. } => {
+                Event::Entered(_) | Event::Left | Event::Missed | Event::Crashed { .. } => {
                     self.note(rank, event);
                     self.cluster.tell(News::Rank(rank, event));
                 }
@@ -257,6 +257,7 @@ impl Job {
         match event {
             Event::Entered(program) => self.verdict.entered(rank, program),
             Event::Left | Event::Aborted(_) => self.verdict.left(rank),
+            Event::Missed => self.verdict.missed(rank),
             Event::Crashed { had_attached } => self.verdict.crashed(rank, had_attached),
         }
     }
@@ -297,7 +298,7 @@ impl Job {
         let ranks = self.cluster.layout.ranks_of(node);
         self.connections.apply(Change::loss_of(ranks.start));
         // Once the job has failed, it is the cause only if its ranks were missed before.
-        if !self.is_doomed || self.verdict.is_any_lingering(&ranks) {
+        if !self.is_doomed || self.verdict.is_any_lingering(ranks.clone()) {
             let name = self.cluster.name(node).unwrap_or_default();
             let complaint = format!("{name} was lost, with its launcher and its ranks: {why}");
             self.judge(ranks.start, Cause::Lost { complaint });
@@ -334,6 +335,7 @@ impl Job {
     fn fail(&mut self, rank: usize, cause: Cause) {
         if !self.ending.has_asked() {
             self.cluster.tell(News::Failed(rank, cause.clone()));
+            self.cluster.flush();
             self.judge(rank, cause);
         }
     }

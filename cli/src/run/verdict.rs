@@ -1,10 +1,11 @@
 //! Decides which rank a failed job is blamed on.
 //!
 //! The peers of a rank that fails often fail in turn, and can even exit first. But a rank leaves the
-//! job before its peers can notice, so the order of leaving tells the cause from its effects.
+//! job before its peers can notice, so the order of leaving tells the cause from its effects. News from
+//! another node can be overtaken by its effects, so a rank also says which peer it had lost.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     fmt,
     ops::Range,
     os::unix::process::ExitStatusExt,
@@ -13,6 +14,8 @@ use std::{
 
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
+
+use super::nodes::Layout;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) enum Cause {
@@ -35,6 +38,8 @@ pub(super) enum Cause {
 struct Departure {
     /// False if its program was killed, which peers may notice before the launcher does.
     was_willing: bool,
+    /// The latest that it can have been, which is `order` unless its effects were heard of first.
+    bound: usize,
     order: usize,
     rank: usize,
 }
@@ -56,8 +61,11 @@ struct Rank {
 }
 
 pub(super) struct Verdict {
+    layout: Layout,
     ranks: Vec<Rank>,
     departures: usize,
+    /// The ranks that are known only from a peer to have left, each with the place that is kept for it.
+    missed: BTreeMap<usize, usize>,
     /// The ranks that have left, and have not exited.
     lingering: BTreeSet<Departure>,
     /// For each number of a program, the first rank on which it ended without finalizing.
@@ -66,10 +74,12 @@ pub(super) struct Verdict {
 }
 
 impl Verdict {
-    pub(super) fn new(size: usize) -> Self {
+    pub(super) fn new(layout: Layout) -> Self {
         Self {
-            ranks: vec![Rank::default(); size],
+            ranks: vec![Rank::default(); layout.size()],
+            layout,
             departures: 0,
+            missed: BTreeMap::new(),
             lingering: BTreeSet::new(),
             crashes: HashMap::new(),
             blamed: None,
@@ -80,11 +90,19 @@ impl Verdict {
         if let Some(departure) = self.ranks[rank].departure {
             self.lingering.remove(&departure);
         }
+        self.missed.remove(&rank);
         self.ranks[rank] = Rank { departure: None, program: Some(program) };
     }
 
     pub(super) fn left(&mut self, rank: usize) {
         self.departure(rank);
+    }
+
+    pub(super) fn missed(&mut self, rank: usize) {
+        if self.ranks[rank].departure.is_none() {
+            self.missed.entry(rank).or_insert(self.departures);
+            self.departures += 1;
+        }
     }
 
     pub(super) fn crashed(&mut self, rank: usize, had_attached: bool) {
@@ -110,14 +128,16 @@ impl Verdict {
     }
 
     /// Whether one of these ranks has left the job and not exited, so that others may have failed for want of it.
-    pub(super) fn is_any_lingering(&self, ranks: &Range<usize>) -> bool {
+    pub(super) fn is_any_lingering(&self, ranks: Range<usize>) -> bool {
         self.lingering.iter().any(|departure| ranks.contains(&departure.rank))
+            || self.missed.range(ranks).next().is_some()
     }
 
     /// Whether a rank that left before the one that is blamed may yet turn out to be the cause.
     pub(super) fn has_suspect(&self) -> bool {
-        let first = self.lingering.first().zip(self.blamed.as_ref());
-        first.is_some_and(|(&suspect, blamed)| suspect < blamed.departure)
+        let Some(Failure { departure: blamed, .. }) = &self.blamed else { return false };
+        self.lingering.first().is_some_and(|suspect| suspect < blamed)
+            || blamed.was_willing && self.missed.values().any(|&place| place < blamed.bound)
     }
 
     pub(super) fn blamed(&self) -> Option<Failure> {
@@ -139,7 +159,13 @@ impl Verdict {
     /// Gives the rank a place, unless it has one.
     fn depart(&mut self, rank: usize, was_willing: bool) -> Departure {
         *self.ranks[rank].departure.get_or_insert_with(|| {
-            let departure = Departure { was_willing, order: self.departures, rank };
+            // A node tells of its ranks in order, so this one left no later than any of them that is missed.
+            let neighbours = self.layout.ranks_of(self.layout.node_of(rank));
+            let order = self.departures;
+            let bound =
+                self.missed.range(neighbours).fold(order, |bound, (_, &place)| bound.min(place));
+            let departure = Departure { was_willing, bound, order, rank };
+            self.missed.remove(&rank);
             self.departures += 1;
             self.lingering.insert(departure);
             departure
@@ -237,5 +263,20 @@ impl fmt::Display for Failure {
             },
             Cause::Launcher { complaint, .. } | Cause::Lost { complaint } => f.write_str(complaint),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_abort_is_blamed_although_its_effect_on_another_node_is_heard_of_first() {
+        let mut verdict = Verdict::new(Layout::new(0, [1, 2]));
+        verdict.missed(2);
+        verdict.failed(0, Cause::Exit(1 << 8));
+        assert!(verdict.has_suspect());
+        verdict.failed(1, Cause::Abort(7));
+        assert_eq!(verdict.blamed().unwrap().status(), 7);
     }
 }

@@ -6,9 +6,12 @@ use std::{
     process::{Command, Stdio},
 };
 
-use crate::harness::{
-    devices::{self, can_run},
-    processes::{Running, matchwire},
+use crate::{
+    command::joining::own_place,
+    harness::{
+        devices::can_run,
+        processes::{Running, matchwire},
+    },
 };
 
 /// Marks a process as a rank, and names a directory that its job shares.
@@ -22,9 +25,24 @@ shift
 exec sh -c "$*"
 "#;
 
+/// Its arguments are `-n`, the number of ranks, and the program. Every part must end with the same status.
+const NODES: &str = r#"shift 2; read -ra counts <<<"$COUNTS"
+for node in "${!counts[@]}"; do
+    "$0" run -n "${counts[node]}" --nodes ${#counts[@]} --node-rank "$node" --rendezvous "$PLACE" "$@" & parts+=($!)
+done"#;
+const VARIABLES: &str = r#"export WORLD_SIZE=$2 MASTER_ADDR=${PLACE%:*} MASTER_PORT=${PLACE#*:}; shift 2
+for ((rank = 0; rank < WORLD_SIZE; rank++)); do RANK=$rank "$@" & parts+=($!); done"#;
+const AGREEMENT: &str = r#"
+for part in "${parts[@]}"; do wait "$part"; status=$?; ((status == ${first:=$status})) || first=99; done
+exit "$first""#;
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Launcher {
     BuiltIn,
+    /// A `matchwire run` for each node.
+    Nodes,
+    /// `RANK` and its kin, as torchrun sets them.
+    Variables,
     Mpiexec,
     Mpirun,
     /// With this value of `--mpi`.
@@ -36,6 +54,7 @@ impl Launcher {
         let chosen = |variable, debian: &str| std::env::var_os(variable).unwrap_or(debian.into());
         match self {
             Self::BuiltIn => matchwire().get_program().into(),
+            Self::Nodes | Self::Variables => "bash".into(),
             Self::Mpiexec => chosen("SUITE_MPIEXEC", "mpiexec.hydra"),
             Self::Mpirun => chosen("SUITE_MPIRUN", "mpirun.openmpi"),
             Self::Srun(_) => "srun".into(),
@@ -72,10 +91,6 @@ impl Trial {
         }
     }
 
-    pub fn has_fabric(&self) -> bool {
-        devices::has_fabric(self.path)
-    }
-
     /// Three ranks, on two nodes if the launcher can have two.
     pub fn spread(&self) -> &'static [usize] {
         if self.launcher == Launcher::BuiltIn { &[3] } else { &[2, 1] }
@@ -97,6 +112,19 @@ impl Trial {
         let hosts = hosts.collect::<Vec<_>>().join(",");
         match self.launcher {
             Launcher::BuiltIn => command.arg("run"),
+            Launcher::Nodes => {
+                let counts = Vec::from_iter(nodes.iter().map(usize::to_string)).join(" ");
+                command
+                    .env("COUNTS", counts)
+                    .env("PLACE", own_place())
+                    .env("MATCHWIRE_SECRET", "shared");
+                command.args(["-c", &[NODES, AGREEMENT].concat()]).arg(matchwire().get_program())
+            }
+            Launcher::Variables => command.env("PLACE", own_place()).args([
+                "-c",
+                &[VARIABLES, AGREEMENT].concat(),
+                "ranks",
+            ]),
             Launcher::Mpiexec => {
                 command.args(["-launcher", "fork", "-localhost", "127.0.0.1", "-hosts", &hosts])
             }
@@ -146,7 +174,7 @@ impl Trial {
     fn select(&self, mut command: Command) -> Command {
         command.args(["--exact", self.path.split_once("::").unwrap().1]);
         command.args(["--include-ignored", "--nocapture", "--test-threads=1"]);
-        command.env("MATCHWIRE_INTERFACE", "lo").env("FI_PROVIDER", "tcp");
+        command.env("MATCHWIRE_INTERFACE", "lo");
         command.env(MARK, self.directory.path()).stdin(Stdio::null());
         command
     }

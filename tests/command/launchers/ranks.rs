@@ -76,9 +76,7 @@ pub fn reopen() {
         let (mut ep, world) = Builder::new().set("node", node).init().unwrap();
         let buf = ep.alloc(1 << 20).unwrap();
         let providers = meet(&mut ep, &world, round);
-        assert!(
-            providers.contains(&"fabric:tcp") && providers.contains(&"shm") == (world.rank() < 2)
-        );
+        assert!(providers.contains(&"tcp") && providers.contains(&"shm") == (world.rank() < 2));
         assert!(holdings().1 > before.1 && !addresses.contains(&ep.address()));
         assert_eq!(kind_of(matchwire::init()), ErrorKind::InvalidInput);
         addresses.push(ep.address());

@@ -57,7 +57,9 @@ pub fn run_helpers() {
     }
     if std::fs::create_dir(flags().0.join("first")).is_ok() {
         succeeds(&mut this_test("refused"));
-        succeeds(this_test("alone").env_remove("PMI_FD").env_remove("PMIX_RANK"));
+        succeeds(
+            this_test("alone").env_remove("PMI_FD").env_remove("PMIX_RANK").env_remove("RANK"),
+        );
     }
     let (mut ep, world) = join();
     succeeds(&mut this_test("alone"));
