@@ -3,7 +3,7 @@
 use std::{collections::HashMap, os::unix::process::ExitStatusExt, process::ExitStatus};
 
 use procfs::process::{Process, Stat};
-use rustix::process::{Pid, Signal, WaitOptions, getpgrp, getpid, kill_process, wait};
+use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, wait};
 
 /// A process of the job, as it was when it was listed.
 #[derive(Clone)]
@@ -71,7 +71,8 @@ pub(super) fn descendants() -> Vec<Member> {
     for stat in processes.filter_map(|process| process.stat().ok()) {
         children.entry(stat.ppid).or_default().push(stat);
     }
-    let group = getpgrp().as_raw_pid();
+    // It is 0 if the group's leader is outside this namespace, which rustix's `Pid` cannot hold.
+    let group = nix::unistd::getpgrp().as_raw();
     let mut members = Vec::new();
     let mut parents = vec![(me, None)];
     while let Some((parent, root)) = parents.pop() {

@@ -47,7 +47,7 @@ fn between_hosts(script: &str) -> Option<Ended> {
 }
 
 #[track_caller]
-fn makes_jobs(count: usize, script: &str) {
+pub(super) fn makes_jobs(count: usize, script: &str) {
     let Some(ended) = between_hosts(script) else { return };
     let jobs = ended.stdout.matches(r#""ranks":3"#).count();
     assert!(jobs == count && !ended.stdout.contains(": status"), "{ended:?}");

@@ -3,6 +3,7 @@
 mod exchange;
 mod hosts;
 mod nodes;
+mod torchrun;
 mod variables;
 
 use std::{
