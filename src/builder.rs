@@ -21,7 +21,7 @@ use crate::{
     dialer::{self, LookUp},
     exchange::{Book, Exchange},
     host::{System, observing::TraceFile},
-    launcher::{Placement, Seed, Session, failure, hold},
+    launcher::{Placement, Seed, Session, failure, hold, spare_store},
     providers,
     settings::{self, Choice, Values},
     wire_up::{self, Locality, Reach},
@@ -257,6 +257,7 @@ impl Builder {
         if let Some(secret) = &self.secret {
             values.override_secret(secret.clone());
         }
+        spare_store(&mut values.network.tcp_ports);
         providers::check(&values).map(|()| values)
     }
 

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{Error, ErrorKind, Peer, Result, launcher::failure};
 
-/// The pause between two calls starts at this, and doubles up to the second.
+/// The pause after each port has been tried starts at this, and doubles up to the second.
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(320);
 
@@ -76,7 +76,7 @@ pub(super) fn join(meeting: Meeting, is_cancelled: &mut dyn FnMut() -> bool) -> 
 
 /// For a root whose port is taken. It fails if that is by the root of the same job, which is told so too.
 /// Otherwise an earlier job has had a moment in which to end.
-pub(super) fn confront(meeting: &Meeting) -> Result<()> {
+pub(super) fn check_for_other_root(meeting: &Meeting) -> Result<()> {
     let Ok(mut caller) = Caller::new(meeting) else { return Ok(()) };
     let deadline = Instant::now() + MOMENT;
     while Instant::now() < deadline {
@@ -118,6 +118,10 @@ impl<'a> Caller<'a> {
         }
         match self.links.poll() {
             None => await_readable(&[self.links.file()], Some(TICK)),
+            Some(Event::Dialled(Ok(peer))) if peer == self.links.handle().me() => self.call_again(),
+            Some(Event::Message(peer, Message::Join { .. })) => {
+                self.links.send(peer, &Message::NotRoot)
+            }
             Some(Event::Dialled(Ok(root))) => {
                 let request = self.meeting.request(&self.links);
                 self.links.send(root, &request);
@@ -166,6 +170,7 @@ impl<'a> Caller<'a> {
                 return Ok(Some(roster));
             }
             Message::Failed(why) => return Err(failure(why)),
+            Message::NotRoot => self.call_again(),
             Message::Late => {
                 let since =
                     if let Obstacle::Late(since) = self.obstacle { since } else { Instant::now() };
@@ -187,8 +192,12 @@ impl<'a> Caller<'a> {
     }
 
     fn call_again(&mut self) {
-        self.stage = Stage::Pausing(Instant::now() + self.pause);
-        self.pause = LONGEST_PAUSE.min(2 * self.pause);
+        let mut due = Instant::now();
+        if self.calls.is_multiple_of(self.meeting.place.ports().len()) {
+            due += self.pause;
+            self.pause = LONGEST_PAUSE.min(2 * self.pause);
+        }
+        self.stage = Stage::Pausing(due);
     }
 
     fn rejected(&self, why: &str) -> String {

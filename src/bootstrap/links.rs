@@ -17,7 +17,7 @@ use matchwire_transport::wireup::EventFd;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::{MOMENT, Message};
-use crate::{Address, Endpoint, Fresh, Handle, Match, Peer, PeerEvent, Result};
+use crate::{Address, Endpoint, Error, Fresh, Handle, Match, Peer, PeerEvent, Result};
 
 pub(super) enum Event {
     Dialled(Result<Peer>),
@@ -54,6 +54,12 @@ pub(super) struct Links {
 pub(crate) fn await_readable(files: &[BorrowedFd<'_>], timeout: Option<Duration>) {
     let mut polled = Vec::from_iter(files.iter().map(|file| PollFd::new(file, PollFlags::IN)));
     let _ = poll(&mut polled, timeout.and_then(|time| Timespec::try_from(time).ok()).as_ref());
+}
+
+/// Why a peer is lost, without its number among this endpoint's peers, which is not that of its node or rank.
+fn reason(error: &Error) -> String {
+    let text = error.to_string();
+    text.split_once(": ").map_or(&*text, |(_, why)| why).to_owned()
 }
 
 impl Links {
@@ -113,7 +119,7 @@ impl Links {
             Item::Event(match received.map(|(bytes, _)| postcard::from_bytes(&bytes)) {
                 Ok(Ok(message)) => Event::Message(peer, message),
                 Ok(Err(_)) => Event::Lost(peer, "it runs another release of matchwire".to_owned()),
-                Err(error) => Event::Lost(peer, error.to_string()),
+                Err(error) => Event::Lost(peer, reason(&error)),
             })
         });
         self.add(events.boxed());

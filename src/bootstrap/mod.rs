@@ -6,8 +6,8 @@
 //! each other's addresses. From then on they are a [`Mesh`], in which the root is not needed.
 
 mod caller;
-mod door;
 mod links;
+mod local;
 mod mesh;
 mod place;
 mod root;
@@ -17,14 +17,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use matchwire_transport::wireup::{Ports, Secret, Selection};
+use matchwire_transport::wireup::{Secret, Selection};
 use serde::{Deserialize, Serialize};
 
-use door::Door;
 use links::Links;
 pub(crate) use links::await_readable;
+use local::LocalSocket;
 pub use mesh::{Mesh, MeshEvent};
-pub(crate) use place::Place;
+pub(crate) use place::{Place, without};
 
 use crate::{
     Builder, Error, ErrorKind, Result,
@@ -67,6 +67,8 @@ enum Message {
     Admitted,
     /// The root's job has started without this caller.
     Late,
+    /// The root is at another of the place's ports.
+    NotRoot,
     /// A caller has waited for this long, and will wait no longer.
     GiveUp(Duration),
     /// Why there will be no job.
@@ -130,7 +132,7 @@ pub struct Meeting {
     values: Values,
     since: Instant,
     note: Vec<u8>,
-    door: Option<Door>,
+    local: Option<LocalSocket>,
 }
 
 impl Meeting {
@@ -138,14 +140,15 @@ impl Meeting {
     pub(crate) fn new(
         party: Party,
         place: Place,
-        (rank, size): (u32, u32),
+        rank: u32,
+        size: u32,
         secret: &Secret,
         purpose: &[u8],
         values: Values,
     ) -> Self {
         let secret = Secret::new(secret.prove(purpose).as_bytes());
         let since = Instant::now();
-        Self { party, place, rank, size, secret, values, since, note: Vec::new(), door: None }
+        Self { party, place, rank, size, secret, values, since, note: Vec::new(), local: None }
     }
 
     /// That of the launcher of node `rank`, with the environment's settings. The others can read `note`.
@@ -158,7 +161,7 @@ impl Meeting {
             Error::new(ErrorKind::InvalidSetting, text)
         })?;
         let purpose = b"the launchers of a job";
-        Ok(Self { note, ..Self::new(Party::Nodes, place, (rank, size), &secret, purpose, values) })
+        Ok(Self { note, ..Self::new(Party::Nodes, place, rank, size, &secret, purpose, values) })
     }
 
     /// Waits until every member has come, for at most `join_timeout`, or until `is_cancelled`.
@@ -179,25 +182,13 @@ impl Meeting {
         let is_local = self.place.is_loopback();
         own.secret = Some(self.secret.clone());
         own.network.keepalive = network.keepalive;
-        own.network.tcp_ports = self.spare_ports();
+        // A member on the root's machine could otherwise take the root's port first.
+        own.network.tcp_ports = without(&network.tcp_ports, self.place.ports()[0]);
         own.network.selection =
             if is_local { Selection::default() } else { network.selection.clone() };
         // The root needs no port but the one at which it is dialled.
         let reach = if is_local || !service.is_empty() { Reach::Machine } else { Reach::Network };
         Links::new(crate::builder::open_alone(own, reach, service)?.0)
-    }
-
-    /// `tcp_ports` without the root's, which a member of the same machine could otherwise take first.
-    fn spare_ports(&self) -> Ports {
-        let allowed = &self.values.network.tcp_ports;
-        let Some(&taken) = self.place.ports().first() else { return allowed.clone() };
-        let ranges = allowed.0.iter().flat_map(|range| {
-            let below = taken.checked_sub(1).map(|last| *range.start()..=last.min(*range.end()));
-            let above = taken.checked_add(1).map(|first| first.max(*range.start())..=*range.end());
-            below.into_iter().chain(above).filter(|range| !range.is_empty())
-        });
-        let ranges = Vec::from_iter(ranges);
-        if ranges.is_empty() { allowed.clone() } else { Ports(ranges) }
     }
 
     fn introduce(&self, links: &Links) -> Member {

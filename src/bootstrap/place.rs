@@ -5,7 +5,7 @@ use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
 };
 
-use matchwire_transport::wireup::Selection;
+use matchwire_transport::wireup::{Ports, Selection};
 
 use crate::{Error, ErrorKind, Result, dialer::resolve};
 
@@ -25,6 +25,17 @@ pub(crate) struct Place {
 fn is_own(mut address: SocketAddr) -> bool {
     address.set_port(0);
     UdpSocket::bind(address).is_ok()
+}
+
+/// The ports that are allowed but for one, unless that is the only one.
+pub(crate) fn without(allowed: &Ports, taken: u16) -> Ports {
+    let ranges = allowed.0.iter().flat_map(|range| {
+        let below = taken.checked_sub(1).map(|last| *range.start()..=last.min(*range.end()));
+        let above = taken.checked_add(1).map(|first| first.max(*range.start())..=*range.end());
+        below.into_iter().chain(above).filter(|range| !range.is_empty())
+    });
+    let ranges = Vec::from_iter(ranges);
+    if ranges.is_empty() { allowed.clone() } else { Ports(ranges) }
 }
 
 impl Place {

@@ -40,7 +40,7 @@ struct Root {
 pub(super) fn gather(meeting: Meeting, is_cancelled: &mut dyn FnMut() -> bool) -> Result<Mesh> {
     let links = match listen(&meeting) {
         Err(error) if error.kind() == ErrorKind::System => {
-            caller::confront(&meeting)?;
+            caller::check_for_other_root(&meeting)?;
             listen(&meeting).map_err(|error| {
                 failure(format_args!(
                     "{error}; choose another port with {}",
@@ -88,14 +88,14 @@ impl Root {
     }
 
     fn next_event(&mut self) -> Option<Event> {
-        if let Some(door) = &self.meeting.door {
-            door.serve(self.port);
+        if let Some(local) = &self.meeting.local {
+            local.serve(self.port);
         }
         let event = self.links.poll();
         if event.is_none() {
-            let door = self.meeting.door.as_ref().map(AsFd::as_fd);
+            let local = self.meeting.local.as_ref().map(AsFd::as_fd);
             await_readable(
-                &Vec::from_iter(door.into_iter().chain([self.links.file()])),
+                &Vec::from_iter(local.into_iter().chain([self.links.file()])),
                 Some(TICK),
             );
         }

@@ -24,6 +24,7 @@ pub use owner::OWNER_VARIABLE;
 pub use pmi::JOB_KEY;
 pub(crate) use rounds::Seed;
 pub(crate) use session::Session;
+pub(crate) use variables::spare_store;
 
 use crate::{
     Error, ErrorKind, Result,

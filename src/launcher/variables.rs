@@ -8,7 +8,7 @@ use matchwire_transport::wireup::Ports;
 use super::{Placement, failure, offer::digest, peers::Peers};
 use crate::{
     Result,
-    bootstrap::{Meeting, Party, Place},
+    bootstrap::{Meeting, Party, Place, without},
     settings::Values,
 };
 
@@ -44,6 +44,13 @@ pub(super) fn are_set() -> bool {
 
 pub(super) fn job_id() -> String {
     digest("", &JOB)
+}
+
+/// Keeps every listener off the port of PyTorch's store, which may open later.
+pub(crate) fn spare_store(allowed: &mut Ports) {
+    if let Ok(master_port) = number("MASTER_PORT") {
+        *allowed = without(allowed, master_port);
+    }
 }
 
 /// The ports at which the root may be. PyTorch's store has `master_port` itself.
@@ -89,7 +96,7 @@ pub(super) fn join(values: Values) -> Result<Peers> {
             ))
         })?;
         let purpose = format!("the ranks of the job with MASTER_PORT {master_port}");
-        Meeting::new(Party::Ranks, place, (rank, size), &secret, purpose.as_bytes(), values)
+        Meeting::new(Party::Ranks, place, rank, size, &secret, purpose.as_bytes(), values)
     };
     let placement = if is_local { Placement::Together } else { Placement::Unknown };
     Peers::start(meeting.gather(&mut || false)?, rank, size, placement)

@@ -74,15 +74,15 @@ fn ranks_meet_at_a_name_that_does_not_resolve_at_first() {
 }
 
 #[test]
-fn every_listener_is_among_the_ports_allowed() {
-    let script = r#"export MATCHWIRE_TCP_PORTS=7000-7003 WORLD_SIZE=3 MASTER_ADDR=first MASTER_PORT=7001
-        job() { RANK=$1 on $1 "${bench[@]}" --duration 500ms; }
+fn every_listener_is_among_the_ports_allowed_and_none_has_that_of_pytorchs_store() {
+    let script = r#"export MATCHWIRE_TCP_PORTS=7000-7004 WORLD_SIZE=3 MASTER_ADDR=first MASTER_PORT=7001
+        job() { RANK=$1 on $(($1 / 2)) "${bench[@]}" --duration 500ms; }
         launched() { node $1 first:7000 "${bench[@]}" --duration 500ms; }
         bench=("${bench[@]:0:6}")
         for kind in job launched; do
             on_each $kind
             while [[ $(jobs -r) ]]; do for n in 0 1 2; do on $n ss -Hltn; done; sleep 0.1; done
-        done | awk '/^LISTEN/ { if ($4 !~ /:700[0-3]$/) print "a listener: status " $4; next } 1'"#;
+        done | awk '/^LISTEN/ { if ($4 !~ /:700[0234]$/) print "a listener: status " $4; next } 1'"#;
     makes_jobs(2, script);
 }
 

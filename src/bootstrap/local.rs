@@ -33,7 +33,7 @@ const BATCH: usize = 64;
 
 type Salt = [u8; 32];
 
-pub(super) struct Door {
+pub(super) struct LocalSocket {
     listener: UnixListener,
     salt: Salt,
     /// With a secret of the user's, the handshake decides who may join.
@@ -52,23 +52,23 @@ impl Meeting {
         let user = if admits_anyone { "any".to_owned() } else { geteuid().as_raw().to_string() };
         let address = SocketAddr::from_abstract_name(format!("matchwire-join-{user}-{job}"));
         let address = address.map_err(|cause| Error::system("name a socket", cause))?;
-        let door = (rank == 0).then(|| Door::open(&address, admits_anyone)).transpose()?;
-        let (port, salt) = match &door {
-            Some(door) => (values.join_port.unwrap_or(0), door.salt),
-            None => await_door(&address, rank, &values)?,
+        let local = (rank == 0).then(|| LocalSocket::open(&address, admits_anyone)).transpose()?;
+        let (port, salt) = match &local {
+            Some(local) => (values.join_port.unwrap_or(0), local.salt),
+            None => await_root(&address, rank, &values)?,
         };
         let secret = values.secret.clone().unwrap_or_else(|| Secret::new(&salt));
         let meeting =
-            Self::new(Party::Ranks, Place::loopback(port), (rank, size), &secret, &salt, values);
-        Ok(Self { door, since, ..meeting })
+            Self::new(Party::Ranks, Place::loopback(port), rank, size, &secret, &salt, values);
+        Ok(Self { local, since, ..meeting })
     }
 }
 
-fn await_door(address: &SocketAddr, rank: u32, values: &Values) -> Result<(u16, Salt)> {
+fn await_root(address: &SocketAddr, rank: u32, values: &Values) -> Result<(u16, Salt)> {
     let since = Instant::now();
     let mut has_said = false;
     loop {
-        if let Ok(found) = knock(address, values) {
+        if let Ok(found) = ask_root(address, values) {
             return Ok(found);
         }
         if since.elapsed() >= values.join_timeout {
@@ -85,7 +85,7 @@ fn await_door(address: &SocketAddr, rank: u32, values: &Values) -> Result<(u16, 
     }
 }
 
-fn knock(address: &SocketAddr, values: &Values) -> io::Result<(u16, Salt)> {
+fn ask_root(address: &SocketAddr, values: &Values) -> io::Result<(u16, Salt)> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let socket = socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
     // A blocking call would wait without a bound for a listener whose queue is full.
@@ -105,7 +105,7 @@ fn knock(address: &SocketAddr, values: &Values) -> io::Result<(u16, Salt)> {
     Ok((u16::from_le_bytes(port), salt))
 }
 
-impl Door {
+impl LocalSocket {
     fn open(address: &SocketAddr, admits_anyone: bool) -> Result<Self> {
         let listener = UnixListener::bind_addr(address).map_err(|cause| {
             failure(format_args!(
@@ -128,7 +128,7 @@ impl Door {
     }
 }
 
-impl AsFd for Door {
+impl AsFd for LocalSocket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.listener.as_fd()
     }
