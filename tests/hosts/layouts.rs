@@ -8,6 +8,7 @@ on_hosts! {
     many_black_holes_ahead_of_the_good_address: 2,
     only_ipv6: 2,
     only_link_local_ipv6_among_other_links: 2,
+    addresses_that_are_still_checked_for_duplicates: 2,
     ipv6_disabled: 2,
     point_to_point_addresses: 2,
     addresses_on_loopback: 2,
@@ -69,6 +70,14 @@ fn only_link_local_ipv6_among_other_links(hosts: &Hosts) {
     );
     hosts.assert_joined(&[]);
     hosts.assert_joined(&[("interface", "eth0")]);
+}
+
+fn addresses_that_are_still_checked_for_duplicates(hosts: &Hosts) {
+    hosts.build("wire 0 eth0 1 eth0; address 1 eth0 fe80::2/64");
+    hosts.sh(
+        "on 0 sh -c 'echo 1 >/proc/sys/net/ipv6/conf/eth0/accept_dad'; address 0 eth0 fe80::1/64",
+    );
+    hosts.call(0, 1, &[]);
 }
 
 fn ipv6_disabled(hosts: &Hosts) {

@@ -28,6 +28,9 @@ const RETRY: Duration = Duration::from_millis(5);
 const LONGEST_RETRY: Duration = Duration::from_millis(320);
 /// How long the other addresses have to accept, once the likeliest has said that nobody listens there.
 const AFTER_REFUSAL: Duration = Duration::from_secs(2);
+/// A new IPv6 address cannot be called from until it has been checked for duplicates, which takes up to two seconds.
+/// So a try that finds no source address is repeated for this long.
+const SETTLING: Duration = Duration::from_secs(3);
 /// A socket that accepts and says nothing is a peer that is stopped, or a wrong host. Once another address has
 /// failed it is given this many times `keepalive`, unless it is known to be the right machine.
 const SILENT_KEEPALIVES: u32 = 6;
@@ -59,6 +62,8 @@ pub(super) struct Tries {
     to: Option<EndpointId>,
     started: Instant,
     untried: VecDeque<Candidate>,
+    /// Those that have found no source address, and are tried again after the others.
+    deferred: Vec<Candidate>,
     running: Vec<Try>,
     next_start: Instant,
     stagger: Duration,
@@ -96,6 +101,7 @@ impl Tries {
             stagger: STAGGER,
             least_stagger: STAGGER.min(SPREAD / candidates.len().max(1) as u32),
             untried: candidates.into(),
+            deferred: Vec::new(),
             running: Vec::new(),
             next_start: now,
             retry: RETRY,
@@ -188,6 +194,10 @@ impl Tries {
         while self.may_start() && self.next_start <= now {
             self.start_next(cx, now);
         }
+        if self.untried.is_empty() && !self.deferred.is_empty() {
+            self.untried.extend(self.deferred.drain(..));
+            self.next_start = now + STAGGER;
+        }
         if self.is_exhausted() {
             return self.awaits_peer_until(cx).filter(|&until| until > now);
         }
@@ -225,6 +235,11 @@ impl Tries {
                 self.stagger = self.least_stagger.max(self.stagger / 2);
             }
             Err(Errno::AGAIN) if candidate.path().is_none() => self.call_again(candidate),
+            Err(Errno::ADDRNOTAVAIL)
+                if !self.was_answered && now < self.started + SETTLING.min(cx.keepalive) =>
+            {
+                self.deferred.push(candidate);
+            }
             Err(Errno::CONNREFUSED) => self.note_refusal(candidate),
             // Routes and rules that are `unreachable`, `prohibit` or `blackhole`, and netfilter.
             Err(
@@ -403,5 +418,6 @@ impl Tries {
     /// Forgets the other addresses, which could lead only to the same peer with the same providers.
     pub(super) fn give_up(&mut self) {
         self.untried.clear();
+        self.deferred.clear();
     }
 }
