@@ -126,10 +126,13 @@ fn a_default_route_that_leads_nowhere(hosts: &Hosts) {
     hosts.assert_joined(&[]);
 }
 
+/// Black holes come first, so that not every pair of addresses can be tried.
 fn a_default_source_that_the_peer_cannot_answer(hosts: &Hosts) {
     hosts.build(
         "wire 0 eth0 1 eth0
         for host in 0 1; do
+            wire $host dead $host end
+            address $host dead $(seq -f 10.7.$host.%g/16 30)
             address $host eth0 192.168.$host.1/24 10.$host.0.1/32
             ip -n n$host route add 10.$((1 - host)).0.1 dev eth0 src 192.168.$host.1
         done",

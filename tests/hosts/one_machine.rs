@@ -24,8 +24,10 @@ fn assert_runs_over_tcp(hosts: &Hosts, prefix: &str) {
     assert!(ended.status.success() && ended.stdout.contains("over tcp on lo"), "{ended:?}");
 }
 
+/// They are one user beneath.
 fn ranks_in_other_user_namespaces(hosts: &Hosts) {
-    assert_runs_over_tcp(hosts, "exec unshare --map-root-user");
+    let ended = hosts.on(0, || hosts.job(2, "exec unshare --map-root-user", &[]));
+    assert!(ended.status.success() && ended.stdout.contains("over shm"), "{ended:?}");
 }
 
 /// The other user may be unable to reach the command by its path.

@@ -246,8 +246,9 @@ fn a_vanished_machine_is_found_by_keepalive(_: Rank) {
     };
     lo("up");
     let builder = builder().set("provider", "fabric:tcp").set("keepalive", "1s");
-    let (mut server, mut client) =
-        (builder.clone().listen("127.0.0.1:0").open().unwrap(), builder.open().unwrap());
+    let mut server = builder.clone().listen("127.0.0.1:0").open().unwrap();
+    // On one node, a Unix socket would outlast the network.
+    let mut client = builder.set("node", "elsewhere").open().unwrap();
     let peer = client.dial(server.listening().unwrap()).unwrap();
     greet(&mut client, peer, &mut server);
     assert!(matches!(server.poll_peer_event(), Some(PeerEvent::Joined(_))));

@@ -206,7 +206,7 @@ impl Calls {
     fn fail(&mut self, cx: &mut Context, number: u64) {
         let Some(Call { goal, tries, .. }) = self.remove(cx, number) else { return };
         self.planner.note_failure();
-        let reasons = cx.explain(tries.describe());
+        let reasons = cx.explain(tries.failed.describe());
         match goal {
             Goal::Link(peer, _) => self.unreachable.push((peer, reasons)),
             Goal::LookUp(reply) => {

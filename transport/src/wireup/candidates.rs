@@ -5,7 +5,7 @@ use std::{
     net::{IpAddr, SocketAddr, SocketAddrV6},
 };
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use ipnet::IpNet;
 
 use super::{
@@ -18,7 +18,7 @@ use super::{
 const REMEMBERED: usize = 1 << 14;
 /// The most pairs of a peer's address and one of this machine's that are tried, of each sort, beyond one for each
 /// of the peer's addresses.
-const MAX_PAIRS: usize = 64;
+const MAX_PAIRS: usize = 128;
 
 /// How far a TCP address is believed to lead to the peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,6 +66,11 @@ impl Candidate {
         }
     }
 
+    /// Whether the two are to one TCP address.
+    pub(super) fn has_address_of(self, other: Self) -> bool {
+        self.path().zip(other.path()).is_some_and(|(first, second)| first.to == second.to)
+    }
+
     pub(super) fn standing(self) -> Standing {
         self.path().map_or(Standing::Proven, |path| path.standing)
     }
@@ -98,9 +103,14 @@ impl Machine {
             selection.among(all).into_iter().partition(|own| is_link_local(own.ip()));
         let mut links = Vec::from_iter(link_local.iter().map(Interface::scope));
         links.dedup();
+        // A peer that cannot answer one address seldom can answer another of its subnet.
+        let mut subnets = HashSet::new();
+        let (mut allowed, further): (Vec<_>, Vec<_>) =
+            allowed.iter().map(|own| own.net).partition(|net| subnets.insert(net.trunc()));
+        allowed.extend(further);
         Self {
             all: all.iter().map(Interface::ip).collect(),
-            allowed: allowed.iter().map(|own| own.net).collect(),
+            allowed,
             links,
             is_restricted: selection.restricts(),
         }
@@ -164,11 +174,15 @@ impl Machine {
             } else {
                 let standing = if is_own { Standing::Proven } else { Standing::Plausible };
                 firsts.push(Path { standing, ..first });
-                alternatives.extend(paths.enumerate().map(|(turn, path)| (place + turn, path)));
+                let is_on_link = self.is_on_link(ip);
+                let ranked =
+                    paths.enumerate().map(|(turn, path)| ((is_on_link, place + turn), path));
+                alternatives.extend(ranked);
             }
         }
-        // Pairs of likely addresses come first, and neither sort crowds the other out.
-        alternatives.sort_by_key(|&(distance, _)| distance);
+        // The kernel's source is seldom wrong on a shared subnet, so routed addresses come first, and among them
+        // pairs of likely ones. Neither sort crowds the other out.
+        alternatives.sort_by_key(|&(rank, _)| rank);
         let (links, sources): (Vec<_>, Vec<_>) =
             alternatives.into_iter().map(|(_, path)| path).partition(|path| path.from.is_none());
         let mut paths = firsts;
@@ -279,10 +293,10 @@ mod tests {
         let found = paths(&machine, &theirs, false, None);
         assert_eq!(
             describe(&found),
-            "10.9.0.2 192.168.1.2 10.9.0.1>10.9.0.2 172.17.0.1>10.9.0.2 10.9.0.1>192.168.1.2 \
-             172.17.0.1>192.168.1.2 127.0.0.1 172.17.0.1"
+            "10.9.0.2 192.168.1.2 10.9.0.1>192.168.1.2 172.17.0.1>192.168.1.2 10.9.0.1>10.9.0.2 \
+             172.17.0.1>10.9.0.2 127.0.0.1 172.17.0.1"
         );
-        let again = paths(&machine, &theirs, false, Some(&found[4]));
+        let again = paths(&machine, &theirs, false, Some(&found[2]));
         assert_eq!(describe(&again[..2]), "10.9.0.1>192.168.1.2 10.9.0.2");
         assert_eq!(describe(&paths(&machine, &theirs, true, None)[..1]), "127.0.0.1");
     }

@@ -17,6 +17,7 @@ mod control;
 mod control_thread;
 mod event_fd;
 mod exit;
+mod failed_tries;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod handshake;

@@ -12,6 +12,7 @@ use super::{
     candidates::{Candidate, Path, Standing},
     connections::Role,
     context::Context,
+    failed_tries::FailedTries,
     handshake::{Hello, Introduction, Nonces},
     packet::{Packet, Refusal},
     socket::{NO_ANSWER, Socket},
@@ -34,10 +35,6 @@ const SETTLING: Duration = Duration::from_secs(3);
 /// A socket that accepts and says nothing is a peer that is stopped, or a wrong host. Once another address has
 /// failed it is given this many times `keepalive`, unless it is known to be the right machine.
 const SILENT_KEEPALIVES: u32 = 6;
-
-fn is_to_same_address(first: Candidate, second: Candidate) -> bool {
-    first.path().zip(second.path()).is_some_and(|(first, second)| first.to == second.to)
-}
 
 struct Try {
     conn: ConnId,
@@ -78,10 +75,7 @@ pub(super) struct Tries {
     /// Whether the network has kept a try from arriving, and whether one has arrived somewhere in vain.
     was_blocked: bool,
     was_answered: bool,
-    /// Why some of the peer's addresses are not tried.
-    useless: Vec<String>,
-    /// Each try that has failed, with the reason.
-    failures: Vec<(Candidate, String)>,
+    pub(super) failed: FailedTries,
     /// Why a listener was not the right one, if that is a difference of secrets, versions or protocols.
     pub(super) rejection: Option<String>,
 }
@@ -110,30 +104,13 @@ impl Tries {
             was_refused: false,
             was_blocked: false,
             was_answered: false,
-            useless,
-            failures: Vec::new(),
+            failed: FailedTries::new(useless),
             rejection: None,
         }
     }
 
     pub(super) fn is_exhausted(&self) -> bool {
         self.untried.is_empty() && self.running.is_empty()
-    }
-
-    /// Each address that has failed, with the reason. Those that share a reason are listed together.
-    pub(super) fn describe(&self) -> String {
-        let mut groups: Vec<(Vec<String>, &str)> = Vec::new();
-        let (own, others): (Vec<_>, Vec<_>) =
-            self.failures.iter().partition(|(candidate, _)| candidate.standing() == Standing::Own);
-        for (candidate, why) in others.into_iter().chain(own) {
-            match groups.iter_mut().find(|(_, reason)| reason == why) {
-                Some((places, _)) => places.push(candidate.to_string()),
-                None => groups.push((vec![candidate.to_string()], why)),
-            }
-        }
-        let tried =
-            groups.iter().map(|(places, why)| format!("at {}, {why}", places.join(" and ")));
-        Vec::from_iter(tried.chain(self.useless.iter().cloned())).join("; ")
     }
 
     /// A firewall or a gateway may let calls through in only one direction. So a rank that the network keeps this
@@ -209,7 +186,7 @@ impl Tries {
         let Some(candidate) = self.untried.pop_front() else { return };
         // Another source address is of no use if the first has got through.
         let has_arrived = |one: &Try| {
-            is_to_same_address(one.candidate, candidate)
+            one.candidate.has_address_of(candidate)
                 && cx.conns.socket(one.conn).is_some_and(Socket::is_established)
         };
         if candidate.standing() == Standing::Alternative && self.running.iter().any(has_arrived) {
@@ -271,7 +248,7 @@ impl Tries {
     /// Notes that something at an address has answered, and is not the peer or has no use for the call.
     fn note_answer(&mut self, candidate: Candidate) {
         self.was_answered |= candidate.standing() != Standing::Own;
-        self.untried.retain(|&other| !is_to_same_address(other, candidate));
+        self.untried.retain(|&other| !other.has_address_of(candidate));
     }
 
     fn note_refusal(&mut self, candidate: Candidate) {
@@ -291,12 +268,7 @@ impl Tries {
     }
 
     pub(super) fn note_failure(&mut self, candidate: Candidate, why: &str) {
-        let is_repeated = |(other, reason): &(Candidate, String)| {
-            is_to_same_address(*other, candidate) && reason == why
-        };
-        if !self.failures.iter().any(is_repeated) {
-            self.failures.push((candidate, why.to_owned()));
-        }
+        self.failed.add(candidate, why);
         self.has_failed |= matches!(candidate.standing(), Standing::Proven | Standing::Plausible);
         self.next_start = Instant::now();
     }
