@@ -17,7 +17,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use matchwire_transport::wireup::{Secret, Selection};
+use matchwire_transport::wireup::Secret;
 use serde::{Deserialize, Serialize};
 
 use links::Links;
@@ -184,8 +184,7 @@ impl Meeting {
         own.network.keepalive = network.keepalive;
         // A member on the root's machine could otherwise take the root's port first.
         own.network.tcp_ports = without(&network.tcp_ports, self.place.ports()[0]);
-        own.network.selection =
-            if is_local { Selection::default() } else { network.selection.clone() };
+        own.network.selection = self.place.sources(&network.selection);
         // The root needs no port but the one at which it is dialled.
         let reach = if is_local || !service.is_empty() { Reach::Machine } else { Reach::Network };
         Links::new(crate::builder::open_alone(own, reach, service)?.0)

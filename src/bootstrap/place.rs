@@ -5,7 +5,7 @@ use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
 };
 
-use matchwire_transport::wireup::{Ports, Selection};
+use matchwire_transport::wireup::{Filter, Ports, Selection};
 
 use crate::{Error, ErrorKind, Result, dialer::resolve};
 
@@ -25,6 +25,14 @@ pub(crate) struct Place {
 fn is_own(mut address: SocketAddr) -> bool {
     address.set_port(0);
     UdpSocket::bind(address).is_ok()
+}
+
+/// Connecting a UDP socket sends nothing, and has the kernel choose its address.
+fn source_for(target: SocketAddr) -> Option<IpAddr> {
+    let wildcard = WILDCARD.into_iter().find(|ip| ip.is_ipv4() == target.is_ipv4())?;
+    let socket = UdpSocket::bind((wildcard, 0)).ok()?;
+    socket.connect(target).ok()?;
+    Some(socket.local_addr().ok()?.ip())
 }
 
 /// The ports that are allowed but for one, unless that is the only one.
@@ -94,6 +102,23 @@ impl Place {
     /// Whether it is certain that whoever dials it reaches this machine.
     pub(super) fn is_here(&self) -> bool {
         self.is_loopback() || self.literal(0).is_some_and(is_own)
+    }
+
+    /// The addresses that a caller may use. The settings often choose a fast network, and the place is on
+    /// another, so the address from which the kernel would call the place is added to theirs.
+    pub(super) fn sources(&self, selection: &Selection) -> Selection {
+        if self.is_loopback() {
+            return Selection::default();
+        }
+        let allowed = selection.restricts().then(|| selection.interfaces().ok()).flatten();
+        let Some(allowed) = allowed else { return selection.clone() };
+        let routed =
+            resolve(&self.target(0)).unwrap_or_default().into_iter().filter_map(source_for);
+        let all = allowed.iter().map(|own| own.ip()).chain(routed).map(|ip| ip.to_string());
+        match Filter::parse(&Vec::from_iter(all).join(","), false) {
+            Some(address) => Selection { address, ..Selection::default() },
+            None => selection.clone(),
+        }
     }
 
     /// Where the root listens: at the first of these that it can. Other machines may resolve a name

@@ -63,6 +63,14 @@ fn launchers_meet_by_either_family_and_by_a_name_that_is_loopback_on_its_own_hos
 }
 
 #[test]
+fn launchers_meet_on_one_network_while_the_settings_choose_another() {
+    makes_jobs(
+        1,
+        r#"job() { MATCHWIRE_ADDRESS=fd00::/64 node $1 10.9.0.1:7000 "${bench[@]}"; }; on_each job; wait"#,
+    );
+}
+
+#[test]
 fn ranks_meet_at_a_name_that_does_not_resolve_at_first() {
     makes_jobs(
         1,
