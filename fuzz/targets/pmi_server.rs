@@ -8,8 +8,24 @@ mod pmi;
 
 const SIZE: usize = 3;
 
+/// What the server asks of the launcher's module of this name, for a job of one node.
+mod nodes {
+    pub struct Layout;
+
+    impl Layout {
+        pub fn size(&self) -> usize {
+            super::SIZE
+        }
+
+        pub fn mapping(&self) -> String {
+            format!("(vector,(0,1,{}))", super::SIZE)
+        }
+    }
+}
+
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let (mut server, mut unanswered) = (pmi::Server::new(SIZE), [0usize; SIZE]);
+    let mut server = pmi::Server::new(&nodes::Layout, Some([7; 32]));
+    let mut unanswered = [0usize; SIZE];
     for (rank, line) in (0..SIZE).cycle().zip(String::from_utf8_lossy(bytes).lines()) {
         if line.is_empty() {
             server.depart(rank);
