@@ -1,8 +1,8 @@
 //! What only an RDMA device can show.
 
-use std::process::Command;
+use std::{process::Command, time::Duration};
 
-use matchwire::{Builder, ErrorKind, Match, Op, Rights, Sharing};
+use matchwire::{Builder, Endpoint, ErrorKind, Match, Op, Peer, Rights, Sharing};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::harness::{devices::can_run, processes::*, *};
@@ -52,7 +52,7 @@ fn a_stopped_holder_delays_a_revocation_until_it_is_cut_off(mut r: Rank) {
     r.stage.await_flag("idle");
     kill_process(pid, Signal::STOP).unwrap();
     // This is long enough for probes, which a stopped process's device still answers.
-    let refused = r.ep.reclaim_timeout(segment, std::time::Duration::from_secs(3)).unwrap_err();
+    let refused = r.ep.reclaim_timeout(segment, Duration::from_secs(3)).unwrap_err();
     assert_eq!((refused.error().kind(), r.ep.watch(r.other).is_ok()), (ErrorKind::TimedOut, true));
     r.ep.disconnect(r.other).unwrap();
     assert_eq!(r.ep.reclaim(refused.into_inner()).unwrap()[..], [0; 8]);
@@ -60,7 +60,7 @@ fn a_stopped_holder_delays_a_revocation_until_it_is_cut_off(mut r: Rank) {
     r.stage.raise("cut");
 }
 
-fn open(secret: &str) -> matchwire::Result<matchwire::Endpoint> {
+fn open(secret: &str) -> matchwire::Result<Endpoint> {
     Builder::new().set("provider", "verbs").secret(secret).open()
 }
 
@@ -101,20 +101,179 @@ fn a_low_locked_memory_limit_is_explained_over_verbs() {
     assert!(!status.success() && words.iter().all(|words| stderr.contains(words)), "{stderr}");
 }
 
+/// Whether this is the soft-RoCE guest, whose network and mounts a test may change.
+fn is_in_guest(name: &str) -> bool {
+    can_run(name, rustix::system::uname().nodename() == c"rxe-vm", "the soft-RoCE guest")
+}
+
+fn output_of(program: &str, arguments: &str) -> String {
+    let ended = Running::start(Command::new(program).args(arguments.split(' '))).finish();
+    assert!(ended.status.success(), "{ended:?}");
+    ended.stdout
+}
+
+fn ip(arguments: &str) {
+    output_of("/bin/ip", arguments);
+}
+
+/// Impairs an interface of the guest until it is dropped. RDMA between the two devices crosses `eth0` and `eth1`,
+/// while TCP between their addresses crosses `lo`.
+struct Netem(&'static str);
+
+impl Netem {
+    fn new(interface: &'static str, impairment: &str) -> Self {
+        output_of("/sbin/tc", &format!("qdisc add dev {interface} root netem {impairment}"));
+        Self(interface)
+    }
+}
+
+impl Drop for Netem {
+    fn drop(&mut self) {
+        output_of("/sbin/tc", &format!("qdisc del dev {} root", self.0));
+    }
+}
+
+/// Runs a job with the default providers, each rank as a node with mounts of its own, after a shell command. Rank 0
+/// is on `rxe0`, and the others are on `rxe1`.
+fn job_between_nodes(ranks: usize, prelude: &str) -> Ended {
+    let script = format!(
+        r#"{prelude}
+        export MATCHWIRE_NODE=n$PMI_RANK MATCHWIRE_INTERFACE=eth$((PMI_RANK > 0))
+        exec "$0" bench barrier --duration 5ms --json"#
+    );
+    let mut command = matchwire();
+    command.args(["run", "-n", &ranks.to_string(), "unshare", "--mount", "sh", "-ec", &script]);
+    // This keeps libfabric off the devices.
+    command.arg(env!("CARGO_BIN_EXE_matchwire")).env("FI_PROVIDER", "shm");
+    let ended = Running::start(&mut command).finish();
+    assert!(ended.status.success(), "{ended:?}");
+    ended
+}
+
+const TCP_WARNING: &str = "a peer is reached by TCP";
+
+#[test]
+fn a_job_needs_no_rdma_cm_over_verbs() {
+    if is_in_guest("a_job_needs_no_rdma_cm_over_verbs") {
+        let ended = job_between_nodes(2, "mount --bind /dev/full /dev/infiniband/rdma_cm");
+        assert!(ended.stdout.contains("verbs") && !ended.stderr.contains(TCP_WARNING), "{ended:?}");
+    }
+}
+
+#[test]
+fn a_node_without_a_device_uses_tcp_in_place_of_verbs() {
+    if is_in_guest("a_node_without_a_device_uses_tcp_in_place_of_verbs") {
+        let ended = job_between_nodes(2, "[ $PMI_RANK = 0 ] || mount -t tmpfs none /dev/infiniband");
+        assert!(ended.stdout.contains("tcp") && ended.stderr.contains(TCP_WARNING), "{ended:?}");
+    }
+}
+
+/// An endpoint on each of the guest's devices, as if on two nodes.
+fn two_nodes(builder: Builder) -> [Endpoint; 2] {
+    ["rxe0", "rxe1"].map(|device| {
+        builder.clone().set("node", device).set("device", device).secret("s").open().unwrap()
+    })
+}
+
+fn round_trip(caller: &mut Endpoint, peer: Peer, listener: &mut Endpoint) {
+    caller.send(peer, 1, &pattern(100, 1)).unwrap();
+    let (bytes, envelope) = listener.recv_vec::<u8>(Match::any()).unwrap();
+    listener.send(envelope.peer(), 1, bytes).unwrap();
+    assert!(caller.recv_vec::<u8>(Match::any()).unwrap().0 == pattern(100, 1));
+}
+
+mod impaired {
+    use super::*;
+
+    #[test]
+    #[ignore = "it changes the network, so ci/test-rdma runs it alone"]
+    fn each_rank_says_once_that_it_has_tcp_in_place_of_verbs() {
+        if !is_in_guest("each_rank_says_once_that_it_has_tcp_in_place_of_verbs") {
+            return;
+        }
+        let _cut = Netem::new("eth1", "loss 100%");
+        // Ranks 1 and 2 still reach each other, within their device.
+        let ended = job_between_nodes(3, "");
+        let warnings = Vec::from_iter(ended.stderr.lines().filter(|line| line.contains(TCP_WARNING)));
+        assert!(warnings.len() == 3 && warnings.iter().all(|line| line.contains("verbs: ")), "{ended:?}");
+    }
+
+    #[test]
+    #[ignore = "it changes the network, so ci/test-rdma runs it alone"]
+    fn a_dead_path_falls_to_tcp_and_leaves_no_qp_of_verbs() {
+        if !is_in_guest("a_dead_path_falls_to_tcp_and_leaves_no_qp_of_verbs") {
+            return;
+        }
+        let rc_qps = || output_of("rdma", "resource show qp").matches("type RC").count();
+        let connected = |provider| {
+            let [mut caller, mut listener] = two_nodes(Builder::new());
+            let peer = caller.connect(&listener.address());
+            round_trip(&mut caller, peer, &mut listener);
+            assert_eq!(caller.provider(peer), Some(provider));
+            [caller, listener]
+        };
+        let pair = connected("verbs");
+        assert_eq!(rc_qps(), 2);
+        drop(pair);
+        let _cut = Netem::new("eth1", "loss 100%");
+        let mut pair = connected("tcp");
+        eventually(|| {
+            assert!(pair.iter_mut().all(|endpoint| endpoint.poll().is_none()));
+            (rc_qps() == 0).then_some(())
+        });
+    }
+
+    #[test]
+    #[ignore = "it changes the network, so ci/test-rdma runs it alone"]
+    fn frames_may_overtake_a_slow_control_connection_over_verbs() {
+        if !is_in_guest("frames_may_overtake_a_slow_control_connection_over_verbs") {
+            return;
+        }
+        let [mut caller, mut listener] = two_nodes(Builder::new().set("provider", "verbs"));
+        let _delay = Netem::new("lo", "delay 200ms");
+        let peer = caller.connect(&listener.address());
+        for tag in 0..4 {
+            caller.send(peer, tag, &pattern(100, tag)).unwrap();
+        }
+        for tag in 0..4 {
+            let (bytes, envelope) = listener.recv_vec::<u8>(Match::any()).unwrap();
+            assert!(envelope.tag() == tag && bytes == pattern(100, tag));
+        }
+        round_trip(&mut caller, peer, &mut listener);
+    }
+
+    #[test]
+    #[ignore = "it changes the network, so ci/test-rdma runs it alone"]
+    fn a_link_outlives_its_control_connection_over_verbs() {
+        if !is_in_guest("a_link_outlives_its_control_connection_over_verbs") {
+            return;
+        }
+        let established = || output_of("ss", "--no-header --tcp state established").lines().count();
+        let builder = Builder::new().set("provider", "verbs").set("keepalive", "8s");
+        let [mut caller, mut listener] = two_nodes(builder);
+        let peer = caller.connect(&listener.address());
+        round_trip(&mut caller, peer, &mut listener);
+        assert!(established() >= 2);
+        let cut = Netem::new("lo", "loss 100%");
+        eventually(|| {
+            round_trip(&mut caller, peer, &mut listener);
+            (established() == 0).then_some(())
+        });
+        drop(cut);
+        round_trip(&mut caller, peer, &mut listener);
+        // Only the QP can tell of this now.
+        drop(listener);
+        let outcome = caller.run_timeout(Op::recv(Match::any().from(peer), &mut [0u8]), PATIENCE).0;
+        assert_eq!(kind_of(outcome), ErrorKind::PeerLost);
+    }
+}
+
 #[test]
 #[ignore = "it changes the network, so ci/test-rdma runs it after all other tests"]
 fn a_dead_port_unequal_mtus_and_a_lost_link_over_verbs() {
-    let in_guest = rustix::system::uname().nodename() == c"rxe-vm";
-    if !can_run(
-        "a_dead_port_unequal_mtus_and_a_lost_link_over_verbs",
-        in_guest,
-        "the soft-RoCE guest",
-    ) {
+    if !is_in_guest("a_dead_port_unequal_mtus_and_a_lost_link_over_verbs") {
         return;
     }
-    let ip = |arguments: &str| {
-        assert!(Command::new("/bin/ip").args(arguments.split(' ')).status().unwrap().success())
-    };
     let on =
         |device| Builder::new().set("provider", "verbs").set("device", device).secret("s").open();
     for caller in 0..2 {
@@ -132,31 +291,23 @@ fn a_dead_port_unequal_mtus_and_a_lost_link_over_verbs() {
     let (mut a, mut b) = (on("rxe1").unwrap(), on("rxe0").unwrap());
     let peer = a.connect(&b.address());
     a.send(peer, 1, &NOTHING).unwrap();
-    let tc = |arguments: &str| {
-        assert!(Command::new("/sbin/tc").args(arguments.split(' ')).status().unwrap().success())
-    };
     // The read behind an attachment is an ordered one, and some of these have to be sent again.
-    tc("qdisc replace dev eth1 root netem loss 10%");
+    let loss = Netem::new("eth1", "loss 10%");
     let segment = b.alloc_segment(8, Sharing::new()).unwrap();
     for _ in 0..40 {
         a.attach_timeout(&b.grant(&segment, .., Rights::READ).unwrap(), PATIENCE).unwrap();
         assert!(b.poll().is_none());
     }
+    drop(loss);
     // Dropping every packet is a cut that no event reports.
-    tc("qdisc replace dev eth1 root netem loss 100%");
+    let cut = Netem::new("eth1", "loss 100%");
     let outcome = a.run_timeout(Op::recv(Match::any().from(peer), &mut [0u8]), PATIENCE).0;
-    tc("qdisc del dev eth1 root");
+    drop(cut);
     assert_eq!(kind_of(outcome), ErrorKind::PeerLost);
     drop((a, b));
     ip("link add dead0 type veth peer name dead1");
     ip("address add 10.78.0.1/24 dev dead0");
-    assert!(
-        Command::new("rdma")
-            .args("link add aaa0 type rxe netdev dead0".split(' '))
-            .status()
-            .unwrap()
-            .success()
-    );
+    output_of("rdma", "link add aaa0 type rxe netdev dead0");
     // The device stays, since the kernel would not remove it while this process has it open.
     let (mut a, mut b, dead) = (open("s").unwrap(), open("s").unwrap(), on("aaa0"));
     assert_eq!(kind_of(dead), ErrorKind::Unavailable);
@@ -178,6 +329,11 @@ fn a_dead_port_unequal_mtus_and_a_lost_link_over_verbs() {
     let peer = a.connect(&b.address());
     a.send(peer, 1, "live").unwrap();
     assert_eq!(b.recv_vec::<u8>(Match::any()).unwrap().0, b"live");
+    // Duplicate address detection would make the link-local address unusable for a second.
+    std::fs::write("/proc/sys/net/ipv6/conf/dead0/accept_dad", "0").unwrap();
     ["address flush dev dead0", "link set dead0 up", "link set dead1 up"].into_iter().for_each(ip);
-    processes::eventually(|| check().stdout.contains("it has no IP address").then_some(()));
+    // A port needs no address but its link-local one.
+    let [mut a, mut b] = eventually(|| Some([on("aaa0").ok()?, on("aaa0").ok()?]));
+    let peer = a.connect(&b.address());
+    round_trip(&mut a, peer, &mut b);
 }
