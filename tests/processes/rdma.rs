@@ -163,7 +163,8 @@ fn a_job_needs_no_rdma_cm_over_verbs() {
 #[test]
 fn a_node_without_a_device_uses_tcp_in_place_of_verbs() {
     if is_in_guest("a_node_without_a_device_uses_tcp_in_place_of_verbs") {
-        let ended = job_between_nodes(2, "[ $PMI_RANK = 0 ] || mount -t tmpfs none /dev/infiniband");
+        let ended =
+            job_between_nodes(2, "[ $PMI_RANK = 0 ] || mount -t tmpfs none /dev/infiniband");
         assert!(ended.stdout.contains("tcp") && ended.stderr.contains(TCP_WARNING), "{ended:?}");
     }
 }
@@ -194,8 +195,12 @@ mod impaired {
         let _cut = Netem::new("eth1", "loss 100%");
         // Ranks 1 and 2 still reach each other, within their device.
         let ended = job_between_nodes(3, "");
-        let warnings = Vec::from_iter(ended.stderr.lines().filter(|line| line.contains(TCP_WARNING)));
-        assert!(warnings.len() == 3 && warnings.iter().all(|line| line.contains("verbs: ")), "{ended:?}");
+        let warnings =
+            Vec::from_iter(ended.stderr.lines().filter(|line| line.contains(TCP_WARNING)));
+        assert!(
+            warnings.len() == 3 && warnings.iter().all(|line| line.contains("verbs: ")),
+            "{ended:?}"
+        );
     }
 
     #[test]
@@ -237,7 +242,7 @@ mod impaired {
         }
         for tag in 0..4 {
             let (bytes, envelope) = listener.recv_vec::<u8>(Match::any()).unwrap();
-            assert!(envelope.tag() == tag && bytes == pattern(100, tag));
+            assert!(envelope.tag() == tag.into() && bytes == pattern(100, tag));
         }
         round_trip(&mut caller, peer, &mut listener);
     }
