@@ -166,6 +166,6 @@ pub(crate) fn start(
     let wire_up = WireUp::new(admission)?;
     let mut catalogue = Catalogue::new(values);
     let providers = catalogue.open_all(wire_up.control(), &names)?;
-    let on_open = on_open(only.is_none() && !is_local, catalogue.failures());
+    let on_open = on_open(only.is_none() && names.contains(&"verbs"), catalogue.failures());
     Ok((wire_up.start(options, Arc::new(catalogue), on_open)?, providers))
 }
