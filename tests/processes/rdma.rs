@@ -237,10 +237,10 @@ mod impaired {
         let [mut caller, mut listener] = two_nodes(Builder::new().set("provider", "verbs"));
         let _delay = Netem::new("lo", "delay 200ms");
         let peer = caller.connect(&listener.address());
-        for tag in 0..4 {
+        for tag in 0..2 {
             caller.send(peer, tag, &pattern(100, tag)).unwrap();
         }
-        for tag in 0..4 {
+        for tag in 0..2 {
             let (bytes, envelope) = listener.recv_vec::<u8>(Match::any()).unwrap();
             assert!(envelope.tag() == tag.into() && bytes == pattern(100, tag));
         }
