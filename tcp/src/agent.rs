@@ -62,6 +62,9 @@ impl TcpAgent {
 
     fn draft(&mut self, meeting: &Meeting) -> (LinkId, Message) {
         let link = self.shared.lock().name_link();
+        if let Some(near) = meeting.near {
+            self.shared.near.get_or_init(|| near);
+        }
         self.drafts.insert(link, meeting.conn);
         (link, Message::default())
     }

@@ -18,8 +18,9 @@ mod socket;
 mod store;
 
 use std::{
+    net::IpAddr,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
     time::{Duration, Instant},
 };
 
@@ -29,7 +30,7 @@ use links::{Counts, Links};
 use matchwire_transport::{
     Capabilities, Error, Event, LinkId, Network, Payload, Provider, ProviderInfo, Responders,
     Result, Room, Sleep, Unfenced,
-    wireup::{ConnId, Control, Mailbox},
+    wireup::{ConnId, Control, Mailbox, interfaces},
     with_descriptor,
 };
 use rustix::event::epoll;
@@ -51,7 +52,7 @@ const CAPABILITIES: Capabilities = Capabilities {
 pub struct Options {
     pub keepalive: Duration,
     pub linger: Duration,
-    /// The interface that it is likeliest to use, for a person.
+    /// The interface to name for a person, until a link has shown which is used.
     pub interface: String,
 }
 
@@ -61,6 +62,8 @@ struct Shared {
     signals: Arc<Signals>,
     /// Watches the sockets of the links.
     epoll: Arc<OwnedFd>,
+    /// This machine's address on the first link that a peer was offered.
+    near: OnceLock<IpAddr>,
 }
 
 impl Shared {
@@ -91,6 +94,7 @@ impl Tcp {
             links: Links::new(epoll.clone(), signals.clone()).into(),
             signals,
             epoll,
+            near: OnceLock::new(),
         });
         let (disconnects, orders) = control.mailbox();
         control.attach(TcpAgent::new(
@@ -116,8 +120,12 @@ impl Provider for Tcp {
     }
 
     fn describe(&self) -> ProviderInfo {
-        let line_rate = matchwire_transport::line_rate(&self.interface, 1);
-        ProviderInfo::new(NAME, &self.interface, line_rate, [("longest frame", &record::MAX_FRAME)])
+        let has_link =
+            |near: &IpAddr| interfaces().ok()?.into_iter().find(|found| found.ip() == *near);
+        let used = self.shared.near.get().and_then(has_link);
+        let interface = used.as_ref().map_or(&self.interface, |used| &used.name);
+        let line_rate = matchwire_transport::line_rate(interface, 1);
+        ProviderInfo::new(NAME, interface, line_rate, [("longest frame", &record::MAX_FRAME)])
     }
 
     fn statistics(&self) -> Vec<(&'static str, u64)> {

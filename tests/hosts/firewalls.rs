@@ -8,6 +8,7 @@ on_hosts! {
     a_job_stays_within_its_range_of_ports: 2,
     a_job_runs_if_calls_get_through_in_one_direction: 2,
     a_service_needs_only_its_one_port: 2,
+    a_dial_goes_where_it_is_told_whatever_the_settings_prefer: 2,
     a_service_is_reached_through_a_forwarded_port: 3,
 }
 
@@ -61,6 +62,15 @@ fn a_service_needs_only_its_one_port(hosts: &Hosts) {
     for listen in ["0.0.0.0:7000", "[::]:7000", "10.9.0.2:7000"] {
         assert_served(hosts, listen, "10.9.0.2:7000");
     }
+}
+
+fn a_dial_goes_where_it_is_told_whatever_the_settings_prefer(hosts: &Hosts) {
+    admit_only(hosts, "7000");
+    let mut server = hosts.on(1, || builder(&[]).listen("10.9.0.2:7000").open()).unwrap();
+    let mut client = hosts.on(0, || builder(&[("interface", "lo")]).open()).unwrap();
+    let peer = client.dial_timeout("10.9.0.2:7000", PROMPTLY).unwrap();
+    greet(&mut client, peer, &mut server);
+    assert_eq!(client.providers()[0].device(), "eth0");
 }
 
 /// The client has no route to the server, and has the server's address itself.

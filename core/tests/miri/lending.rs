@@ -11,7 +11,7 @@ use matchwire_core::{
     setup::{AnyProvider, Config, Host, Setup},
 };
 use matchwire_transport::{
-    Budget, EndpointId,
+    Budget, Connector, ConnectorEvent, EndpointId,
     wireup::{Admission, Secret},
 };
 
@@ -33,6 +33,22 @@ impl Host for Alone {
     }
 }
 
+impl Connector for Alone {
+    fn route(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn set_waker(&mut self, _: Box<dyn Fn() + Send + Sync>) {}
+
+    fn connect(&mut self, _: EndpointId, _: &[u8]) -> Result<(), String> {
+        Err("it has no provider".to_owned())
+    }
+
+    fn poll(&mut self) -> Option<ConnectorEvent> {
+        None
+    }
+}
+
 fn open() -> Endpoint {
     let unexpected_budget = 1 << 20;
     let setup = Setup {
@@ -45,7 +61,7 @@ fn open() -> Endpoint {
         size: 1,
         directory: None,
         providers: Vec::new(),
-        unavailable: Vec::new(),
+        connector: Box::new(Alone),
         host: Box::new(Alone),
     };
     Endpoint::open(setup).unwrap().0

@@ -235,7 +235,7 @@ impl Planner {
     /// The route to an endpoint that has answered at `address`, which a gateway may have made differ from any that
     /// it knows.
     pub(super) fn through(&self, unix: Option<UnixName>, address: Option<SocketAddr>) -> Route {
-        Route { unix, network: self.network, addresses: Vec::from_iter(address) }
+        Route { unix, network: self.network, addresses: Vec::from_iter(address), is_dialled: true }
     }
 
     /// The ways to try, likeliest first, and why the route's other addresses are of no use.
@@ -245,6 +245,10 @@ impl Planner {
         if route.addresses.is_empty() {
             let why = "it listens only on its own node; give it MATCHWIRE_PROVIDER=tcp, or have it listen at a port";
             return (candidates, Vec::from_iter(unix.is_none().then(|| why.to_owned())));
+        }
+        if let (true, &[to]) = (route.is_dialled, &route.addresses[..]) {
+            candidates.push(Candidate::Tcp(Path { from: None, to, standing: Standing::Proven }));
+            return (candidates, Vec::new());
         }
         let machine = self.machine.get_or_insert_with(|| {
             Machine::new(&interfaces().unwrap_or_default(), &self.selection)

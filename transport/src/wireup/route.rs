@@ -58,6 +58,8 @@ pub struct Route {
     pub(super) network: u64,
     /// The likeliest first.
     pub(super) addresses: Vec<SocketAddr>,
+    /// Whether it has just answered a dial at its one address, which is then called in the same way.
+    pub(super) is_dialled: bool,
 }
 
 impl Route {
