@@ -95,6 +95,7 @@ impl Agent for TcpAgent {
         let conn = self.drafts.remove(&opening.link).expect("the link has been named");
         let stream = conns.take_stream(conn).expect("a link is opened over a socket");
         socket::limit_backoff(&stream, self.keepalive / 2);
+        socket::spare_pacing(&stream);
         let is_rank = opening.peer.job == self.job;
         self.shared.lock().open(opening.connection(CAPABILITIES), conn, is_rank, stream);
     }

@@ -54,6 +54,13 @@ impl Burst {
         self.last_write = Some((now, polls));
     }
 
+    /// Notes that what is held is about to be written. A burst goes on after that if its sender does.
+    pub(crate) fn note_pause(&mut self, polls: u64) {
+        if self.frames > 1 {
+            self.note_write(Instant::now(), polls);
+        }
+    }
+
     pub(crate) fn release(&mut self) {
         self.held = Held::Nothing;
         self.frames = 0;

@@ -15,8 +15,10 @@ use rustix::time::{
     timerfd_settime,
 };
 
-/// It bounds how long a frame is held. Renewing a shorter one would take a noticeable part of the time.
-const LEASE: Duration = Duration::from_micros(800);
+/// The lease of a program that has lately had frames held, which bounds how long they are.
+const SHORT_LEASE: Duration = Duration::from_micros(500);
+/// That of any other. In a virtual machine, renewing one takes as long as sending a message.
+const LEASE: Duration = Duration::from_millis(2);
 
 /// What either thread uses without the lock.
 pub(crate) struct Signals {
@@ -69,8 +71,11 @@ impl Signals {
 pub(crate) struct Lease {
     /// Absent while the control thread watches.
     ends: Option<Instant>,
+    length: Duration,
     /// How many polls there had been when it was last renewed.
     polls: u64,
+    /// Whether a frame has been held since then.
+    has_held: bool,
 }
 
 impl Lease {
@@ -79,14 +84,23 @@ impl Lease {
         self.ends.is_some()
     }
 
-    /// Notes a use by the program, and returns whether that has renewed the lease. One that only sends is not
-    /// reading, so its lease runs out.
+    /// Notes a use by the program, which may be that it `holds` a frame. Returns whether that has renewed the lease.
+    /// A program that only sends is not reading, so its lease runs out.
     #[inline]
-    pub(crate) fn renew(&mut self, signals: &Signals, now: Instant, polls: u64) -> bool {
-        let is_due = self.ends.is_none_or(|ends| ends < now + LEASE / 2 && polls != self.polls);
-        if is_due {
-            *self = Self { ends: Some(now + LEASE), polls };
-            signals.set_timer(LEASE);
+    pub(crate) fn renew(
+        &mut self,
+        signals: &Signals,
+        now: Instant,
+        polls: u64,
+        holds: bool,
+    ) -> bool {
+        self.has_held |= holds;
+        let is_due =
+            self.ends.is_none_or(|ends| ends < now + self.length / 2 && polls != self.polls);
+        if is_due || holds && self.length > SHORT_LEASE {
+            let length = if self.has_held { SHORT_LEASE } else { LEASE };
+            *self = Self { ends: Some(now + length), length, polls, has_held: holds };
+            signals.set_timer(length);
             signals.set_wanted(true);
         }
         is_due

@@ -168,7 +168,7 @@ impl Provider for Tcp {
 
     fn sleep_on<'a>(&'a self, watch: &mut dyn FnMut(BorrowedFd<'a>)) -> Sleep {
         watch(self.shared.signals.event_fd.as_fd());
-        let links = self.shared.lock();
+        let mut links = self.shared.lock();
         if !links.is_empty() {
             // The program wakes as soon as the control thread does, and then reads for itself.
             watch(self.shared.epoll.as_fd());

@@ -50,8 +50,12 @@ pub(crate) struct Link {
     pub(crate) responder: Option<Box<dyn Responder>>,
     /// The bytes that the core awaited from the peer, when it last asked for some.
     pub(crate) awaited: usize,
+    /// About the most that the socket has lately taken at once.
+    pub(crate) longest_bulk: usize,
     /// What the epoll set watches the socket for.
     interest: EventFlags,
+    /// Whether the program looks at the socket itself, so that the set need not.
+    pub(crate) is_unwatched: bool,
     /// Whether the socket has lately had no room.
     pub(crate) is_blocked: bool,
     /// Whether the core has been refused room since.
@@ -94,7 +98,9 @@ impl Link {
             pings: Pings::default(),
             responder,
             awaited: 0,
+            longest_bulk: 0,
             interest: EventFlags::empty(),
+            is_unwatched: false,
             is_blocked: false,
             was_refused: false,
             is_paused: false,
@@ -112,8 +118,9 @@ impl Link {
     #[inline]
     pub(crate) fn watch(&mut self, epoll: &OwnedFd) {
         let mut interest = EventFlags::empty();
-        interest.set(EventFlags::IN, self.end.is_none() && !self.is_paused);
-        interest.set(EventFlags::OUT, self.end.is_none() && self.is_blocked);
+        let is_watched = self.end.is_none() && !self.is_unwatched;
+        interest.set(EventFlags::IN, is_watched && !self.is_paused);
+        interest.set(EventFlags::OUT, is_watched && self.is_blocked);
         if interest != self.interest {
             self.change_interest(epoll, interest);
         }

@@ -8,7 +8,10 @@ use std::{
 
 use matchwire_transport::{Bytes, Payload, Room, wireup::Stream};
 use nix::libc;
-use rustix::io::{Errno, Result};
+use rustix::{
+    io::{Errno, Result},
+    net::sockopt,
+};
 
 fn iovec(bytes: Bytes) -> libc::iovec {
     libc::iovec { iov_base: bytes.ptr.cast(), iov_len: bytes.len }
@@ -86,8 +89,24 @@ pub(crate) fn limit_backoff(stream: &Stream, pause: Duration) {
 /// `TCP_USER_TIMEOUT` would also end the connection with a peer that has only stopped reading, whose machine
 /// goes on answering the probes of its closed window.
 pub(crate) fn silence(stream: &Stream) -> Option<Duration> {
+    let info = info(stream);
+    (info.tcpi_retransmits > 0 || info.tcpi_probes > 0)
+        .then(|| Duration::from_millis(info.tcpi_last_ack_recv.into()))
+}
+
+/// Takes a connection with a near peer off BBR. That paces its packets with timers so as to keep queues short on a long
+/// path, and on a short one the timers cost a tenth or more of the speed. Any user may choose Reno.
+pub(crate) fn spare_pacing(stream: &Stream) {
+    const NEAR: Duration = Duration::from_micros(200);
+    let is_paced = sockopt::tcp_congestion(stream).is_ok_and(|name| name.starts_with("bbr"));
+    if is_paced && Duration::from_micros(info(stream).tcpi_min_rtt.into()) < NEAR {
+        let _ = sockopt::set_tcp_congestion(stream, "reno");
+    }
+}
+
+fn info(stream: &Stream) -> libc::tcp_info {
     // SAFETY: the structure is plain numbers, of which the call fills at most `len` bytes.
-    let info = unsafe {
+    unsafe {
         let mut info: libc::tcp_info = std::mem::zeroed();
         let mut len = size_of_val(&info) as libc::socklen_t;
         libc::getsockopt(
@@ -98,7 +117,5 @@ pub(crate) fn silence(stream: &Stream) -> Option<Duration> {
             &mut len,
         );
         info
-    };
-    (info.tcpi_retransmits > 0 || info.tcpi_probes > 0)
-        .then(|| Duration::from_millis(info.tcpi_last_ack_recv.into()))
+    }
 }

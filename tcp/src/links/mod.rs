@@ -2,6 +2,7 @@
 //!
 //! `sending` and `receiving` are the program's side, and `standing_in` is the control thread's.
 
+mod favourite;
 mod receiving;
 mod sending;
 mod standing_in;
@@ -56,6 +57,7 @@ pub(crate) struct Links {
     reports: VecDeque<Report>,
     /// The links that may have bytes to read.
     readable: VecDeque<LinkId>,
+    favourite: Option<favourite::Favourite>,
     /// The link whose inbox may have frames.
     current: Option<LinkId>,
     /// The link that the core's last frame came from, and may still be reading.
@@ -90,6 +92,7 @@ impl Links {
             responders: None,
             reports: VecDeque::new(),
             readable: VecDeque::new(),
+            favourite: None,
             current: None,
             lent: None,
             parked: Vec::new(),
@@ -155,6 +158,8 @@ impl Links {
         link.outbox.signal(Kind::Goodbye);
         let conn = link.conn;
         self.closed.push(id);
+        self.watch_all();
+        self.favourite = None;
         self.lent.take_if(|lent| *lent == id);
         self.offered.take_if(|offered| *offered == id);
         self.flush(id);
@@ -185,7 +190,13 @@ impl Links {
                     place += 1;
                     continue;
                 }
-                Some((Held::Deferred | Held::Burst, _)) => self.flush(id),
+                Some((Held::Deferred | Held::Burst, _)) => {
+                    let polls = self.polls;
+                    if let Some(link) = self.link(id) {
+                        link.burst.note_pause(polls);
+                    }
+                    self.flush(id);
+                }
                 Some((Held::Nothing, _)) | None => {}
             }
             self.holding.swap_remove(place);

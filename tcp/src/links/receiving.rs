@@ -17,6 +17,14 @@ enum Found {
     Other(Event<'static>),
 }
 
+/// How far one poll has looked for something to read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Looked {
+    Nowhere,
+    AtFavourite,
+    Everywhere,
+}
+
 impl Links {
     #[inline]
     pub(crate) fn poll(&mut self) -> Option<Event<'_>> {
@@ -45,7 +53,7 @@ impl Links {
 
     #[inline]
     fn find(&mut self) -> Option<Found> {
-        let mut has_looked = false;
+        let mut looked = Looked::Nowhere;
         let mut reads = 0;
         loop {
             if let Some(id) = self.current {
@@ -66,8 +74,16 @@ impl Links {
                 self.resume_requests();
             }
             self.release(Held::Burst);
-            if self.readable.is_empty() && !std::mem::replace(&mut has_looked, true) {
-                self.find_readable();
+            while self.readable.is_empty() && looked != Looked::Everywhere {
+                self.counts.looks += 1;
+                looked = match looked {
+                    Looked::Nowhere if self.look_at_favourite() => Looked::Everywhere,
+                    Looked::Nowhere => Looked::AtFavourite,
+                    Looked::AtFavourite | Looked::Everywhere => {
+                        self.look();
+                        Looked::Everywhere
+                    }
+                };
             }
             // A flood of requests, which make no event, must not keep the program here.
             if reads == READS_PER_LOOK {
@@ -78,20 +94,6 @@ impl Links {
             if let Some(found) = self.read(id) {
                 return Some(found);
             }
-        }
-    }
-
-    /// A lone link is read without asking, which saves a system call for each message.
-    #[inline]
-    fn find_readable(&mut self) {
-        self.counts.looks += 1;
-        match self.links.get(0) {
-            Some(Some(link))
-                if self.links.len() == 1 && !link.is_blocked && link.inbox.bulk().is_none() =>
-            {
-                self.note_readable(link.id);
-            }
-            _ => self.look(),
         }
     }
 
@@ -134,12 +136,13 @@ impl Links {
         let Some(filled) = filled else { return };
         self.current = Some(id);
         self.counts.reads += 1;
+        if self.counts.reads.is_multiple_of(READS_PER_LOOK) && self.links.len() > 1 {
+            self.look();
+        }
         if filled == Filled::Wholly {
-            if self.counts.reads.is_multiple_of(READS_PER_LOOK) {
-                self.look();
-            }
             self.note_readable(id);
         }
+        self.favour(id, 1);
         self.note_use(Instant::now());
     }
 
@@ -178,7 +181,8 @@ impl Links {
         self.has_news = false;
     }
 
-    pub(crate) fn sleep(&self) -> Sleep {
+    pub(crate) fn sleep(&mut self) -> Sleep {
+        self.watch_all();
         if self.has_news || !self.reports.is_empty() || self.current.is_some() {
             Sleep::No
         } else {

@@ -1,6 +1,6 @@
 //! The program's thread sends frames.
 
-use std::time::Instant;
+use std::{ops::RangeInclusive, time::Instant};
 
 use matchwire_transport::{LinkId, Payload};
 
@@ -11,8 +11,9 @@ use crate::{burst::Held, record::Kind};
 const FULL_BURST: usize = 60 << 10;
 /// A payload this long is gathered from where it is, unless it is held.
 const GATHERED: usize = 8 << 10;
-/// The most payload in one bulk frame. What the socket does not take of it is copied, and other frames wait behind it.
-const LONGEST_BULK: usize = 512 << 10;
+/// The most payload in one bulk frame. What the socket does not take of it is copied, and other frames wait behind it,
+/// so it is the least of these while the socket is often full.
+const BULK: RangeInclusive<usize> = 256 << 10..=2 << 20;
 
 /// Frames that the core sends as one.
 #[derive(Default)]
@@ -36,7 +37,12 @@ impl Links {
     /// Notes that the program is at work with the links, so that nothing stays held if it never stops.
     #[inline]
     pub(super) fn note_use(&mut self, now: Instant) {
-        if self.lease.renew(&self.signals, now, self.polls) {
+        self.renew_lease(now, false);
+    }
+
+    #[inline]
+    fn renew_lease(&mut self, now: Instant, holds: bool) {
+        if self.lease.renew(&self.signals, now, self.polls, holds) {
             self.release(Held::Nothing);
         }
     }
@@ -79,7 +85,7 @@ impl Links {
             self.holding.push(id);
         }
         link.burst.hold(held);
-        self.note_use(now);
+        self.renew_lease(now, true);
     }
 
     #[inline]
@@ -93,6 +99,7 @@ impl Links {
         link.burst.note_write(now, polls);
         self.counts.writes += 1;
         self.settle(id);
+        self.favour(id, 0);
         self.note_use(now);
     }
 
@@ -119,10 +126,13 @@ impl Links {
     ) -> usize {
         let is_accepted = self.accepts(id, 0);
         let Some(link) = self.link(id).filter(|_| is_accepted) else { return 0 };
-        let piece =
-            payload.range(0, payload.len().min(LONGEST_BULK)).expect("it is the payload's start");
+        let most = link.longest_bulk.clamp(*BULK.start(), *BULK.end());
+        let piece = payload.range(0, payload.len().min(most)).expect("it is the payload's start");
         link.outbox.begin(Kind::Bulk, header, piece.len());
         self.write(id, piece, Instant::now());
+        if let Some(link) = self.link(id) {
+            link.longest_bulk = if link.is_blocked { most / 2 } else { most + piece.len() / 16 };
+        }
         piece.len()
     }
 

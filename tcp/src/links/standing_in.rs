@@ -43,6 +43,7 @@ impl Links {
         self.resume_requests();
         if self.is_unattended() {
             self.offered = None;
+            self.watch_all();
             if let Some(id) = self.current.take() {
                 ended.extend(self.store_frames(id));
             }

@@ -82,17 +82,31 @@ pub(super) fn halve_and_double(
     sum: Extent,
 ) {
     on_power_of_two(plan, input, sum, |plan, Hypercube { partners, ours, spare }| {
-        plan.copy(ours, sum);
+        // The first round can read a separate source where it is, if the order of the operands is free.
+        let mut source =
+            Some(ours).filter(|&ours| ours != sum && plan.commutes && !partners.is_empty());
+        if source.is_none() {
+            plan.copy(ours, sum);
+        }
         let mut kept = sum;
         let mut halvings = Vec::new();
         for partner in partners {
             let middle = kept.len / unit / 2 * unit;
-            let low = kept.part(0..middle);
-            let high = kept.part(middle..kept.len);
-            let given = if plan.me < partner { high } else { low };
-            kept = if plan.me < partner { low } else { high };
-            plan.exchange((partner, given), (partner, spare.part(0..kept.len)));
-            plan.merge(kept, spare.part(0..kept.len), partner < plan.me && !plan.commutes);
+            let is_low = plan.me < partner;
+            let halves = |whole: Extent| {
+                let low = whole.part(0..middle);
+                let high = whole.part(middle..whole.len);
+                if is_low { (low, high) } else { (high, low) }
+            };
+            let given;
+            (kept, given) = halves(kept);
+            if let Some((own, outgoing)) = source.take().map(halves) {
+                plan.exchange((partner, outgoing), (partner, kept));
+                plan.merge(kept, own, false);
+            } else {
+                plan.exchange((partner, given), (partner, spare.part(0..kept.len)));
+                plan.merge(kept, spare.part(0..kept.len), !is_low && !plan.commutes);
+            }
             halvings.push((partner, kept, given));
         }
         for (partner, kept, given) in halvings.into_iter().rev() {
