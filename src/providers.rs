@@ -163,6 +163,10 @@ impl Catalogue {
                 let options = matchwire_fabric::Options {
                     is_provider_asked_for: network.fabric_provider.is_some(),
                     wants_device: inner.is_none() && self.values.provider.is_none(),
+                    skips_verbs: inner.is_none()
+                        && self.values.provider.is_none()
+                        && network.fabric_provider.is_none()
+                        && self.has_mrs.load(Ordering::Relaxed),
                     provider: inner.map(str::to_owned).or(network.fabric_provider),
                     device: network.device,
                     selection: network.selection,

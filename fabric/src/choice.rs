@@ -157,6 +157,7 @@ impl Choice {
                 .as_ref()
                 .is_none_or(|name| self.place() >= WITH_DEVICES || is_device(name))
             && (self.place() < WITH_DEVICES || !options.wants_device)
+            && !(options.skips_verbs && self.core() == "verbs")
             && (self.ip.is_none()
                 || !options.selection.restricts()
                 || self.place_among(allowed).is_some())

@@ -52,6 +52,8 @@ pub struct Options {
     pub is_provider_asked_for: bool,
     /// Whether only the providers that have a device count.
     pub wants_device: bool,
+    /// Whether libfabric's `verbs` is left out, since matchwire's own drives the same devices.
+    pub skips_verbs: bool,
     pub device: Option<String>,
     pub selection: Selection,
     pub ports: Ports,

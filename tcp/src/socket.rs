@@ -7,7 +7,6 @@ use std::{
 };
 
 use matchwire_transport::{Bytes, Payload, Room, wireup::Stream};
-use nix::libc;
 use rustix::{
     io::{Errno, Result},
     net::sockopt,

@@ -95,7 +95,7 @@ fn an_access_gets_past_a_long_message_that_the_target_is_not_reading(mut r: Rank
 fn data_that_is_sent_before_its_cts_lands_once_or_is_sent_again(mut r: Rank) {
     let mut rng = fastrand::Rng::with_seed(r.seed);
     for mark in 0..300 {
-        let len = [20_000, 256 << 10, (256 << 10) + 1, 900_000][rng.usize(..4)];
+        let len = [20_000, 1 << 20, (1 << 20) + 1, 1_500_000][rng.usize(..4)];
         let level = [Level::Reusable, Level::Delivered, Level::Matched][rng.usize(..3)];
         let room = if rng.u8(..4) == 0 { rng.usize(..len) } else { len };
         let is_posted_first = rng.u8(..3) > 0;

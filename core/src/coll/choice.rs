@@ -3,9 +3,9 @@
 use crate::algorithm::{Algorithm, Case, Kind};
 
 impl Case {
-    /// The first of a few favourites that applies.
+    /// The first of a few favourites that applies. `Direct` gains nothing unless the ranks have shm.
     #[inline]
-    pub(super) fn default_algorithm(&self) -> Algorithm {
+    pub(super) fn default_algorithm(&self, has_shm: bool) -> Algorithm {
         use Algorithm::*;
         const SHORT: usize = 16 << 10;
         let is_short = self.bytes <= SHORT;
@@ -48,7 +48,7 @@ impl Case {
         favourites
             .iter()
             .copied()
-            .find(|algorithm| algorithm.applies(self))
+            .find(|algorithm| algorithm.applies(self) && (has_shm || *algorithm != Direct))
             .unwrap_or(self.kind.algorithms()[0])
     }
 }

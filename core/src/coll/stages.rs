@@ -59,6 +59,7 @@ pub(super) enum Outcome {
 struct SurveyRow {
     node: u64,
     preferences: u64,
+    has_shm: u64,
 }
 
 /// Moves one run from each stage to the next.
@@ -165,8 +166,11 @@ impl Stages<'_> {
         let members = self.groups[self.run.call.group].members();
         let config = &self.cx.config;
         let mut words = vec![0; members.size() * size_of::<SurveyRow>() / size_of::<u64>()];
-        bytemuck::cast_slice_mut(&mut words)[members.rank()] =
-            SurveyRow { node: config.node, preferences: config.collectives.encode() };
+        bytemuck::cast_slice_mut(&mut words)[members.rank()] = SurveyRow {
+            node: config.node,
+            preferences: config.collectives.encode(),
+            has_shm: self.cx.conn.has_shm().into(),
+        };
         self.hold_up_group(Stage::Survey);
         self.agree(Agreement::Gather, words)
     }
@@ -184,7 +188,8 @@ impl Stages<'_> {
             return Err(error);
         }
         let rank = group.members().rank();
-        group.topology = Some(Topology::new(rows.iter().map(|row| row.node), rank));
+        let has_shm = rows.iter().all(|row| row.has_shm != 0);
+        group.topology = Some(Topology::new(rows.iter().map(|row| row.node), rank, has_shm));
         Ok(())
     }
 
@@ -212,7 +217,7 @@ impl Stages<'_> {
             None if preferences.tunes && !is_pinned && ranks > 1 => {
                 group.trials.next(&case, &*self.cx.host)
             }
-            None => Verdict::Use(case.default_algorithm()),
+            None => Verdict::Use(case.default_algorithm(topology.has_shm())),
         };
         match verdict {
             Verdict::Use(algorithm) => {

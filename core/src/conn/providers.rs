@@ -173,3 +173,9 @@ impl Connections {
         }
     }
 }
+
+impl super::Connections {
+    pub(crate) fn has_shm(&self) -> bool {
+        self.providers.shm.is_some()
+    }
+}

@@ -7,8 +7,8 @@ use crate::{
     conn::{Blocked, Control, Flags, Frame, Header, Kind, LinkTx, Violation},
 };
 
-/// The most `EarlyData` of one message. Sending it takes about as long as the CTS takes to come on a fast network.
-pub(super) const EARLY_BYTES: usize = 256 << 10;
+/// The most `EarlyData` of one message. It is also the most that is sent in vain if the receive is not posted.
+pub(super) const EARLY_BYTES: usize = 1 << 20;
 
 /// RTS (ready to send): what a sender tells of a message whose data it keeps.
 #[derive(Clone, Copy)]

@@ -56,7 +56,7 @@ pub fn meet_on_one_node() {
     let address = String::from_utf8_lossy(&ep.address().to_bytes()).into_owned();
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
     assert!(!address.contains("fabric") && !address.contains("verbs"), "{address:?}");
-    assert!(!maps.contains("libfabric") && !maps.contains("librdmacm"), "{maps}");
+    assert!(!maps.contains("libfabric") && !maps.contains("libibverbs"), "{maps}");
 }
 
 pub fn name_providers() {

@@ -217,7 +217,8 @@ impl GroupCreation {
         let parent = &groups[self.parent];
         let rank = ranks.iter().position(|&other| other == parent.members().rank())?;
         let topology = parent.topology.as_ref().map(|topology| {
-            Topology::new(ranks.iter().map(|&other| topology.node_of(other) as u64), rank)
+            let nodes = ranks.iter().map(|&other| topology.node_of(other) as u64);
+            Topology::new(nodes, rank, topology.has_shm())
         });
         let in_job = ranks.iter().map(|&other| parent.members().peer(other).index()).collect();
         let name = self.claimed.take()?;

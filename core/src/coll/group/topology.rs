@@ -12,11 +12,13 @@ pub(crate) struct Topology {
     neighbours: Vec<u32>,
     /// Whether each node has a range of adjacent ranks.
     is_blocked: bool,
+    /// Whether every rank has the shm provider, with which those of a node can map each other's memory.
+    has_shm: bool,
 }
 
 impl Topology {
     /// From a name for the node of each rank.
-    pub(crate) fn new(names: impl Iterator<Item = u64>, rank: usize) -> Self {
+    pub(crate) fn new(names: impl Iterator<Item = u64>, rank: usize, has_shm: bool) -> Self {
         let mut numbers = HashMap::new();
         let mut leaders = Vec::new();
         let number = |(rank, name)| {
@@ -27,14 +29,14 @@ impl Topology {
         };
         let nodes: Vec<u32> = (0..).zip(names).map(number).collect();
         if leaders.len() == 1 {
-            return Self { leaders, is_blocked: true, ..Self::default() };
+            return Self { leaders, is_blocked: true, has_shm, ..Self::default() };
         }
         let neighbours = (0..)
             .zip(&nodes)
             .filter(|(_, node)| **node == nodes[rank])
             .map(|(rank, _)| rank)
             .collect();
-        Self { is_blocked: nodes.is_sorted(), nodes, leaders, neighbours }
+        Self { is_blocked: nodes.is_sorted(), nodes, leaders, neighbours, has_shm }
     }
 
     pub(crate) fn leaders(&self) -> &[u32] {
@@ -47,6 +49,10 @@ impl Topology {
 
     pub(crate) fn is_blocked(&self) -> bool {
         self.is_blocked
+    }
+
+    pub(crate) fn has_shm(&self) -> bool {
+        self.has_shm
     }
 
     pub(crate) fn node_of(&self, rank: usize) -> usize {
