@@ -70,7 +70,7 @@ fn a_dial_goes_where_it_is_told_whatever_the_settings_prefer(hosts: &Hosts) {
     let mut client = hosts.on(0, || builder(&[("interface", "lo")]).open()).unwrap();
     let peer = client.dial_timeout("10.9.0.2:7000", PROMPTLY).unwrap();
     greet(&mut client, peer, &mut server);
-    assert_eq!(client.providers()[0].device(), "eth0");
+    assert_eq!(hosts.on(0, move || client.providers())[0].device(), "eth0");
 }
 
 /// The client has no route to the server, and has the server's address itself.

@@ -26,6 +26,8 @@ pub fn set(r: &mut Rank, remote: Remote) {
             libc::raise(libc::SIGSTOP);
             (*info).si_addr()
         };
+        // Whatever the control thread does on waking, it does before the write.
+        std::thread::sleep(std::time::Duration::from_millis(100));
         protect(byte, libc::PROT_READ | libc::PROT_WRITE);
     }
     r.ep.send(r.world.peer(0), 3, &[std::process::id()]).unwrap();

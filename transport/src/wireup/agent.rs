@@ -134,7 +134,7 @@ pub trait Agent: Send {
     /// Hears that an open link's connection is [congested](Connections::is_congested) no more.
     fn has_room(&mut self, _conns: &mut Connections, _link: LinkId) {}
 
-    /// Hears that an open link's connection has ended, and has been hung up and released.
+    /// Hears that an open link's connection has ended, and has been released.
     fn ended(&mut self, conns: &mut Connections, link: LinkId, end: End);
 
     /// Names the descriptors that are to wake the thread when they are readable, and returns the longest that it

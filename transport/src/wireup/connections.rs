@@ -44,6 +44,9 @@ pub(super) enum Role {
 struct Conn {
     /// Absent once it has been hung up, or taken by its agent.
     socket: Option<Socket>,
+    /// A Unix socket whose end has been read. It stays open until the core has ended the link, since the peer
+    /// takes its closing as the sign that this side touches no more of its memory.
+    half_closed: Option<Socket>,
     role: Role,
     congestion: Option<Congestion>,
     /// The peer that can make no other link while this is set.
@@ -114,6 +117,15 @@ impl Connections {
         self.forget_if_over(id);
     }
 
+    /// The same for an open link's connection that has ended, but a Unix socket is closed only by `disown`.
+    pub(super) fn stop_reading(&mut self, id: ConnId) {
+        let socket = self.take_socket(id);
+        if let Some(conn) = self.conns.get_mut(&id) {
+            conn.half_closed = socket.filter(|socket| socket.is_unix);
+        }
+        self.hang_up(id);
+    }
+
     /// Releases a connection, and notes that the core has ended its link, or will never hear of it. Until then,
     /// the core's request to connect to that peer is taken to have crossed the news of this link.
     pub fn disown(&mut self, id: ConnId) {
@@ -158,7 +170,14 @@ impl Connections {
         }
         self.conns.insert(
             id,
-            Conn { socket: Some(socket), role, congestion: None, claims: None, serves: None },
+            Conn {
+                socket: Some(socket),
+                half_closed: None,
+                role,
+                congestion: None,
+                claims: None,
+                serves: None,
+            },
         );
         Ok(id)
     }

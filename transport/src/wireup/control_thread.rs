@@ -275,7 +275,7 @@ impl ControlThread {
             Role::Caller => self.callers.end(cx, conn),
             Role::Calling(call) => self.calls.ended(cx, call, conn, end),
             Role::Open(agent, link) => {
-                cx.conns.hang_up(conn);
+                cx.conns.stop_reading(conn);
                 cx.agents[agent].ended(&mut cx.conns, link, end);
             }
         }
