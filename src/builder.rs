@@ -310,8 +310,11 @@ fn assemble(mut values: Values, membership: Membership, service: Vec<SocketAddr>
     let trace = values.trace.as_deref().map(|path| TraceFile::open(path, afresh));
     let host =
         Box::new(System::new(&values, LookUp(connector.control().clone()), trace.transpose()?)?);
-    let config =
-        Config { node: node_id(values.node.as_deref().unwrap_or_default()), ..values.config };
+    let config = Config {
+        node: node_id(values.node.as_deref().unwrap_or_default()),
+        header_limit: matchwire_core::setup::HEADER_LIMIT,
+        ..values.config
+    };
     Ok(Setup {
         config,
         admission,

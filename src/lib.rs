@@ -75,6 +75,12 @@ pub mod task {
     pub use matchwire_core::{Driver, Messages, PeerEvents, Run};
 }
 
+/// ```
+/// #[global_allocator]
+/// static ALLOCATOR: matchwire::Allocator = matchwire::Allocator;
+/// ```
+pub use matchwire_transport::Allocator;
+
 /// For the `matchwire` command and the tests, and outside the compatibility promise.
 #[doc(hidden)]
 pub mod internal {
@@ -99,6 +105,7 @@ struct Readme;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/guide.md")]
+#[doc = include_str!("../docs/long-messages.md")]
 #[doc = include_str!("../docs/one-sided.md")]
 #[doc = include_str!("../docs/collectives.md")]
 #[doc = include_str!("../docs/services.md")]

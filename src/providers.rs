@@ -23,7 +23,7 @@ pub(crate) const NAMES: [&str; 4] = [SHM, "verbs", "fabric", TCP];
 /// What the network providers are opened with. Every build accepts all of their settings.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Network {
-    pub(crate) device: Option<String>,
+    pub(crate) devices: Vec<String>,
     pub(crate) selection: Selection,
     pub(crate) tcp_ports: Ports,
     /// The address to prefer.
@@ -146,7 +146,8 @@ impl Catalogue {
             #[cfg(feature = "verbs")]
             ("verbs", None) => {
                 let options = matchwire_verbs::Options {
-                    device: network.device,
+                    devices: network.devices,
+                    rank: control.admission().id.rank,
                     port: network.port,
                     selection: network.selection,
                     near: network.near,
@@ -168,7 +169,7 @@ impl Catalogue {
                         && network.fabric_provider.is_none()
                         && self.has_mrs.load(Ordering::Relaxed),
                     provider: inner.map(str::to_owned).or(network.fabric_provider),
-                    device: network.device,
+                    devices: network.devices,
                     selection: network.selection,
                     ports: network.tcp_ports,
                     near: network.near,

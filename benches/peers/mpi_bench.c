@@ -139,6 +139,31 @@ static double behind_unexpected(void) {
     return seconds;
 }
 
+/* Rank 0 posts its receive, says so, computes, and waits. Rank 1 sends when it is told. */
+static double computing;
+static void receive_while_computing(void) {
+    if (rank == 1) {
+        MPI_Recv(NULL, 0, MPI_BYTE, 0, ACK_TAG, WORLD, MPI_STATUS_IGNORE);
+        MPI_Send(out, bytes, MPI_BYTE, 0, DATA_TAG, WORLD);
+        return;
+    }
+    MPI_Request request;
+    MPI_Irecv(in, bytes, MPI_BYTE, 1, DATA_TAG, WORLD, &request);
+    MPI_Send(NULL, 0, MPI_BYTE, 1, ACK_TAG, WORLD);
+    for (double start = MPI_Wtime(); MPI_Wtime() - start < computing;) {}
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+}
+
+/* The share of the transfer that is hidden behind four times as much computing, with a sink from MPI_Alloc_mem. */
+static double overlap(void) {
+    MPI_Alloc_mem(bytes, MPI_INFO_NULL, &in);
+    memset(in, 0x3f, bytes);
+    double alone = seconds_per(receive_while_computing);
+    computing = 4 * alone;
+    double hidden = 1 - (seconds_per(receive_while_computing) - computing) / alone;
+    return hidden < 0 ? 0 : hidden;
+}
+
 static double on_window(void (*step)(void)) {
     void *base;
     MPI_Win_allocate(2 * (MPI_Aint)bytes, 1, MPI_INFO_NULL, WORLD, &base, &win);
@@ -176,6 +201,7 @@ int main(int argc, char **argv) {
     if (IS("latency")) value = seconds_per(STEP(ping_pong)) / 2 * 1e9;
     else if (IS("rate")) value = WINDOW / seconds_per(STEP(stream)) / 1e6, unit = "Mmsg/s";
     else if (IS("bandwidth")) value = (double)WINDOW * bytes / seconds_per(STEP(stream)) / 1e9, unit = "GB/s";
+    else if (IS("overlap")) value = 100 * overlap(), unit = "%";
     else if (IS("posted")) value = behind_posted(1 - rank) / 2 * 1e9;
     else if (IS("posted-any")) value = behind_posted(MPI_ANY_SOURCE) / 2 * 1e9;
     else if (IS("unexpected")) value = behind_unexpected() / 2 * 1e9;

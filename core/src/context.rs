@@ -40,6 +40,12 @@ bitflags::bitflags! {
         const POLL_RMA = 2;
         /// Some peer's withdrawals have been put off, to be handled together.
         const WITHDRAWALS = 4;
+        /// Some send will claim an advertised receive, unless its receiver answers first.
+        const CLAIMS = 8;
+        /// An RTS has been freed, or a peer has begun to leave, while some peer holds its messages for want of header credit.
+        const HOLDERS = 16;
+        /// A failed receive waits until its lost peer can no longer write to its buffer.
+        const POLL_FENCES = 32;
     }
 }
 

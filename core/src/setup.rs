@@ -14,6 +14,9 @@ use crate::{Address, Result};
 /// The most ranks that a job can have.
 pub const MAX_RANKS: u32 = 1 << 24;
 
+/// The usual [`Config::header_limit`], which takes about 11 MiB.
+pub const HEADER_LIMIT: usize = 1 << 16;
+
 /// How an endpoint passes the time when there is nothing to do.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum WaitMode {
@@ -32,6 +35,10 @@ pub enum WaitMode {
 pub struct Config {
     pub eager_limit: usize,
     pub unexpected_budget: usize,
+    /// How many RTSs are kept beyond the budget, before senders are made to hold theirs.
+    pub header_limit: usize,
+    /// The shortest transfer whose ordinary memory is registered, unless measured costs decide.
+    pub register_from: Option<usize>,
     pub wait: WaitMode,
     pub grace: Duration,
     pub linger: Duration,

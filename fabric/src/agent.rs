@@ -240,7 +240,7 @@ impl FabricAgent {
         let is_ending = !data_path.ending.is_empty();
         if self.cm.is_idle() && !data_path.segment_mrs.unfenced_peers.is_draining() {
             // Ticks drop the MRs of arenas that the application frees meanwhile.
-            let has_mrs = data_path.arenas.registered > 0;
+            let has_mrs = data_path.arenas.registered + data_path.sinks.registered > 0;
             return if has_mrs { after(TICK) } else { Wait::Idle };
         }
         if !state.is_standing_in && self.exiting.is_none() {

@@ -74,12 +74,20 @@ pub(crate) unsafe fn provider_attrs(
             _ if matches!(&*choice.provider, "tcp" | "net") => STREAM_MESSAGE,
             _ => USUAL_MESSAGE,
         };
+        let copier = match choice.core() {
+            "tcp" | "net" | "sockets" | "udp" => Copier::Progress,
+            "shm" => Copier::Peer,
+            "verbs" if choice.provider == VERBS => Copier::UncachedDevice,
+            _ => Copier::Device,
+        };
         ProviderAttrs {
             limits: Capabilities {
                 max_frame: frame.min(longest),
                 max_transfer: if has_rma { longest.min(LONGEST_TRANSFER) } else { 0 },
                 max_gather: tx.iov_limit.clamp(1, MAX_IOV),
                 has_mrs: has_rma,
+                has_sinks: has_rma && matches!(copier, Copier::Device | Copier::UncachedDevice),
+                has_revocable_pins: false,
                 has_atomics: choice.capabilities & FI_ATOMIC != 0
                     && has(FI_SUM, FI_FETCH_ATOMIC)
                     && has(FI_CSWAP, FI_COMPARE_ATOMIC),
@@ -97,12 +105,7 @@ pub(crate) unsafe fn provider_attrs(
                 && !matches!(choice.core(), "cxi" | "verbs"),
             outlives_peers: choice.is_stream() && choice.ip.is_some_and(|ip| !ip.is_loopback()),
             fails_transfers: !matches!(choice.core(), "shm" | "udp"),
-            copier: match choice.core() {
-                "tcp" | "net" | "sockets" | "udp" => Copier::Progress,
-                "shm" => Copier::Peer,
-                "verbs" if choice.provider == VERBS => Copier::UncachedDevice,
-                _ => Copier::Device,
-            },
+            copier,
             orders_reads: tx.msg_order & (u64::from(FI_ORDER_RAR) | FI_ORDER_RMA_RAR) != 0,
             orders_reads_after_writes: tx.msg_order & (u64::from(FI_ORDER_RAW) | FI_ORDER_RMA_RAW)
                 != 0

@@ -152,10 +152,9 @@ impl Choice {
             self.domain.split(['-', '/']).next() == Some(name) || self.domain == *name
         };
         options.provider.as_ref().is_none_or(|name| name == self.core() || *name == self.provider)
-            && options
-                .device
-                .as_ref()
-                .is_none_or(|name| self.place() >= WITH_DEVICES || is_device(name))
+            && (options.devices.is_empty()
+                || self.place() >= WITH_DEVICES
+                || options.devices.iter().any(is_device))
             && (self.place() < WITH_DEVICES || !options.wants_device)
             && !(options.skips_verbs && self.core() == "verbs")
             && (self.ip.is_none()

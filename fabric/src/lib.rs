@@ -14,6 +14,7 @@ mod flow;
 mod link;
 mod memory;
 mod packet;
+mod pin;
 mod pool;
 mod ports;
 mod segment_mrs;
@@ -24,7 +25,7 @@ pub mod sys;
 use std::{
     net::IpAddr,
     os::fd::{AsFd, BorrowedFd},
-    sync::{Arc, atomic::Ordering},
+    sync::{Arc, OnceLock, atomic::Ordering},
     time::{Duration, Instant},
 };
 
@@ -35,10 +36,11 @@ use flow::Header;
 use link::Transfer;
 use matchwire_transport::{
     Arena, Bytes, Capabilities, Event, LinkId, LocalAtomics, LocalBuffer, MIN_FRAME, MemoryRegions,
-    MrAccess, Network, Payload, Provider, ProviderInfo, Rdma, RdmaOp, RemoteAddr, Result, Room,
-    Sleep, Unfenced, WrId, line_rate,
+    MrAccess, Network, Payload, Pin, PinCosts, PinRight, PinUse, Provider, ProviderInfo, Rdma,
+    RdmaOp, RemoteAddr, Result, Room, Sleep, Unfenced, WrId, line_rate,
     wireup::{Control, Ports, Selection},
 };
+use pin::FabricPin;
 use ports::open_within;
 use shared::{Order, Shared};
 use sys::signals;
@@ -54,7 +56,8 @@ pub struct Options {
     pub wants_device: bool,
     /// Whether libfabric's `verbs` is left out, since matchwire's own drives the same devices.
     pub skips_verbs: bool,
-    pub device: Option<String>,
+    /// Empty if any will do.
+    pub devices: Vec<String>,
     pub selection: Selection,
     pub ports: Ports,
     /// The address to prefer.
@@ -71,6 +74,9 @@ pub struct Fabric {
     shared: Arc<Shared>,
     name: &'static str,
     limits: Capabilities,
+    /// How many pins it has made.
+    pins: u64,
+    costs: OnceLock<Option<PinCosts>>,
 }
 
 impl Fabric {
@@ -100,7 +106,13 @@ impl Fabric {
         let shared = Arc::new(Shared::new(DataPath::new(endpoint, mailbox.clone())?, mailbox)?);
         let cm = ConnectionManager::new(control.admission().id.job, limits, options.keepalive);
         control.attach(FabricAgent::new(name, cm, shared.clone(), orders));
-        Ok(Self { shared, name, limits })
+        Ok(Self { shared, name, limits, pins: 0, costs: OnceLock::new() })
+    }
+
+    /// What pinning costs, if the provider can pin. It is measured when that is first asked.
+    fn costs(&self) -> Option<PinCosts> {
+        let pin = |bytes| FabricPin::new(&self.shared, bytes, PinRight::RemoteWrite).is_some();
+        *self.costs.get_or_init(|| PinCosts::measure(pin))
     }
 }
 
@@ -110,6 +122,7 @@ impl Provider for Fabric {
     }
 
     fn describe(&self) -> ProviderInfo {
+        let costs = self.costs().map(|costs| PinCosts::describe(Some(costs)));
         let endpoint = &self.shared.lock().data_path.endpoint;
         // SAFETY: it only returns a number.
         let version = unsafe { sys::library().fi_version() };
@@ -131,10 +144,15 @@ impl Provider for Fabric {
             line_rate(domain.trim_end_matches("-rdm"), 1),
             properties,
         )
+        .with(costs.into_iter().flatten())
     }
 
     fn statistics(&self) -> Vec<(&'static str, u64)> {
-        vec![("registrations", self.shared.lock().data_path.arenas.registered)]
+        let data_path = &self.shared.lock().data_path;
+        vec![(
+            "registrations",
+            data_path.arenas.registered + data_path.sinks.registered + self.pins,
+        )]
     }
 
     fn disconnect(&mut self, link: LinkId) -> Unfenced {
@@ -149,6 +167,7 @@ impl Provider for Fabric {
         }
         let data_path = &mut self.shared.enter().data_path;
         data_path.arenas.sweep();
+        data_path.sinks.sweep();
         self.shared.is_looked_after.store(data_path.ending.is_empty(), Ordering::Relaxed);
         let event = data_path.next();
         // SAFETY: the control thread leaves a buffer that is lent alone. Only `poll` and `disconnect`
@@ -250,6 +269,36 @@ impl Network for Fabric {
 unsafe impl Rdma for Fabric {
     fn register_arena(&mut self, arena: &Arc<Arena>) -> Option<RemoteAddr> {
         self.shared.enter().data_path.register(arena).map(|mr| mr.remote_addr)
+    }
+
+    fn register_sink(&mut self, arena: &Arc<Arena>) -> Option<RemoteAddr> {
+        let DataPath { sinks, endpoint, .. } = &mut self.shared.enter().data_path;
+        sinks
+            .get(arena, || {
+                memory::MemoryRegion::of(
+                    endpoint,
+                    arena.mapping(),
+                    sys::FI_REMOTE_READ | sys::FI_REMOTE_WRITE,
+                )
+                .ok()
+            })
+            .map(|mr| mr.remote_addr)
+    }
+
+    fn pins_from(&mut self) -> Option<usize> {
+        self.costs().map(|costs| costs.pins_from())
+    }
+
+    unsafe fn pin(&mut self, bytes: Bytes, usage: PinUse) -> Option<Pin> {
+        if usage.right == PinRight::RemoteWrite {
+            let data_path = &mut self.shared.enter().data_path;
+            let fences = data_path.pin_fences.get_or_insert_default();
+            fences.retain(|fence| !fence.has_passed());
+            fences.is_empty().then_some(())?;
+        }
+        let pin = FabricPin::new(&self.shared, bytes, usage.right)?;
+        self.pins += 1;
+        Some(Arc::new(pin))
     }
 
     unsafe fn post(

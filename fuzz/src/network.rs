@@ -273,6 +273,7 @@ unsafe impl Rdma for Port {
         let mut staged = None;
         let near = match local {
             LocalBuffer::Registered(_, pieces) => pieces[0],
+            LocalBuffer::Pinned(_, bytes) => bytes,
             LocalBuffer::Bounce(len, fill) => {
                 let mut room = Room::from(&mut staged.insert(vec![0; len])[..]);
                 if work.is_write() {

@@ -28,6 +28,8 @@ pub(crate) enum Order {
     /// With the fence to pass once the peer has closed its channel, unless it is known to have.
     Disconnect(LinkId, Option<Fence>),
     Fetch(LinkId, u64),
+    /// Sends the extent with this id, and then drops the sender.
+    Give(LinkId, u64, mpsc::Sender<()>),
     /// The exported extent with this id has been dropped.
     Retire(u64),
 }
@@ -62,7 +64,7 @@ pub(crate) struct ShmAgent {
     orders: mpsc::Receiver<Order>,
     events: mpsc::Sender<CmEvent>,
     links: Slab<Link>,
-    /// The links that have ever asked for an extent.
+    /// The links that have ever been sent an extent.
     importers: HashSet<LinkId>,
     /// The links in `Stage::Disconnecting`.
     disconnecting: HashSet<LinkId>,
@@ -237,6 +239,13 @@ impl Agent for ShmAgent {
                     message.files.first().and_then(|file| Mapping::open(file.as_fd(), 0).ok());
                 self.report(CmEvent::Extent(link, key, mapping));
             }
+            Ok(Packet::Gift(key)) => {
+                if let Some(Ok(mapping)) =
+                    message.files.first().map(|file| Mapping::open(file.as_fd(), 0))
+                {
+                    self.report(CmEvent::Extent(link, key, Some(mapping)));
+                }
+            }
             Ok(Packet::Retired(key)) => self.report(CmEvent::Retired(link, key)),
             // To report the link lost would promise that its peer has stopped.
             Ok(Packet::Extent(_)) | Err(_) => {}
@@ -280,6 +289,13 @@ impl Agent for ShmAgent {
                 Order::Fetch(link, key) => {
                     if let Some(Link { stage: Stage::Open(_, exchange), .. }) = self.link(link) {
                         exchange.want(key);
+                        self.flush(conns, link);
+                    }
+                }
+                Order::Give(link, key, _done) => {
+                    if let Some(Link { stage: Stage::Open(_, exchange), .. }) = self.link(link) {
+                        exchange.give(key);
+                        self.importers.insert(link);
                         self.flush(conns, link);
                     }
                 }

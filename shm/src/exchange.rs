@@ -16,6 +16,8 @@ pub(crate) struct ExtentExchange {
     has_asked: bool,
     /// The extent that the peer has asked for, until it has been answered.
     unanswered: Option<u64>,
+    /// Those that it is to be sent unasked.
+    gifts: Vec<u64>,
     /// The extents that the peer has been sent, and not yet been told to unmap.
     sent: HashSet<u64>,
     /// The extents that have been dropped, which the peer has yet to be told to unmap.
@@ -41,8 +43,15 @@ impl ExtentExchange {
         self.unanswered = Some(key);
     }
 
+    pub(crate) fn give(&mut self, key: u64) {
+        if !self.sent.contains(&key) && !self.gifts.contains(&key) {
+            self.gifts.push(key);
+        }
+    }
+
     /// Notes that an extent has been dropped, and returns whether the peer must be told.
     pub(crate) fn recall(&mut self, key: u64) -> bool {
+        self.gifts.retain(|&gift| gift != key);
         let was_sent = self.sent.remove(&key);
         if was_sent {
             self.recalled.push(key);
@@ -64,8 +73,11 @@ impl ExtentExchange {
             self.has_asked = true;
             return Some(Message::new(&Packet::Fetch(key)));
         }
-        if let Some(key) = self.unanswered.take() {
-            let mut answer = Message::new(&Packet::Extent(key));
+        let asked = self.unanswered.take().map(|key| (key, Packet::Extent(key)));
+        if let Some((key, packet)) =
+            asked.or_else(|| self.gifts.pop().map(|key| (key, Packet::Gift(key))))
+        {
+            let mut answer = Message::new(&packet);
             // The peer does without the extent if its descriptor cannot be passed.
             if let Some(file) = shared.exported(key).and_then(|extent| copy_of(extent.file()).ok())
             {

@@ -35,6 +35,9 @@ impl ForeignExtents {
 
     pub(crate) fn answer(&mut self, key: u64, mapping: Option<Mapping>) {
         if let Some(mapping) = mapping {
+            if self.by_key.len() >= MOST && !self.by_key.contains_key(&key) {
+                return;
+            }
             self.by_key.insert(key, Some(Arc::new(mapping)));
             // Whatever shortage caused the refusals has passed.
             self.refused.clear();

@@ -17,6 +17,7 @@ mod tests;
 use std::{
     os::fd::{AsFd, BorrowedFd},
     sync::{Arc, mpsc},
+    time::Duration,
 };
 
 use agent::{CmEvent, Order, ShmAgent};
@@ -30,12 +31,17 @@ use matchwire_transport::{
 use shared::Shared;
 pub use shared_memory::{Mapped, SharedMemory};
 
+/// The longest wait for the control thread to send an extent. After that, the peer asks for it if it must.
+const GIVING: Duration = Duration::from_millis(100);
+
 /// The application's side of a connection.
 #[derive(Default)]
 struct Link {
     /// Until the core takes it.
     channel: Option<Box<ShmChannel>>,
     extents: ForeignExtents,
+    /// The ids of the extents that the peer was last given, newest first.
+    given: [u64; 16],
     /// Whether it has been reported as lost, so that its peer is known to have closed its channel.
     is_lost: bool,
 }
@@ -82,7 +88,7 @@ impl Provider for Shm {
         let may_be_running = self.links.remove(&link).is_some_and(|link| !link.is_lost);
         let fence = may_be_running.then(Fence::default);
         self.shared.agent.order(Order::Disconnect(link, fence.clone()));
-        Unfenced { writes: fence, ..Unfenced::default() }
+        Unfenced { writes: fence.clone(), sinks: fence, ..Unfenced::default() }
     }
 
     fn poll(&mut self) -> Option<Event<'_>> {
@@ -139,6 +145,18 @@ impl SharedMemory for Shm {
     fn map(&mut self, link: LinkId, rkey: u64) -> Mapped<'_> {
         let Some(Link { extents, .. }) = self.links.get_mut(&link) else { return Mapped::No };
         extents.map(rkey, || self.shared.agent.order(Order::Fetch(link, rkey)))
+    }
+
+    fn give(&mut self, link: LinkId, rkey: u64) {
+        if let Some(Link { given, .. }) = self.links.get_mut(&link)
+            && !given.contains(&rkey)
+        {
+            given.rotate_right(1);
+            given[0] = rkey;
+            let (done, wait) = mpsc::channel();
+            self.shared.agent.order(Order::Give(link, rkey, done));
+            let _ = wait.recv_timeout(GIVING);
+        }
     }
 
     fn export(&mut self, arena: &Arc<Arena>) -> Option<RemoteAddr> {

@@ -29,6 +29,9 @@ pub trait SharedMemory: Provider {
     /// Lets peers map an arena, and returns the rkey and address of its first byte.
     fn export(&mut self, arena: &Arc<Arena>) -> Option<RemoteAddr>;
 
+    /// Sends a peer an extent that has been exported, so that it can map that even if this process stops now.
+    fn give(&mut self, _link: LinkId, _rkey: u64) {}
+
     /// Maps the memory that the peer exported under `rkey`.
     fn map(&mut self, link: LinkId, rkey: u64) -> Mapped<'_>;
 }

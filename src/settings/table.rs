@@ -55,6 +55,17 @@ pub const SETTINGS: &[Setting] = &[
         apply: |values, text| size(text).map(|bytes| values.config.unexpected_budget = bytes),
     },
     Setting {
+        name: "register_from",
+        default: "auto",
+        accepts: "auto, or a size, such as 256 KiB",
+        meaning: "The shortest transfer for which RDMA registers ordinary memory, and does not copy it. auto measures both costs.",
+        apply: |values, text| {
+            let is_auto = text.eq_ignore_ascii_case("auto");
+            values.config.register_from = if is_auto { None } else { Some(size(text)?) };
+            Some(())
+        },
+    },
+    Setting {
         name: "wait",
         default: "auto",
         accepts: "auto, spin or sleep",
@@ -198,9 +209,14 @@ pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "device",
         default: "auto",
-        accepts: "auto, or an RDMA device's name, such as mlx5_0",
-        meaning: "The RDMA device to use, or libfabric's domain.",
-        apply: |values, text| or_auto(text).map(|name| values.network.device = name),
+        accepts: "auto, or the names of RDMA devices, such as mlx5_0,mlx5_1",
+        meaning: "The RDMA devices to use, of which the first carries messages in order, or libfabric's domain.",
+        apply: |values, text| {
+            let list: String = or_auto(text)?.unwrap_or_default();
+            values.network.devices =
+                list.split([',', ' ']).filter(|name| !name.is_empty()).map(str::to_owned).collect();
+            (list.is_empty() || !values.network.devices.is_empty()).then_some(())
+        },
     },
     Setting {
         name: "interface",

@@ -43,6 +43,8 @@ const CAPABILITIES: Capabilities = Capabilities {
     has_mrs: false,
     has_atomics: false,
     reads_outlast_link: false,
+    has_sinks: false,
+    has_revocable_pins: false,
     has_bulk: true,
 };
 

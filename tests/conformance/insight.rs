@@ -49,11 +49,11 @@ fn both_ends_count_each_protocol(mut r: Rank) {
         })
     };
     assert_eq!(
-        (grown(&[Eager]), grown(&[Streamed, Mapped, Read])),
+        (grown(&[Eager]), grown(&[Streamed, Mapped, Read, Written])),
         ((3, 3 * SHORT), (2, 2 * LONG))
     );
     assert_eq!(grown(&[Direct, Device, Emulated]), [(1, LONG), (0, 0)][r.rank]);
-    assert!(after.copies() >= before.copies() + 4);
+    assert!(after.copies() >= before.copies() + 3);
     if let Some(provider @ ("shm" | "verbs")) = r.ep.provider(r.other) {
         let [long, put] = if provider == "shm" { [Mapped, Direct] } else { [Read, Device] };
         assert!(

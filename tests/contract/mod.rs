@@ -19,4 +19,5 @@ mod libfabric;
 mod loss;
 mod memory;
 mod one_sided;
+mod taking_back;
 pub mod traffic;

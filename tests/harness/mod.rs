@@ -7,6 +7,7 @@ pub mod executor;
 pub mod faults;
 mod needs;
 pub mod network;
+mod network_rdma;
 pub mod pids;
 pub mod placement;
 pub mod processes;
@@ -104,6 +105,8 @@ pub struct Job {
     pub seeds: u64,
     /// The seed of real processes.
     pub round: u64,
+    /// How many RTSs a simulated rank keeps.
+    pub header_limit: usize,
     /// The node of each simulated rank, unless the seed chooses.
     node_of: Option<fn(usize) -> u64>,
 }
@@ -122,6 +125,7 @@ impl Job {
             libraries: None,
             seeds: 24,
             round: 0,
+            header_limit: matchwire_core::setup::HEADER_LIMIT,
             node_of: None,
         }
     }

@@ -1,23 +1,26 @@
 //! An in-memory provider. Its seed chooses its limits, its delays and the order of its completions.
 
 use std::{
-    collections::{BTreeMap, HashMap, VecDeque},
-    sync::{Arc, Weak},
+    collections::{BTreeMap, VecDeque},
     time::Duration,
 };
 
 use fastrand::Rng;
 use matchwire_transport::{
-    Arena, Bytes, Capabilities, Connection, EndpointId, Event, LinkId, LocalBuffer, MIN_FRAME,
-    Payload, Provider, Rdma, RdmaOp, RemoteAddr, Room, Unfenced, WrId, wireup::Admission,
+    Capabilities, Connection, EndpointId, Event, LinkId, MIN_FRAME, Payload, Provider, Rdma, Room,
+    Unfenced, wireup::Admission,
 };
 
-use super::{connector::Failures, simulation::Seat};
+use super::{
+    connector::Failures,
+    network_rdma::{Registry, Transfer},
+    simulation::Seat,
+};
 
 /// The kinds of frame that a message starts with: `Message`, `Opening` and `Announce`.
 const FIRST_FRAMES: [u8; 3] = [0, 1, 3];
 
-/// What happens to the step with a given number. On the network a step is a connection, a frame or a read.
+/// What happens to the step with a given number. On the network a step is a connection, a frame or a transfer.
 /// On shm it is a connection, a mapping, a heavy barrier, a yield, a sleep, or the waking of a peer.
 #[derive(Clone, Copy, Debug)]
 pub enum Fault {
@@ -36,21 +39,14 @@ enum Item {
     Unreachable(EndpointId),
 }
 
-struct Read {
-    due: Duration,
-    peer: usize,
-    from: RemoteAddr,
-    /// Null if it is staged.
-    into: Bytes,
-    token: WrId,
-}
-
 /// One rank's view of its link with another. The link's id is the other's rank.
 #[derive(Default)]
-struct End {
+pub(super) struct End {
     inbox: VecDeque<(Duration, Item)>,
     has_connected: bool,
-    is_broken: bool,
+    pub(super) is_broken: bool,
+    /// Whether its next transfer must wait for the earlier ones.
+    pub(super) is_fenced: bool,
     is_disconnected: bool,
 }
 
@@ -59,9 +55,9 @@ pub struct Network {
     pub now: Duration,
     pub steps: u64,
     pub fault: Option<Fault>,
-    limits: Capabilities,
+    pub(super) limits: Capabilities,
     /// The most frames or reads under way on a link.
-    depth: usize,
+    pub(super) depth: usize,
     longest_delay: u64,
     /// Absent once a rank has closed or died.
     pub admissions: Vec<Option<Admission>>,
@@ -73,18 +69,26 @@ pub struct Network {
     pub messages: Vec<u64>,
     pub failures: Vec<Failures>,
     ends: Vec<BTreeMap<usize, End>>,
-    reads: Vec<Vec<Read>>,
-    arenas: HashMap<u64, Weak<Arena>>,
+    pub(super) transfers: Vec<Vec<Transfer>>,
+    pub(super) registry: Registry,
 }
 
 impl Network {
     pub fn new(seed: u64, admissions: Vec<Admission>) -> Self {
         let (mut rng, ranks) = (Rng::with_seed(seed), admissions.len());
         let mut pick = |choices: &[usize]| choices[rng.usize(..choices.len())];
+        let max_frame = pick(&[MIN_FRAME, 1000, 8192, 65536]);
+        let max_transfer = pick(&[0, 500, 4096, 1 << 30]);
+        let has_sinks = max_transfer > 0 && pick(&[0, 1, 1, 1]) == 1;
+        let mut registry = Registry::default();
+        registry.odds = pick(&[0, 0, 5, 50]) as u32;
+        registry.pins_from = Some(pick(&[0, 4096, 4096, 1 << 20])).filter(|&from| from > 0);
         Self {
             limits: Capabilities {
-                max_frame: pick(&[MIN_FRAME, 1000, 8192, 65536]),
-                max_transfer: pick(&[0, 500, 4096, 1 << 30]),
+                max_frame,
+                max_transfer,
+                has_sinks,
+                has_revocable_pins: has_sinks && pick(&[0, 1, 1]) == 1,
                 max_gather: 1,
                 ..Capabilities::default()
             },
@@ -100,12 +104,12 @@ impl Network {
             messages: vec![0; ranks],
             failures: (0..ranks).map(|_| Failures::default()).collect(),
             ends: (0..ranks).map(|_| BTreeMap::new()).collect(),
-            reads: (0..ranks).map(|_| Vec::new()).collect(),
-            arenas: HashMap::new(),
+            transfers: (0..ranks).map(|_| Vec::new()).collect(),
+            registry,
         }
     }
 
-    fn end(&mut self, rank: usize, peer: usize) -> &mut End {
+    pub(super) fn end(&mut self, rank: usize, peer: usize) -> &mut End {
         self.ends[rank].entry(peer).or_default()
     }
 
@@ -137,7 +141,7 @@ impl Network {
         matches!(self.fault, Some(Fault::Break(step)) if step == self.steps)
     }
 
-    fn break_link(&mut self, a: usize, b: usize, reason: &str) {
+    pub(super) fn break_link(&mut self, a: usize, b: usize, reason: &str) {
         for (to, from) in [(a, b), (b, a)] {
             if self.end(to, from).has_connected {
                 self.send(
@@ -146,7 +150,7 @@ impl Network {
                     Item::Event(Event::Lost(LinkId(from as u32), reason.to_owned())),
                 );
                 self.end(to, from).is_broken = true;
-                self.reads[to].retain(|read| read.peer != from);
+                self.transfers[to].retain(|transfer| transfer.peer != from);
             }
         }
     }
@@ -160,7 +164,7 @@ impl Network {
     /// When a rank next has news.
     pub fn next_news(&self, rank: usize) -> Option<Duration> {
         let frames = self.ends[rank].values().filter_map(|end| Some(end.inbox.front()?.0));
-        frames.chain(self.reads[rank].iter().map(|read| read.due)).min()
+        frames.chain(self.transfers[rank].iter().map(|transfer| transfer.due)).min()
     }
 
     pub fn connect(&mut self, me: usize, peer: usize, id: EndpointId) {
@@ -189,30 +193,11 @@ impl Network {
         }
     }
 
-    /// A read takes its bytes at the last moment, when a sender that reused them would be caught.
-    fn finish_read(&mut self, me: usize, staging: &mut Vec<u8>) -> Option<Read> {
-        let reads = &mut self.reads[me];
-        let read = reads.swap_remove(reads.iter().position(|read| read.due <= self.now)?);
-        let arena = self.arenas.get(&read.from.rkey).and_then(Weak::upgrade);
-        let source =
-            arena.as_ref().and_then(|arena| arena.bytes().range(read.from.addr, read.into.len));
-        let Some(source) = source.filter(|_| !self.step_breaks()) else {
-            self.break_link(me, read.peer, "a read failed");
-            return None;
-        };
-        *staging = vec![0; if read.into.ptr.is_null() { source.len } else { 0 }];
-        let staged =
-            read.into.ptr.is_null().then_some(Bytes { ptr: staging.as_mut_ptr(), len: source.len });
-        // SAFETY: the source is inside a live arena, and the core vouched for the sink.
-        unsafe { staged.unwrap_or(read.into).ptr.copy_from(source.ptr, source.len) };
-        Some(read)
-    }
-
     fn damage(&mut self, frame: &mut Vec<u8>) {
         let at = self.rng.usize(..frame.len().min(56));
         match self.rng.u8(..5) {
             0 => frame.truncate(at),
-            1 => frame[2] = self.rng.u8(..26),
+            1 => frame[2] = self.rng.u8(..36),
             2 => frame[at] ^= 1 << self.rng.u8(..8),
             3 => frame.iter_mut().skip(at & !7).take(8).for_each(|byte| *byte = 0xff),
             _ => frame.extend([0; 9]),
@@ -224,6 +209,7 @@ pub struct Port {
     pub seat: Seat,
     pub outgoing: Vec<u8>,
     pub incoming: Vec<u8>,
+    pub fetched: Vec<u8>,
 }
 
 impl Provider for Port {
@@ -242,9 +228,8 @@ impl Provider for Port {
     fn poll(&mut self) -> Option<Event<'_>> {
         self.seat.maybe_switch();
         let (mut network, me) = (self.seat.network(), self.seat.rank);
-        if let Some(read) = network.finish_read(me, &mut self.incoming) {
-            let staged = read.into.ptr.is_null().then(|| Payload::from(&self.incoming[..]));
-            return Some(Event::Completed(LinkId(read.peer as u32), read.token, staged));
+        if let Some(event) = network.finish_transfer(me, &mut self.fetched) {
+            return Some(event);
         }
         let (ranks, now) = (network.ends.len(), network.now);
         let first = network.rng.usize(..ranks);
@@ -298,38 +283,6 @@ impl matchwire_transport::Network for Port {
 
     fn rdma(&mut self) -> Option<&mut dyn Rdma> {
         Some(self)
-    }
-}
-
-// SAFETY: a read lands just before it is reported, and `disconnect` drops those of its link.
-unsafe impl Rdma for Port {
-    fn register_arena(&mut self, arena: &Arc<Arena>) -> Option<RemoteAddr> {
-        self.seat.network().arenas.insert(arena.id(), Arc::downgrade(arena));
-        Some(RemoteAddr { rkey: arena.id(), addr: 0 })
-    }
-
-    unsafe fn post(
-        &mut self,
-        link: LinkId,
-        work: RdmaOp,
-        from: RemoteAddr,
-        local: LocalBuffer<'_>,
-        token: Option<WrId>,
-    ) -> bool {
-        let (into, token) = match (work, local) {
-            (RdmaOp::Read, LocalBuffer::Registered(_, &[piece])) => (piece, token.unwrap()),
-            (RdmaOp::Read, LocalBuffer::Bounce(len, _)) => {
-                (Bytes { ptr: std::ptr::null_mut(), len }, token.unwrap())
-            }
-            _ => panic!("it is beyond the provider's limits"),
-        };
-        let (mut network, me, peer) = (self.seat.network(), self.seat.rank, link.0 as usize);
-        assert!(into.len <= network.limits.max_transfer);
-        let (due, has_room) = (network.later(), network.reads[me].len() < network.depth);
-        if has_room && !network.end(me, peer).is_broken {
-            network.reads[me].push(Read { due, peer, from, into, token });
-        }
-        has_room
     }
 }
 

@@ -129,7 +129,13 @@ pub fn run(path: &str, job: Job, body: fn(Rank)) {
     let mut command = matchwire();
     command.args(["run", "--label", "-n", &job.ranks.to_string()]);
     command.args(job.victim.map(|_| "--keep-going")).arg(std::env::current_exe().unwrap());
-    command.args(["--exact", path.split_once("::").unwrap().1, "--nocapture", "--test-threads=1"]);
+    command.args([
+        "--include-ignored",
+        "--exact",
+        path.split_once("::").unwrap().1,
+        "--nocapture",
+        "--test-threads=1",
+    ]);
     command.env("SUITE_SEED", job.round.to_string());
     command.envs(job.libraries.map(|path| ("LD_LIBRARY_PATH", path)));
     let ended = Running::start(command.env(STAGE, directory.path()).stdin(Stdio::null())).finish();

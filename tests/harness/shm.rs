@@ -64,7 +64,7 @@ impl Provider for SimulatedShm {
         let may_be_running = !self.links.remove(&link).expect("it is connected").is_lost;
         let fence = may_be_running.then(Fence::default);
         seat.shm().disconnect(&mut seat.network(), seat.rank, link.0 as usize, fence.clone());
-        Unfenced { writes: fence, ..Unfenced::default() }
+        Unfenced { writes: fence.clone(), sinks: fence, ..Unfenced::default() }
     }
 
     fn poll(&mut self) -> Option<Event<'_>> {

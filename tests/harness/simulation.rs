@@ -219,6 +219,7 @@ pub fn run(job: &Job, seed: u64, fault: Option<Fault>, body: fn(Rank)) -> Traffi
     let placement = Placement::of(job, seed);
     let config = |rank| Config {
         wait,
+        header_limit: job.header_limit,
         node: placement.node(job, seed, rank),
         ..job.builder(rank).config().unwrap()
     };
@@ -290,7 +291,7 @@ pub fn run(job: &Job, seed: u64, fault: Option<Fault>, body: fn(Rank)) -> Traffi
 fn providers(seat: &Seat, placement: Placement) -> Vec<AnyProvider> {
     let shm = || AnyProvider::Shm(Box::new(SimulatedShm::new(seat.clone())));
     let network = || {
-        let port = Port { seat: seat.clone(), outgoing: vec![], incoming: vec![] };
+        let port = Port { seat: seat.clone(), outgoing: vec![], incoming: vec![], fetched: vec![] };
         AnyProvider::Network(Box::new(port))
     };
     match placement {

@@ -4,6 +4,8 @@ mod fabric;
 mod interrupted;
 mod machine;
 mod networks;
+mod offload;
+mod rails;
 mod rdma;
 mod steady;
 mod strangers;

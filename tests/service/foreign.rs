@@ -9,7 +9,7 @@ use std::{
     task::{Context, Wake, Waker},
 };
 
-use matchwire::{ErrorKind, Fresh, Match, Op, Peer, Reduction, internal::MAX_OPEN_SENDS};
+use matchwire::{ErrorKind, Fresh, Match, Op, Peer, Reduction};
 
 use crate::harness::{executor::*, *};
 
@@ -96,7 +96,7 @@ fn posted_operations_do_not_pass_into_a_handle(mut r: Rank) {
 }
 
 fn lost_clients_leave_a_bounded_number_of_headers(r: Rank) {
-    let (mut server, each) = (r.open("s"), MAX_OPEN_SENDS / 2 + 1);
+    let (mut server, each) = (r.open("s"), matchwire_core::setup::HEADER_LIMIT / 4 + 1);
     for _ in 0..3 {
         let mut client = r.open("s");
         let (peer, byte) = (client.connect(&server.address()), client.alloc(1).unwrap().freeze());

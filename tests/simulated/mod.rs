@@ -2,6 +2,8 @@
 
 mod algorithms;
 mod choice;
+mod crossing;
 mod faults;
+mod incast;
 mod scale;
 mod shm;

@@ -73,6 +73,8 @@ pub struct Unfenced {
     /// The peer may still write to, or read from, the memory that it has attached or mapped, even once
     /// the MRs of that have been deregistered.
     pub writes: Option<Fence>,
+    /// The peer may still write to the sinks that it was given.
+    pub sinks: Option<Fence>,
     /// Whether frames may have arrived that the core has not handled, and now never will.
     pub has_unread_frames: bool,
 }

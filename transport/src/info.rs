@@ -21,6 +21,12 @@ impl ProviderInfo {
         Self { name, device: device.to_owned(), line_rate, properties }
     }
 
+    #[doc(hidden)]
+    pub fn with(mut self, properties: impl IntoIterator<Item = (&'static str, String)>) -> Self {
+        self.properties.extend(properties);
+        self
+    }
+
     /// What `Endpoint::provider` and the `provider` setting call it.
     pub fn name(&self) -> &'static str {
         self.name

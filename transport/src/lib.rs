@@ -15,6 +15,7 @@ mod id;
 mod info;
 mod log;
 mod memory;
+mod pin;
 mod provider;
 mod rdma;
 mod sleep;
@@ -23,7 +24,7 @@ mod sync;
 mod system;
 pub mod wireup;
 
-pub use arena::{Arena, Block, Extent, Heap, Mapping, Registrations, SharedFile};
+pub use arena::{Allocator, Arena, Block, Extent, Heap, Mapping, Registrations, SharedFile};
 pub use budget::{Budget, InitialCredit};
 pub use connector::{Connector, ConnectorEvent};
 pub use error::{Error, ErrorKind, Result, unavailable};
@@ -35,6 +36,7 @@ pub use memory::{
     Bytes, Payload, Room, Stores, copy, copy_past_cache, copy_short, copy_word, read_shared,
     write_shared,
 };
+pub use pin::{Pin, PinCosts, PinRight, PinUse, Pinned};
 pub use provider::{Capabilities, Connection, Event, MIN_FRAME, Network, Provider};
 pub use rdma::{
     LocalAtomics, LocalBuffer, MemoryRegions, MrAccess, Rdma, RdmaOp, RemoteAddr, WrId,

@@ -27,6 +27,11 @@ pub struct Capabilities {
     pub max_gather: usize,
     /// Whether it has [`Rdma::regions`], and RDMA writes as well as reads.
     pub has_mrs: bool,
+    /// Whether a device does the writes, into [sinks](Rdma::register_sink) and [pins](Rdma::pin), with nothing
+    /// asked of either processor.
+    pub has_sinks: bool,
+    /// Whether a pin can be [revocable](crate::PinUse::is_revocable).
+    pub has_revocable_pins: bool,
     /// Whether it has remote atomics, and [`Rdma::local_atomics`].
     pub has_atomics: bool,
     /// Whether RDMA reads, its own and its peers', can outlast their link.
@@ -62,9 +67,12 @@ pub enum Event<'a> {
     /// Shared memory has the answer to a pending request to map a peer's arena.
     Mapped(LinkId),
     /// A WR has completed, with the bytes that it fetched if it was staged. The provider leaves those
-    /// in place until the next `poll`. One that has MRs completes a link's WRs in order. A WR that
-    /// fails loses its link.
+    /// in place until the next `poll`. One that has MRs completes a flush after the link's earlier WRs. A
+    /// frame that follows the completion of a write arrives once that is visible.
     Completed(LinkId, WrId, Option<Payload<'a>>),
+    /// A write from a revocable pin, or into any pin of the peer's, has had an unknown part of its effect, and will
+    /// have no more. Any other WR that fails loses its link.
+    Failed(LinkId, WrId),
     /// The link has ended for this reason, after all of its frames. A peer on shared memory will never
     /// again write to this process's memory.
     Lost(LinkId, String),
@@ -128,6 +136,10 @@ pub trait Network: Provider {
         self.commit(link, len);
         true
     }
+
+    /// Makes room, if it can, for this many more of the peer's frames to arrive while nothing is polled. The next
+    /// frame tells the peer.
+    fn expect_frames(&mut self, _link: LinkId, _count: usize) {}
 
     /// While this is on, frames and WRs may be held back to be posted together.
     fn batch(&mut self, _on: bool) {}

@@ -7,6 +7,7 @@ use crate::{
     error::Result,
     id::LinkId,
     memory::{Bytes, Room},
+    pin::{Pin, PinUse},
 };
 
 /// A place in a peer's registered memory, in the provider's own terms.
@@ -64,6 +65,8 @@ impl RdmaOp {
 pub enum LocalBuffer<'a> {
     /// Pieces (SGEs) of an arena that has been registered.
     Registered(&'a Arc<Arena>, &'a [Bytes]),
+    /// Bytes within a pin of this provider's.
+    Pinned(&'a Pin, Bytes),
     /// This many bytes of the provider's own, at most a frame's. A write has the function fill them.
     Bounce(usize, &'a mut dyn FnMut(Room<'_>)),
 }
@@ -100,9 +103,28 @@ bitflags::bitflags! {
 /// may change local memory, except as [`Unfenced`](crate::Unfenced) says, or a peer's WR through an MR
 /// that is still registered.
 pub unsafe trait Rdma {
-    /// Registers an arena, unless that has been done, for local use and for peers to read. Returns the
-    /// rkey and address of its first byte.
+    /// Registers an arena, unless that has been done, for local use and, unless it [is private](Arena::is_private),
+    /// for peers to read. Returns the rkey and address of its first byte.
     fn register_arena(&mut self, arena: &Arc<Arena>) -> Option<RemoteAddr>;
+
+    /// The same, with another rkey, for peers to write to as well.
+    fn register_sink(&mut self, _arena: &Arc<Arena>) -> Option<RemoteAddr> {
+        None
+    }
+
+    /// The shortest transfer for which [`pin`](Self::pin) costs less than a copy, if it can pin at all.
+    fn pins_from(&mut self) -> Option<usize> {
+        None
+    }
+
+    /// Registers ordinary memory, or returns nothing if that is refused.
+    ///
+    /// # Safety
+    ///
+    /// The bytes must stay valid, and be open to what `usage` allows, until the pin is dropped.
+    unsafe fn pin(&mut self, _bytes: Bytes, _usage: PinUse) -> Option<Pin> {
+        None
+    }
 
     /// Posts a WR, or returns false if it cannot now. Its completion is reported if it has a `wr_id`.
     ///

@@ -24,6 +24,7 @@ use crate::{
     offer::{Answer, Offer, QpParameters},
     path::{Path, PortAddress},
     qp::QpResources,
+    rails::{Dialler, LaneEvent, LaneOrder, Rails},
     sys,
 };
 
@@ -38,8 +39,12 @@ const UNRESOLVED_PAUSE: Duration = Duration::from_secs(3);
 const SLOW_FAILURE: Duration = Duration::from_millis(500);
 const DEVICE_FAILED: &str = "the RDMA device has failed";
 
-/// The data path's notice that it has removed a link, whose id may then be used again.
-pub(crate) struct Removed(pub(crate) LinkId);
+/// What the data path tells the agent.
+pub(crate) enum Order {
+    /// It has removed a link, whose id may then be used again.
+    Removed(LinkId),
+    Lane(LinkId, LaneOrder),
+}
 
 struct Entry {
     conn: ConnId,
@@ -49,6 +54,7 @@ struct Entry {
     /// What the peer has been told.
     parameters: QpParameters,
     stage: Stage,
+    dialler: Dialler,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -93,9 +99,10 @@ pub(crate) struct VerbsAgent {
     last_tick: Instant,
     has_device_failed: bool,
     job: u64,
-    removals: mpsc::Receiver<Removed>,
+    orders: mpsc::Receiver<Order>,
     cm_events: mpsc::Sender<CmEvent>,
     signals: Arc<Signals>,
+    rails: Arc<Rails>,
     device: Arc<Device>,
 }
 
@@ -106,9 +113,10 @@ fn text(error: Error) -> String {
 impl VerbsAgent {
     pub(crate) fn new(
         device: Arc<Device>,
+        rails: Arc<Rails>,
         job: u64,
         signals: Arc<Signals>,
-        removals: mpsc::Receiver<Removed>,
+        orders: mpsc::Receiver<Order>,
         cm_events: mpsc::Sender<CmEvent>,
     ) -> Self {
         Self {
@@ -119,7 +127,8 @@ impl VerbsAgent {
             last_tick: Instant::now(),
             has_device_failed: false,
             job,
-            removals,
+            orders,
+            rails,
             cm_events,
             signals,
             device,
@@ -156,6 +165,7 @@ impl VerbsAgent {
             parameters: resources.parameters().map_err(text)?,
             resources,
             stage: Stage::Created,
+            dialler: Dialler::default(),
         };
         Ok(LinkId(self.links.insert(entry) as u32))
     }
@@ -208,6 +218,23 @@ impl VerbsAgent {
         drop(entry);
         if destruction.has_passed() {
             self.signals.tick();
+        }
+    }
+
+    /// Passes on what has come of a step with a link's lanes.
+    fn follow(
+        &mut self,
+        conns: &mut Connections,
+        link: LinkId,
+        (message, event): (Option<Message>, Option<LaneEvent>),
+    ) {
+        let conn = self.entry(link).conn;
+        // Without it the link only does without a lane, and a peer that reads nothing must not use up memory.
+        if let Some(message) = message.filter(|_| !conns.is_congested(conn)) {
+            conns.send(conn, message);
+        }
+        if let Some(event) = event {
+            self.report(CmEvent::Lane(link, event));
         }
     }
 
@@ -289,13 +316,7 @@ impl Agent for VerbsAgent {
             self.abandon(link);
             return Err(reason);
         }
-        let qp = self.entry(link).parameters;
-        let answer = match path {
-            Path::InfiniBand { .. } => Answer { qp, address: whole_address, callers_gid: None },
-            Path::Roce { sgid, dgid, .. } => {
-                Answer { qp, address: PortAddress::Roce(vec![sgid]), callers_gid: Some(dgid) }
-            }
-        };
+        let answer = Answer::new(self.entry(link).parameters, whole_address, path);
         Ok((link, Message::new(&answer)))
     }
 
@@ -333,6 +354,15 @@ impl Agent for VerbsAgent {
         self.report(CmEvent::Abandoned(link));
     }
 
+    fn receive(&mut self, conns: &mut Connections, link: LinkId, message: Message) {
+        if let Some(Entry { stage: Stage::Open, dialler, resources, .. }) =
+            self.links.get_mut(link.0 as usize)
+        {
+            let step = dialler.receive(&self.rails, &resources.ends, &message);
+            self.follow(conns, link, step);
+        }
+    }
+
     fn ended(&mut self, _: &mut Connections, link: LinkId, end: End) {
         match end {
             End::HungUp => self.lose(link, "it has closed, disconnected or ended".to_owned()),
@@ -354,8 +384,16 @@ impl Agent for VerbsAgent {
     }
 
     fn work(&mut self, conns: &mut Connections, has_async_events: bool) {
-        while let Ok(Removed(link)) = self.removals.try_recv() {
-            self.remove(conns, link);
+        while let Ok(order) = self.orders.try_recv() {
+            match order {
+                Order::Removed(link) => self.remove(conns, link),
+                Order::Lane(link, order) => {
+                    if let Some(entry) = self.links.get_mut(link.0 as usize) {
+                        let step = entry.dialler.obey(&self.rails, order);
+                        self.follow(conns, link, step);
+                    }
+                }
+            }
         }
         if has_async_events {
             self.take_async_events();

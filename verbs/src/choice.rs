@@ -1,4 +1,4 @@
-//! Chooses a port among those described, and on RoCE the GIDs that it may use.
+//! Chooses the ports of the rails among those described, and on RoCE the GIDs that it may use.
 
 use std::cmp::Reverse;
 
@@ -12,6 +12,9 @@ use crate::{
 /// How early `MATCHWIRE_INTERFACE` and `MATCHWIRE_ADDRESS` list something.
 type Place = (usize, usize);
 
+/// A port that is more than this many times slower than the first is no rail.
+const SLOWEST_RAIL: u64 = 8;
+
 /// What the choice of a port depends on.
 pub(crate) struct Criteria<'a> {
     pub(crate) options: &'a Options,
@@ -19,9 +22,26 @@ pub(crate) struct Criteria<'a> {
     pub(crate) interfaces: &'a [Interface],
 }
 
+fn is_further_rail(port: &Port, first: &Port) -> bool {
+    let is_alike = match (&port.link_layer, &first.link_layer) {
+        (LinkLayer::Roce(ours), LinkLayer::Roce(theirs)) => {
+            ours[0].gid.is_link_local() == theirs[0].gid.is_link_local()
+        }
+        (ours, theirs) => std::mem::discriminant(ours) == std::mem::discriminant(theirs),
+    };
+    is_alike
+        && (&port.device, port.number) != (&first.device, first.number)
+        && port.line_rate.map(|rate| rate.saturating_mul(SLOWEST_RAIL)) >= first.line_rate
+}
+
 impl Criteria<'_> {
-    /// The best of the ports, or else what is wrong with each.
-    pub(crate) fn choose(&self, ports: &[Port]) -> Result<Port, Vec<String>> {
+    /// How early `MATCHWIRE_DEVICE` lists a port's device.
+    fn place_of_device(&self, port: &Port) -> Option<usize> {
+        self.options.devices.iter().position(|name| name.eq_ignore_ascii_case(&port.device))
+    }
+
+    /// The port that carries frames and those of the further rails, or else what is wrong with each.
+    pub(crate) fn choose(&self, ports: &[Port]) -> Result<(Port, Vec<Port>), Vec<String>> {
         let is_ipoib_named = self.place_of_unnamed().is_none()
             && ports.iter().any(|port| {
                 matches!(port.link_layer, LinkLayer::InfiniBand { .. })
@@ -35,7 +55,17 @@ impl Criteria<'_> {
                 None => usable.push(self.narrow(port.clone())),
             }
         }
-        usable.into_iter().min_by_key(|port| self.rank(port)).ok_or(obstacles)
+        usable.sort_by_key(|port| (port.device.clone(), port.number));
+        let best = usable.iter().min_by_key(|port| self.rank(port)).ok_or(obstacles)?;
+        // The ranks of a node take turns among the ports that are as good, and that reach the same peers.
+        let is_equal = |port: &&Port| {
+            std::ptr::eq(*port, best)
+                || self.rank(port) == self.rank(best) && port.shares_subnet_with(best)
+        };
+        let equals = Vec::from_iter(usable.iter().filter(is_equal));
+        let first = equals[self.options.rank as usize % equals.len()].clone();
+        usable.retain(|port| is_further_rail(port, &first));
+        Ok((first, usable))
     }
 
     /// Leaves a RoCE port only the GIDs that the settings allow, best first.
@@ -57,8 +87,8 @@ impl Criteria<'_> {
     }
 
     fn obstacle(&self, port: &Port, is_ipoib_named: bool) -> Option<String> {
-        let Options { device, port: number, .. } = self.options;
-        if device.as_ref().is_some_and(|name| !name.eq_ignore_ascii_case(&port.device)) {
+        let Options { devices, port: number, .. } = self.options;
+        if !devices.is_empty() && self.place_of_device(port).is_none() {
             return Some("is not of the device in MATCHWIRE_DEVICE".to_owned());
         }
         if number.is_some_and(|number| number != port.number) {
@@ -137,6 +167,7 @@ impl Criteria<'_> {
             LinkLayer::InfiniBand { .. } | LinkLayer::Unsupported(_) => None,
         };
         (
+            self.place_of_device(port),
             place.is_none(),
             place,
             !self.has_preferred_address(port),
@@ -144,8 +175,6 @@ impl Criteria<'_> {
             !port.is_on_this_numa_node,
             Reverse(port.line_rate),
             best_gid.is_some_and(|gid| gid.ip().is_ipv6()),
-            port.device.clone(),
-            port.number,
         )
     }
 }
@@ -178,7 +207,39 @@ mod tests {
     }
 
     fn choose(ports: &[Port], options: &Options) -> Result<Port, String> {
-        Criteria { options, interfaces: &machine() }.choose(ports).map_err(|why| why.join("; "))
+        let chosen = Criteria { options, interfaces: &machine() }.choose(ports);
+        chosen.map(|(first, _)| first).map_err(|why| why.join("; "))
+    }
+
+    /// The devices of all the rails, the ordered one first.
+    fn rails(ports: &[Port], options: &Options) -> String {
+        let (first, further) = Criteria { options, interfaces: &machine() }.choose(ports).unwrap();
+        Vec::from_iter([first].into_iter().chain(further).map(|port| port.device)).join(" ")
+    }
+
+    #[test]
+    fn ranks_take_turns_among_the_near_ports_of_one_subnet() {
+        let mut ports = [1, 2, 3]
+            .map(|host| roce(&format!("r{host}"), &[("eth0", &format!("10.8.0.{host}/24"))]));
+        ports[0].is_on_this_numa_node = false;
+        let of_rank = |ports: &[Port], rank| rails(ports, &Options { rank, ..Options::default() });
+        assert_eq!(
+            [0, 1, 2].map(|rank| of_rank(&ports, rank)),
+            ["r2 r1 r3", "r3 r1 r2", "r2 r1 r3"]
+        );
+        assert_eq!(of_rank(&two_roce(), 1), "mlx5_2 mlx5_3");
+        assert_eq!(of_rank(&two_infiniband(), 1), "mlx5_0 mlx5_1");
+        let listed =
+            Options { devices: vec!["r3".into(), "r1".into()], rank: 1, ..Options::default() };
+        assert_eq!(rails(&ports, &listed), "r3 r1");
+    }
+
+    #[test]
+    fn a_port_of_another_kind_or_a_far_slower_one_is_no_rail() {
+        let mut ports = [two_infiniband(), two_roce()].concat();
+        assert_eq!(rails(&ports, &Options::default()), "mlx5_0 mlx5_1");
+        ports[1].line_rate = Some(10);
+        assert_eq!(rails(&ports, &Options::default()), "mlx5_0");
     }
 
     fn device(ports: &[Port], options: &Options) -> String {
@@ -260,7 +321,7 @@ mod tests {
         assert_eq!(device(&ports, &options), "mlx5_2");
         options.near = "10.9.0.1".parse().ok();
         assert_eq!(device(&ports, &options), "mlx5_3");
-        options.device = Some("MLX5_2".to_owned());
+        options.devices = vec!["MLX5_2".to_owned()];
         assert_eq!(device(&ports, &options), "mlx5_2");
         options.port = Some(2);
         assert!(choose(&ports, &options).unwrap_err().contains("MATCHWIRE_PORT"));

@@ -3,17 +3,20 @@
 use std::{
     os::fd::BorrowedFd,
     ptr::null_mut,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
 };
 
-use matchwire_transport::{Capabilities, Error, ErrorKind, Result, wireup::interfaces};
+use matchwire_transport::{
+    Bytes, Capabilities, Error, ErrorKind, Mapping, RemoteAddr, Result, SharedFile,
+    wireup::interfaces,
+};
 
 use crate::{
     Options,
     choice::Criteria,
     completions::Completions,
     context::Context,
-    memory::{Buffer, FRAME, Slab},
+    memory::{Buffer, FRAME, MemoryRegion, Slab},
     port::Port,
     qp::SPARE_WQES,
     sys::{self, Owned, check, fast, ibverbs, own},
@@ -43,6 +46,8 @@ pub(crate) struct Device {
     reservations: Mutex<Reservations>,
     pub(crate) completions: Completions,
     comp_channel: Owned<sys::ibv_comp_channel>,
+    seal: OnceLock<Option<(MemoryRegion, Mapping)>>,
+    implicit: OnceLock<Option<MemoryRegion>>,
     pub(crate) pd: Owned<sys::ibv_pd>,
     pub(crate) context: Context,
     /// With only the GIDs that the settings allow.
@@ -52,8 +57,8 @@ pub(crate) struct Device {
     pub(crate) options: Options,
 }
 
-/// Finds the best port that the settings allow, and leaves only its device open.
-fn choose(options: &Options) -> Result<(Context, Port)> {
+/// Finds the best port that the settings allow, and leaves only its device open. The others are the further rails.
+fn choose(options: &Options) -> Result<(Context, Port, Vec<Port>)> {
     let opened = Context::open_all()?;
     if opened.is_empty() {
         return Err(sys::unavailable("there is no RDMA device"));
@@ -76,17 +81,19 @@ fn choose(options: &Options) -> Result<(Context, Port)> {
             }
         }
     }
-    let port = Criteria { options, interfaces: &interfaces }.choose(&ports).map_err(|more| {
-        let reasons = [more, obstacles].concat().join(", ");
-        sys::unavailable(format_args!("no port can be used: {reasons}"))
-    })?;
+    let (port, further) =
+        Criteria { options, interfaces: &interfaces }.choose(&ports).map_err(|more| {
+            let reasons = [more, obstacles].concat().join(", ");
+            sys::unavailable(format_args!("no port can be used: {reasons}"))
+        })?;
     let context = contexts.into_iter().find(|context| context.name == port.device);
-    Ok((context.expect("the port is of one of them"), port))
+    Ok((context.expect("the port is of one of them"), port, further))
 }
 
 impl Device {
-    pub(crate) fn open(mut options: Options) -> Result<Self> {
-        let (opened, port) = choose(&options)?;
+    /// Also returns the ports of the further rails.
+    pub(crate) fn open(mut options: Options) -> Result<(Self, Vec<Port>)> {
+        let (opened, port, further) = choose(&options)?;
         let context = opened.ptr();
         let attributes = opened.attributes;
         // SAFETY: the context is open, and each object outlives those made from it.
@@ -133,6 +140,8 @@ impl Device {
                 reservations,
                 completions: Completions::new(cq),
                 comp_channel,
+                seal: OnceLock::new(),
+                implicit: OnceLock::new(),
                 pd,
                 context: opened,
                 max_transfer: LONGEST_TRANSFER.min(port.max_msg_sz as usize),
@@ -142,7 +151,28 @@ impl Device {
         };
         rustix::io::ioctl_fionbio(device.comp_channel_file(), true)
             .map_err(|cause| Error::system("open the device", cause))?;
-        Ok(device)
+        Ok((device, further))
+    }
+
+    /// A byte that peers may read, behind their writes on a lane.
+    pub(crate) fn seal(&self) -> Option<RemoteAddr> {
+        let register = || {
+            let mapping = SharedFile::create("matchwire-seal", 1).ok()?.mapping;
+            Some((
+                MemoryRegion::new(self.pd.ptr(), mapping.bytes(), sys::IBV_ACCESS_REMOTE_READ)
+                    .ok()?,
+                mapping,
+            ))
+        };
+        self.seal.get_or_init(register).as_ref().map(|(mr, _)| mr.remote_addr())
+    }
+
+    /// The lkey with which the device reads any of the process's memory, if it has implicit on-demand paging. As
+    /// ibv_reg_mr(3) says, that is asked for with a null address and the greatest length.
+    pub(crate) fn implicit_lkey(&self) -> Option<u32> {
+        let all = Bytes { ptr: null_mut(), len: usize::MAX };
+        let register = || MemoryRegion::new(self.pd.ptr(), all, sys::IBV_ACCESS_ON_DEMAND).ok();
+        self.implicit.get_or_init(register).as_ref().map(MemoryRegion::lkey)
     }
 
     /// The port, as it was last seen.
@@ -170,6 +200,8 @@ impl Device {
             max_transfer: self.max_transfer,
             max_gather: self.max_sge(),
             has_mrs: true,
+            has_sinks: true,
+            has_revocable_pins: true,
             has_atomics: self.has_atomics(),
             reads_outlast_link: false,
             has_bulk: false,

@@ -8,7 +8,7 @@ use std::sync::{
 
 use matchwire_transport::{Connection, LinkId, wireup::EventFd};
 
-use crate::{data_path::DataPath, link::Link};
+use crate::{data_path::DataPath, link::Link, rails::LaneEvent};
 
 /// A step in the life of a link. `Prepared` comes first, and then either `Opened` or `Abandoned`.
 pub(crate) enum CmEvent {
@@ -19,6 +19,7 @@ pub(crate) enum CmEvent {
     /// The control connection has failed, which leaves only the QP to show whether the peer is there.
     Doubted(LinkId),
     Lost(LinkId, String),
+    Lane(LinkId, LaneEvent),
 }
 
 pub(crate) struct Signals {
@@ -64,6 +65,7 @@ impl Inbox {
                 CmEvent::Opened(connection) => data_path.open(connection),
                 CmEvent::Abandoned(id) => data_path.abandon(id),
                 CmEvent::Doubted(id) => data_path.post_keepalive(id),
+                CmEvent::Lane(id, event) => data_path.take_lane_event(id, event),
                 CmEvent::Lost(id, reason) => data_path.fail(id, reason),
             }
         }

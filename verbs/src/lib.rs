@@ -3,7 +3,7 @@
 //! Each link is one RC queue pair (QP). All of an endpoint's QPs share a protection domain (PD), a
 //! completion queue (CQ) and, if possible, a shared receive queue (SRQ). On the control thread, `agent`
 //! swaps addresses and QP numbers with a peer, and connects the QP. On the application's, `data_path`
-//! posts work requests (WRs) and polls the CQ.
+//! posts work requests (WRs) and polls the CQ. `rails` adds further QPs, for long transfers.
 
 mod agent;
 mod batch;
@@ -20,37 +20,41 @@ mod offer;
 mod path;
 mod port;
 mod qp;
+mod rails;
+mod rdma;
 #[doc(hidden)]
 pub mod sys;
 
 use std::{
     net::IpAddr,
     os::fd::{AsFd, BorrowedFd},
-    sync::{Arc, atomic::Ordering, mpsc},
+    sync::{Arc, OnceLock, atomic::Ordering, mpsc},
     time::{Duration, Instant},
 };
 
 use agent::VerbsAgent;
-use batch::{LocalData, MAX_SGE, WrKind};
+use batch::{LocalData, WrKind};
 use data_path::DataPath;
 use device::Device;
 use hashbrown::HashMap;
 use inbox::{Inbox, Signals};
-use link::Link;
 use loopback::Loopback;
 use matchwire_transport::{
-    Arena, Bytes, Capabilities, Event, LinkId, LocalAtomics, LocalBuffer, MemoryRegions, MrAccess,
-    Network, Provider, ProviderInfo, Rdma, RdmaOp, Registrations, RemoteAddr, Result, Room, Sleep,
-    Unfenced, WrId,
+    Bytes, Capabilities, Event, LinkId, Network, PinCosts, Provider, ProviderInfo, Rdma,
+    Registrations, Result, Room, Sleep, Unfenced,
     wireup::{Control, EventFd, Selection},
 };
 use memory::{FRAME, MemoryRegion};
+use rails::{Rails, Region};
 
 /// The provider's settings. Their defaults and meanings are in `matchwire`'s table.
 #[derive(Clone, Debug, Default)]
 #[allow(missing_docs)]
 pub struct Options {
-    pub device: Option<String>,
+    /// Empty if any will do.
+    pub devices: Vec<String>,
+    /// The endpoint's rank, by which those of a node take turns among its ports.
+    pub rank: u32,
     pub port: Option<u8>,
     pub selection: Selection,
     /// The address to prefer.
@@ -67,9 +71,15 @@ pub struct Verbs {
     data_path: DataPath,
     loopback: Arc<Loopback>,
     /// The MRs of the arenas that transfers have used.
-    arenas: Registrations<MemoryRegion>,
+    arenas: Registrations<Region>,
+    /// Those through which peers write to them.
+    sinks: Registrations<Region>,
+    /// How many pins it has made.
+    pins: u64,
+    costs: OnceLock<Option<PinCosts>>,
     /// The MRs of keys to segments, by rkey.
-    segment_mrs: HashMap<u64, MemoryRegion>,
+    segment_mrs: HashMap<u64, Region>,
+    rails: Arc<Rails>,
     inbox: Inbox,
     device: Arc<Device>,
 }
@@ -80,9 +90,11 @@ unsafe impl Send for Verbs {}
 impl Verbs {
     /// Opens a device, and attaches the provider to a control thread.
     pub fn open(control: &Control, options: Options) -> Result<Self> {
-        let device = Arc::new(Device::open(options)?);
-        let (agent, removals) = control.mailbox();
-        let data_path = DataPath::new(device.clone(), agent)?;
+        let (device, further) = Device::open(options)?;
+        let device = Arc::new(device);
+        let rails = Arc::new(Rails::new(device.clone(), further));
+        let (agent, orders) = control.mailbox();
+        let data_path = DataPath::new(device.clone(), rails.clone(), agent)?;
         let signals = Arc::new(Signals {
             application: EventFd::new()?,
             has_cm_events: false.into(),
@@ -90,21 +102,33 @@ impl Verbs {
         });
         let (outbox, cm_events) = mpsc::channel();
         let job = control.admission().id.job;
-        control.attach(VerbsAgent::new(device.clone(), job, signals.clone(), removals, outbox));
+        control.attach(VerbsAgent::new(
+            device.clone(),
+            rails.clone(),
+            job,
+            signals.clone(),
+            orders,
+            outbox,
+        ));
         Ok(Self {
             data_path,
             loopback: Arc::new(Loopback::new(device.clone())),
             arenas: Registrations::default(),
+            sinks: Registrations::default(),
+            pins: 0,
+            costs: OnceLock::new(),
             segment_mrs: HashMap::new(),
+            rails,
             inbox: Inbox { cm_events, signals },
             device,
         })
     }
 
-    fn register(&mut self, arena: &Arc<Arena>) -> Option<&MemoryRegion> {
-        let access = sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_REMOTE_READ;
-        self.arenas
-            .get(arena, || MemoryRegion::new(self.device.pd.ptr(), arena.bytes(), access).ok())
+    /// What pinning costs, which is measured when that is first asked.
+    fn costs(&self) -> Option<PinCosts> {
+        let access = sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_REMOTE_WRITE;
+        let pin = |bytes| MemoryRegion::new(self.device.pd.ptr(), bytes, access).is_ok();
+        *self.costs.get_or_init(|| PinCosts::measure(pin))
     }
 }
 
@@ -128,6 +152,8 @@ impl Provider for Verbs {
             ("gathered pieces", &attributes.max_sge),
             ("shared receive queue", &srq.is_some()),
             ("atomics", &self.device.has_atomics()),
+            ("on-demand paging", &self.device.implicit_lkey().is_some()),
+            ("further rails", &self.rails.describe()),
         ];
         ProviderInfo::new(
             self.name(),
@@ -135,12 +161,18 @@ impl Provider for Verbs {
             port.line_rate,
             properties,
         )
+        .with(PinCosts::describe(self.costs()))
     }
 
     fn disconnect(&mut self, link: LinkId) -> Unfenced {
         let fence =
             self.data_path.remove(link, &mut |data_path| self.inbox.add_new_links(data_path));
-        Unfenced { reads: fence.clone(), writes: fence, has_unread_frames: true }
+        Unfenced {
+            reads: fence.clone(),
+            writes: fence.clone(),
+            sinks: fence,
+            has_unread_frames: true,
+        }
     }
 
     fn poll(&mut self) -> Option<Event<'_>> {
@@ -150,6 +182,7 @@ impl Provider for Verbs {
             self.data_path.recover_buffers();
         }
         self.arenas.sweep();
+        self.sinks.sweep();
         self.data_path.next(|data_path| self.inbox.add_new_links(data_path))
     }
 
@@ -170,7 +203,7 @@ impl Provider for Verbs {
     fn sleep_on<'a>(&'a self, watch: &mut dyn FnMut(BorrowedFd<'a>)) -> Sleep {
         watch(self.device.comp_channel_file());
         watch(self.inbox.signals.application.as_fd());
-        Sleep::Soundly
+        if self.data_path.has_active_lanes() { Sleep::Lightly } else { Sleep::Soundly }
     }
 
     fn statistics(&self) -> Vec<(&'static str, u64)> {
@@ -178,7 +211,9 @@ impl Provider for Verbs {
         vec![
             ("work_requests", wrs),
             ("signalled_completions", signalled),
-            ("registrations", self.arenas.registered),
+            ("registrations", self.arenas.registered + self.sinks.registered + self.pins),
+            ("bytes_on_further_rails", self.data_path.lane_counts.striped),
+            ("transfers_on_failed_lanes", self.data_path.lane_counts.broken),
         ]
     }
 }
@@ -206,6 +241,15 @@ impl Network for Verbs {
         self.data_path.submit(link, WrKind::Frame, LocalData::Bounced(len), None);
     }
 
+    fn expect_frames(&mut self, link: LinkId, count: usize) {
+        let Some(link) = self.data_path.link(link) else { return };
+        while link.resources.rx_depth() < qp::INITIAL_RX_DEPTH + count
+            && let more @ 1.. = link.resources.grow_rx_depth()
+        {
+            link.owed += more;
+        }
+    }
+
     fn batch(&mut self, on: bool) {
         self.data_path.is_batching = on;
         self.data_path.post();
@@ -217,98 +261,5 @@ impl Network for Verbs {
 
     fn rdma(&mut self) -> Option<&mut dyn Rdma> {
         Some(self)
-    }
-}
-
-// SAFETY: a WR is reported only after its completion, and `disconnect` destroys the link's QP or returns
-// a fence.
-unsafe impl Rdma for Verbs {
-    fn frames_follow_writes(&mut self, _: LinkId) -> bool {
-        true
-    }
-
-    fn order_next(&mut self, link: LinkId) {
-        if let Some(link) = self.data_path.link(link) {
-            link.fences_next = true;
-        }
-    }
-
-    fn register_arena(&mut self, arena: &Arc<Arena>) -> Option<RemoteAddr> {
-        self.register(arena).map(MemoryRegion::remote_addr)
-    }
-
-    unsafe fn post(
-        &mut self,
-        link: LinkId,
-        op: RdmaOp,
-        remote: RemoteAddr,
-        local: LocalBuffer<'_>,
-        wr_id: Option<WrId>,
-    ) -> bool {
-        let Some(buffer) = self.data_path.next_buffer(link) else { return false };
-        if wr_id.is_some() && !self.data_path.link(link).is_some_and(Link::passes_fence) {
-            return false;
-        }
-        let mut list = [sys::ibv_sge::default(); MAX_SGE];
-        let data = match local {
-            LocalBuffer::Registered(arena, blocks) => {
-                let Some(lkey) = self.register(arena).map(MemoryRegion::lkey) else {
-                    return false;
-                };
-                for (entry, block) in list.iter_mut().zip(blocks) {
-                    let addr = block.ptr.expose_provenance() as u64;
-                    *entry = sys::ibv_sge { addr, length: block.len as u32, lkey };
-                }
-                LocalData::Sges(&list[..blocks.len()])
-            }
-            LocalBuffer::Bounce(len, fill) if op.is_write() => {
-                // SAFETY: the caller vouches that the length is within a buffer's.
-                fill(unsafe { Room::from_raw(Bytes { ptr: buffer.ptr(), len }) });
-                LocalData::Bounced(len)
-            }
-            LocalBuffer::Bounce(len, _) => LocalData::Fetched(len),
-        };
-        self.data_path.submit(link, WrKind::Transfer(op, remote), data, wr_id);
-        true
-    }
-
-    fn regions(&mut self) -> Option<&mut dyn MemoryRegions> {
-        Some(self)
-    }
-
-    fn local_atomics(&mut self) -> Option<Arc<dyn LocalAtomics>> {
-        self.device.has_atomics().then(|| self.loopback.clone() as _)
-    }
-}
-
-impl MemoryRegions for Verbs {
-    /// Registers an MR with `ibv_reg_mr`.
-    unsafe fn register_mr(
-        &mut self,
-        bytes: Bytes,
-        rights: MrAccess,
-        _: bool,
-    ) -> Result<RemoteAddr> {
-        let flag = |right, flags| if rights.contains(right) { flags } else { 0 };
-        let access = flag(MrAccess::READ, sys::IBV_ACCESS_REMOTE_READ)
-            | flag(MrAccess::WRITE, sys::IBV_ACCESS_REMOTE_WRITE | sys::IBV_ACCESS_LOCAL_WRITE)
-            | flag(MrAccess::ATOMIC, sys::IBV_ACCESS_REMOTE_ATOMIC | sys::IBV_ACCESS_LOCAL_WRITE);
-        if rights.contains(MrAccess::ATOMIC) {
-            self.loopback.prepare()?;
-        }
-        self.arenas.sweep();
-        let mr = MemoryRegion::new(self.device.pd.ptr(), bytes, access)?;
-        let remote_addr = mr.remote_addr();
-        self.segment_mrs.insert(remote_addr.rkey, mr);
-        Ok(remote_addr)
-    }
-
-    fn deregister_mr(&mut self, remote: RemoteAddr) -> bool {
-        let is_deregistered =
-            self.segment_mrs.get_mut(&remote.rkey).is_none_or(MemoryRegion::deregister);
-        if is_deregistered {
-            self.segment_mrs.remove(&remote.rkey);
-        }
-        is_deregistered
     }
 }

@@ -7,7 +7,7 @@ use std::{collections::VecDeque, sync::Arc, time::Instant};
 
 use matchwire_transport::WrId;
 
-use crate::{memory::Buffer, qp::QpResources};
+use crate::{memory::Buffer, qp::QpResources, rails::Lanes};
 
 /// Set in the `wr_id` of a WR on the send queue, whose other bits count the link's WRs. The `wr_id`
 /// of a receive is its buffer's address.
@@ -83,6 +83,8 @@ pub(crate) struct Link {
     pub(crate) probe: Option<LivenessProbe>,
     /// Whether the next transfer must wait for earlier reads and atomics.
     pub(crate) fences_next: bool,
+    /// Present once it has had a transfer that could use one.
+    pub(crate) lanes: Option<Box<Lanes>>,
 }
 
 impl Link {
@@ -105,6 +107,7 @@ impl Link {
             has_flushed: false,
             probe: None,
             fences_next: false,
+            lanes: None,
         }
     }
 
@@ -122,6 +125,15 @@ impl Link {
     pub(crate) fn passes_fence(&mut self) -> bool {
         self.fences_next = self.fences_next && self.outstanding.iter().any(|wr| wr.wr_id.is_some());
         !self.fences_next
+    }
+
+    /// Whether an RDMA WR may be posted. A flush, or a WR after `order_next`, waits until the lanes are idle.
+    #[inline]
+    pub(crate) fn passes_lanes(&mut self, is_flush: bool) -> bool {
+        self.lanes.as_mut().is_none_or(|lanes| {
+            lanes.must_drain = (lanes.must_drain || is_flush) && lanes.is_busy();
+            !lanes.must_drain
+        })
     }
 
     pub(crate) fn is_idle(&self) -> bool {

@@ -14,9 +14,15 @@ pub(crate) struct MemoryRegion(Owned<sys::ibv_mr>);
 
 impl MemoryRegion {
     pub(crate) fn new(pd: *mut sys::ibv_pd, bytes: Bytes, access: u32) -> Result<Self> {
+        Self::at(pd, bytes, access, bytes.ptr.addr() as u64)
+    }
+
+    /// One whose first byte WRs name as `iova`, which has the same offset in a page.
+    pub(crate) fn at(pd: *mut sys::ibv_pd, bytes: Bytes, access: u32, iova: u64) -> Result<Self> {
         // SAFETY: registering only pins the pages. Whoever hands out its keys vouches for their use.
-        let mr =
-            unsafe { ibverbs().ibv_reg_mr(pd, bytes.ptr.cast(), bytes.len as _, access as i32) };
+        let mr = unsafe {
+            ibverbs().ibv_reg_mr_iova(pd, bytes.ptr.cast(), bytes.len as _, iova, access as i32)
+        };
         if mr.is_null() {
             return Err(registration_failed(bytes.len, std::io::Error::last_os_error()));
         }

@@ -2,14 +2,18 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{path::PortAddress, port::Gid, sys};
+use crate::{
+    path::{Path, PortAddress},
+    port::Gid,
+    sys,
+};
 
 /// QP numbers and packet sequence numbers (PSNs) have 24 bits.
 pub(crate) const MAX_24_BITS: u32 = (1 << 24) - 1;
 /// QPs 0 and 1 are for subnet management.
 const FIRST_QP_NUM: u32 = 2;
 /// With fewer receives, the rule for returning credits could deadlock.
-const MIN_RX_DEPTH: u32 = 4;
+pub(crate) const MIN_RX_DEPTH: u32 = 4;
 
 /// One side's QP, and its limits.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -36,6 +40,18 @@ pub(crate) struct Answer {
     pub(crate) address: PortAddress,
     /// On RoCE, the offered GID that was chosen.
     pub(crate) callers_gid: Option<Gid>,
+}
+
+impl Answer {
+    /// That of a QP which has been connected on `path`, from the port at `address`.
+    pub(crate) fn new(qp: QpParameters, address: PortAddress, path: Path) -> Self {
+        match path {
+            Path::InfiniBand { .. } => Self { qp, address, callers_gid: None },
+            Path::Roce { sgid, dgid, .. } => {
+                Self { qp, address: PortAddress::Roce(vec![sgid]), callers_gid: Some(dgid) }
+            }
+        }
+    }
 }
 
 impl QpParameters {

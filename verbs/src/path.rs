@@ -72,6 +72,19 @@ impl Path {
         }
     }
 
+    /// Whether it is known to need no router, from this port.
+    pub(crate) fn is_within_subnet(&self, port: &Port) -> bool {
+        match (self, &port.link_layer) {
+            (Self::InfiniBand { dgid, .. }, LinkLayer::InfiniBand { address, .. }) => {
+                dgid.is_none_or(|gid| gid[..8] == address.gid[..8])
+            }
+            (Self::Roce { sgid, dgid, .. }, LinkLayer::Roce(gids)) => gids.iter().any(|entry| {
+                entry.gid == *sgid && entry.subnet.is_some_and(|subnet| subnet.contains(&dgid.ip()))
+            }),
+            _ => false,
+        }
+    }
+
     /// The peer's LID or GID, for a person.
     pub(crate) fn destination(&self) -> String {
         match self {

@@ -96,6 +96,25 @@ impl fmt::Display for Gid {
 }
 
 impl Port {
+    /// Whether whatever reaches this port is known to reach the other. Separate InfiniBand fabrics often have the
+    /// same, default, subnet prefix.
+    pub(crate) fn shares_subnet_with(&self, other: &Self) -> bool {
+        const DEFAULT_PREFIX: [u8; 8] = [0xfe, 0x80, 0, 0, 0, 0, 0, 0];
+        match (&self.link_layer, &other.link_layer) {
+            (
+                LinkLayer::InfiniBand { address: ours, .. },
+                LinkLayer::InfiniBand { address: theirs, .. },
+            ) => ours.gid[..8] == theirs.gid[..8] && ours.gid[..8] != DEFAULT_PREFIX,
+            (LinkLayer::Roce(ours), LinkLayer::Roce(theirs)) => {
+                ours.first().zip(theirs.first()).is_some_and(|(ours, theirs)| {
+                    !ours.gid.is_link_local()
+                        && ours.subnet.is_some_and(|subnet| subnet.contains(&theirs.gid.ip()))
+                })
+            }
+            _ => false,
+        }
+    }
+
     /// Its LID or its first GID, for a person.
     pub(crate) fn address_text(&self) -> String {
         match &self.link_layer {

@@ -15,6 +15,7 @@ use crate::{
     memory::Slab,
     offer::{MAX_24_BITS, QpParameters},
     path::Path,
+    rails::Ends,
     sys::{self, Owned, ibverbs, own},
 };
 
@@ -27,7 +28,7 @@ const RNR_TIMER: u8 = 12;
 /// The most routers that a packet with a GRH may cross.
 const HOP_LIMIT: u8 = 64;
 /// The receives that a connection starts with on an SRQ.
-const INITIAL_RX_DEPTH: usize = 8;
+pub(crate) const INITIAL_RX_DEPTH: usize = 8;
 /// A send queue has this many WQEs beyond its depth: for the keepalive that marks the end of its
 /// flush in the error state, and for a probe of the control thread's.
 pub(crate) const SPARE_WQES: usize = 2;
@@ -218,6 +219,8 @@ impl Drop for Reservation {
 /// A connection's QP, with its receive buffers and its reservation. The QP is dropped first.
 pub(crate) struct QpResources {
     pub(crate) qp: QueuePair,
+    /// Those of the peer's lanes.
+    pub(crate) ends: Ends,
     /// The QP's own receive buffers, if there is no SRQ.
     receives: Option<Slab>,
     reservation: Reservation,
@@ -245,7 +248,7 @@ impl QpResources {
             device.srq.as_ref().map_or(null_mut(), Owned::ptr),
             depth + SPARE_WQES,
         )?;
-        Ok(Arc::new(Self { qp, receives, reservation }))
+        Ok(Arc::new(Self { qp, ends: Ends::default(), receives, reservation }))
     }
 
     pub(crate) fn parameters(&self) -> Result<QpParameters> {

@@ -13,6 +13,8 @@ pub(super) enum Test {
     Rate,
     /// Bytes a second, with a window of messages in flight
     Bandwidth,
+    /// The share of a transfer that is hidden behind its receiver's computing
+    Overlap,
     /// Latency behind ARG receives that never match
     Posted,
     /// The same, with receives from any source
@@ -66,12 +68,13 @@ impl Test {
 
     /// Whether several operations are in flight, and the result is a throughput.
     pub(super) fn streams(self) -> bool {
-        self.unit() != Unit::Time
+        matches!(self.unit(), Unit::Rate | Unit::Bandwidth)
     }
 
     pub(super) fn unit(self) -> Unit {
         match self {
             Self::Rate => Unit::Rate,
+            Self::Overlap => Unit::Share,
             Self::Bandwidth | Self::PutBandwidth | Self::GetBandwidth => Unit::Bandwidth,
             _ => Unit::Time,
         }
@@ -84,6 +87,7 @@ impl Test {
             _ if self.takes_depth() => (0..6).map(|n| 10usize.pow(n)).collect(),
             Self::FetchAdd => vec![4, 8],
             Self::Barrier => vec![0],
+            Self::Overlap => vec![1 << 20],
             Self::Alltoall => powers(0..=18),
             Self::PutLatency | Self::Allreduce => powers(3..=22),
             Self::AccStrided => powers(6..=22),

@@ -49,6 +49,16 @@ impl Party for Team<'_> {
         Ok(self.ep.barrier(self.world)?)
     }
 
+    fn copied(&mut self) -> u64 {
+        self.ep.statistics().total().copied()
+    }
+
+    fn sum(&mut self, ours: u64) -> Result<u64> {
+        let mut sum = [ours];
+        self.ep.allreduce(self.world, &mut sum, Reduce::Sum)?;
+        Ok(sum[0])
+    }
+
     fn agree(&mut self, ours: f64) -> Result<f64> {
         let mut seconds = [ours];
         self.ep.broadcast(self.world, 0, &mut seconds)?;
@@ -66,10 +76,10 @@ impl Team<'_> {
         memory::check((3 * ranks * blocks) as u128 * case.arg as u128, available[0])?;
         let (len, before) = (blocks * case.arg, self.ep.statistics());
         let timing = match case.memory {
-            Memory::Heap => {
+            Memory::Heap | Memory::Allocator => {
                 let (mut first, mut second) = (Vec::new(), Vec::new());
-                let input = memory::on_heap(&mut first, 1, len)?.remove(0);
-                self.run(case, input, memory::on_heap(&mut second, 1, len)?.remove(0))?
+                let input = memory::on_heap(case.memory, &mut first, 1, len)?.remove(0);
+                self.run(case, input, memory::on_heap(case.memory, &mut second, 1, len)?.remove(0))?
             }
             Memory::Registered => {
                 let mut input = memory::registered(self.ep, 1, len)?.remove(0);

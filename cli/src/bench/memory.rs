@@ -20,6 +20,8 @@ pub(super) enum Memory {
     Heap,
     /// Buffers that the endpoint allocated
     Registered,
+    /// Ordinary memory, in a program that has matchwire's global allocator
+    Allocator,
 }
 
 /// One message's buffer.
@@ -71,9 +73,15 @@ pub(super) fn check(needed: u128, available: u64) -> Result<()> {
 }
 
 /// `count` adjacent pieces of `len` bytes in `store`, the first at a page boundary.
-pub(super) fn on_heap(store: &mut Vec<u8>, count: usize, len: usize) -> Result<Vec<&mut [u8]>> {
+pub(super) fn on_heap(
+    memory: Memory,
+    store: &mut Vec<u8>,
+    count: usize,
+    len: usize,
+) -> Result<Vec<&mut [u8]>> {
     let total = count * len + PAGE;
-    store.try_reserve_exact(total).with_context(|| format!("cannot allocate {total} bytes"))?;
+    super::allocator::opted_in(memory == Memory::Allocator, || store.try_reserve_exact(total))
+        .with_context(|| format!("cannot allocate {total} bytes"))?;
     store.resize(total, FILLER);
     let start = store.as_ptr().align_offset(PAGE);
     let mut rest = &mut store[start..];

@@ -1,6 +1,7 @@
 //! `matchwire bench`: the job that measures. It uses only the public API.
 
 mod all_pairs;
+mod allocator;
 mod case;
 mod collective;
 mod crew;
@@ -9,6 +10,7 @@ mod memory;
 mod one_sided;
 mod options;
 mod outcome;
+mod overlap;
 mod pair;
 mod plot;
 mod remote;

@@ -182,7 +182,11 @@ impl Options {
             cases.extend(args.into_iter().map(|arg| Case {
                 test,
                 arg,
-                memory: self.memory.unwrap_or(Memory::Heap),
+                memory: self.memory.unwrap_or(if test == Test::Overlap {
+                    Memory::Registered
+                } else {
+                    Memory::Heap
+                }),
             }));
         }
         ensure!(

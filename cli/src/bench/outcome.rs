@@ -2,7 +2,7 @@
 
 use matchwire::{
     Endpoint, Peer,
-    insight::{Protocol, Statistics},
+    insight::{Protocol, Statistics, Traffic},
 };
 use serde_json::{Map, Value, json};
 
@@ -25,6 +25,8 @@ pub(super) struct Outcome {
     /// Operations in flight.
     pub(super) window: usize,
     batches: usize,
+    /// The payload bytes that processors copy for one operation, at all of its ends.
+    copied: u64,
     pub(super) provider: String,
     pub(super) device: String,
     line_rate: Option<u64>,
@@ -50,9 +52,12 @@ impl Outcome {
             Unit::Time => seconds * 1e9,
             Unit::Bandwidth => case.arg as f64 / seconds / 1e9,
             Unit::Rate => 1.0 / seconds / 1e6,
+            Unit::Share => 100.0 * timing.hidden,
         };
         let weight = |&protocol: &Protocol| {
-            let [old, new] = [before, &after].map(|statistics| statistics.total().sent(protocol));
+            let tally =
+                if case.test == super::Test::Overlap { Traffic::received } else { Traffic::sent };
+            let [old, new] = [before, &after].map(|statistics| tally(statistics.total(), protocol));
             (new.bytes - old.bytes, new.count - old.count)
         };
         let is_one_sided = |protocol: &Protocol| {
@@ -78,6 +83,7 @@ impl Outcome {
                 .map(|(times, count)| (times.map(|time| time * 1e9 / each as f64), count)),
             window,
             batches: timing.batches,
+            copied: timing.copied.div_ceil(each as u64),
             provider: Vec::from_iter(used.iter().map(|info| info.name())).join("+"),
             device: Vec::from_iter(used.iter().map(|info| info.device())).join("+"),
             line_rate: used.iter().find_map(|info| info.line_rate()),
@@ -104,7 +110,7 @@ impl Outcome {
     pub(super) fn pool(&mut self, all: &[[f64; 6]]) {
         let column = |at: usize| all.iter().map(move |figures| figures[at]);
         self.value =
-            column(0).sum::<f64>() / if self.unit() == Unit::Time { all.len() as f64 } else { 1.0 };
+            column(0).sum::<f64>() / if self.case.test.streams() { 1.0 } else { all.len() as f64 };
         let worst = [1, 2, 3, 4].map(|at| column(at).fold(0.0, f64::max));
         self.spread = self.spread.map(|_| (worst, column(5).sum::<f64>() as u64));
     }
@@ -136,6 +142,7 @@ impl Outcome {
             "emulated": self.protocol == Some(Protocol::Emulated), "oversubscribed": self.is_oversubscribed,
             "window": self.window, "both": options.both, "pairs": options.pairs, "threads": options.threads,
             "batches": self.batches, "per_operation": Map::from_iter(each), "format": FORMAT,
+            "copied": self.copied,
         })
     }
 }

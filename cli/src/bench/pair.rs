@@ -10,18 +10,19 @@ use super::{
     memory::{self, Memory, Piece},
     one_sided,
     outcome::Outcome,
+    overlap,
     timing::{self, Method, Party, Timing},
     verify,
 };
 
-const DATA_TAG: u64 = 1;
-const ACK_TAG: u64 = 2;
+pub(super) const DATA_TAG: u64 = 1;
+pub(super) const ACK_TAG: u64 = 2;
 const SYNC_TAG: u64 = 3;
 const IDLE_TAG: u64 = 100;
 const WINDOW: usize = 64;
 /// Long messages get a smaller window, so that it takes no more memory than this.
 const WINDOW_BYTES: usize = 1 << 30;
-const NOTHING: [u8; 0] = [];
+pub(super) const NOTHING: [u8; 0] = [];
 
 pub(super) struct Pair<'a> {
     pub(super) ep: &'a mut Endpoint,
@@ -50,7 +51,16 @@ impl Party for Pair<'_> {
     }
 
     fn meet(&mut self) -> Result<()> {
-        self.exchange(0).map(drop)
+        let recv = Op::recv(Match::tag(SYNC_TAG).from(self.other), &mut [0u8; 0]);
+        Ok(self.ep.send_recv(Op::send(self.other, SYNC_TAG, &NOTHING), recv).map(drop)?)
+    }
+
+    fn copied(&mut self) -> u64 {
+        self.ep.statistics().total().copied()
+    }
+
+    fn sum(&mut self, ours: u64) -> Result<u64> {
+        Ok(ours + self.exchange(ours)?)
     }
 
     fn agree(&mut self, ours: f64) -> Result<f64> {
@@ -90,7 +100,7 @@ impl<'a> Pair<'a> {
             (if case.test.takes_depth() { 8 } else { case.arg }, case.test.streams());
         let usual = (WINDOW_BYTES / len.max(1)).clamp(1, WINDOW);
         let window = if streams { self.window.map_or(usual, |window| window as usize) } else { 1 };
-        self.wants_spread = !streams;
+        self.wants_spread = case.test.unit() == super::units::Unit::Time;
         // A stream's messages share one source, unless each must be different.
         let sources = if self.verify { window } else { 1 };
         let available = memory::available();
@@ -106,7 +116,7 @@ impl<'a> Pair<'a> {
         )?;
         // With no memory for two buffers each, a ping-pong sends back the one that it received into.
         let (outgoing, incoming) = match (streams, self.leads) {
-            _ if case.test == Test::PutLatency => (1, 0),
+            _ if matches!(case.test, Test::PutLatency | Test::Overlap) => (1, 0),
             _ if case.test.is_one_sided() => (window * usize::from(self.leads), 0),
             _ if self.both => (sources, window),
             (true, true) => (sources, 0),
@@ -115,10 +125,15 @@ impl<'a> Pair<'a> {
         };
         let before = self.ep.statistics();
         let timing = match case.memory {
-            Memory::Heap => {
+            Memory::Heap | Memory::Allocator => {
                 let (mut first, mut second) = (Vec::new(), Vec::new());
-                let outgoing = memory::on_heap(&mut first, outgoing, len)?;
-                self.run(case, window, outgoing, memory::on_heap(&mut second, incoming, len)?)?
+                let outgoing = memory::on_heap(case.memory, &mut first, outgoing, len)?;
+                self.run(
+                    case,
+                    window,
+                    outgoing,
+                    memory::on_heap(case.memory, &mut second, incoming, len)?,
+                )?
             }
             Memory::Registered => {
                 let outgoing = memory::registered(self.ep, outgoing, len)?;
@@ -129,6 +144,7 @@ impl<'a> Pair<'a> {
         let each = match case.test {
             _ if streams => window * (1 + usize::from(self.both)),
             test if test.is_one_sided() && test != Test::PutLatency => 1,
+            Test::Overlap => 1,
             _ => 2,
         };
         let outcome = Outcome::new(case, &timing, (window, each), &before, self.ep, &[self.other]);
@@ -145,6 +161,9 @@ impl<'a> Pair<'a> {
     ) -> Result<Timing> {
         if case.test.is_one_sided() {
             return one_sided::run(self, case, &mut outgoing);
+        }
+        if case.test == Test::Overlap {
+            return overlap::run(self, &mut outgoing[0]);
         }
         if matches!(case.test, Test::Rate | Test::Bandwidth) {
             return match self.leads {
@@ -191,7 +210,7 @@ impl<'a> Pair<'a> {
     }
 
     #[inline]
-    fn check(&mut self, piece: &impl Piece) -> Result<()> {
+    pub(super) fn check(&mut self, piece: &impl Piece) -> Result<()> {
         if self.verify {
             self.messages += 1;
             verify::check(piece, self.messages)?;
@@ -200,7 +219,7 @@ impl<'a> Pair<'a> {
     }
 
     #[inline(always)]
-    fn send(&mut self, piece: &mut impl Piece) -> Result<()> {
+    pub(super) fn send(&mut self, piece: &mut impl Piece) -> Result<()> {
         self.stamp(piece);
         Ok(self.ep.send(self.other, DATA_TAG, piece.source())?)
     }

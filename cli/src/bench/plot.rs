@@ -67,8 +67,13 @@ fn draw(size: (u32, u32), paint: impl FnOnce(&Area<'_>) -> Result<()>) -> Result
 /// A panel for each unit, with a curve for each test.
 pub(super) fn curves(outcomes: &[Outcome]) -> Result<String> {
     let key = |outcome: &Outcome| (outcome.unit(), outcome.case.test.takes_depth());
-    let kinds =
-        [(Unit::Time, false), (Unit::Time, true), (Unit::Bandwidth, false), (Unit::Rate, false)];
+    let kinds = [
+        (Unit::Time, false),
+        (Unit::Time, true),
+        (Unit::Bandwidth, false),
+        (Unit::Rate, false),
+        (Unit::Share, false),
+    ];
     let panels =
         kinds.map(|kind| Vec::from_iter(outcomes.iter().filter(|outcome| key(outcome) == kind)));
     let panels = Vec::from_iter(panels.into_iter().filter(|panel| !panel.is_empty()));
@@ -106,6 +111,7 @@ fn panel(area: &Area<'_>, outcomes: &[&Outcome]) -> Result<()> {
             Unit::Time => "Latency",
             Unit::Bandwidth => "Bandwidth",
             Unit::Rate => "Message rate",
+            Unit::Share => "Overlap",
         },
     );
     let mut chart = ChartBuilder::on(area)

@@ -30,7 +30,11 @@ pub(super) trait Party {
     fn method(&self) -> Method;
     /// Whether this is the rank that keeps the time.
     fn leads(&self) -> bool;
+    /// A barrier, which has no payload.
     fn meet(&mut self) -> Result<()>;
+    /// The payload bytes that this rank has copied so far.
+    fn copied(&mut self) -> u64;
+    fn sum(&mut self, ours: u64) -> Result<u64>;
     /// The leader's seconds.
     fn agree(&mut self, seconds: f64) -> Result<f64>;
 }
@@ -40,6 +44,10 @@ pub(super) struct Timing {
     pub(super) batches: usize,
     /// All that were run, timed or not.
     pub(super) steps: u64,
+    /// The payload bytes that all the ranks copy in one step.
+    pub(super) copied: u64,
+    /// For `overlap`, the share of the transfer that was hidden.
+    pub(super) hidden: f64,
     /// The p50, p99, p99.9 and maximum of single steps in seconds, and how many were timed.
     pub(super) spread: Option<([f64; 4], u64)>,
 }
@@ -82,6 +90,20 @@ fn sample<P: Party>(
     Ok([0.5, 0.99, 0.999, 1.0].map(|share| times.value_at_quantile(share) as f64 / 1e9))
 }
 
+/// The bytes that are copied in one more step. Barriers keep the payloads of other steps out of the count.
+fn count_copies<P: Party>(
+    party: &mut P,
+    step: &mut impl FnMut(&mut P) -> Result<()>,
+) -> Result<u64> {
+    let before = party.copied();
+    party.meet()?;
+    repeat(party, step, 1)?;
+    party.meet()?;
+    let copied = party.copied() - before;
+    party.meet()?;
+    party.sum(copied)
+}
+
 pub(super) fn measure<P: Party>(
     party: &mut P,
     wants_spread: bool,
@@ -111,8 +133,9 @@ pub(super) fn measure<P: Party>(
         .then(|| sample(party, step, samples))
         .transpose()?
         .map(|spread| (spread, samples));
-    // The doubling took one step less than two batches.
+    let copied = count_copies(party, step)?;
+    // The doubling took one step less than two batches, and the count of copies one.
     let steps =
-        u64::from(warm_up) + (2 + batches as u64) * steps - 1 + spread.map_or(0, |spread| spread.1);
-    Ok(Timing { seconds_per_step, batches, steps, spread })
+        u64::from(warm_up) + (2 + batches as u64) * steps + spread.map_or(0, |spread| spread.1);
+    Ok(Timing { seconds_per_step, batches, steps, copied, hidden: 0.0, spread })
 }

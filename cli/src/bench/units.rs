@@ -10,6 +10,7 @@ pub(super) enum Unit {
     Time,
     Bandwidth,
     Rate,
+    Share,
 }
 
 impl Unit {
@@ -19,6 +20,7 @@ impl Unit {
             Self::Time => "ns",
             Self::Bandwidth => "GB/s",
             Self::Rate => "Mmsg/s",
+            Self::Share => "%",
         }
     }
 

@@ -9,7 +9,7 @@ use super::{Op, Refused, action::Action, op::Options};
 use crate::{
     Buffer, Deadline, Envelope, OpId, Result,
     buffer::{Held, Lent},
-    request::{Owner, ReceiveMode},
+    request::{Owner, Patience, ReceiveMode},
     unwind::AbortOnUnwind,
     worker::Worker,
 };
@@ -197,7 +197,9 @@ impl<A: Action, B: Buffer> Op<A, B> {
         let request = &mut requests[index];
         let id = request.id();
         if has_deadline {
-            request.set_deadline();
+            request.set_patience(Patience::Deadline);
+        } else if caller == Caller::Blocking {
+            request.set_patience(Patience::Endless);
         }
         if mode != ReceiveMode::Ordinary {
             request.set_mode(mode);

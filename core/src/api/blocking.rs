@@ -88,8 +88,8 @@ impl Endpoint {
     /// moving first gets the `grace` setting to end in. A one-sided operation that had left, or a short send
     /// that awaits [`Delivered`](crate::Level::Delivered), fails with [`Unconfirmed`](crate::ErrorKind::Unconfirmed) instead.
     ///
-    /// To keep that promise, no peer or device is given access to the buffer, so registered memory is copied as
-    /// ordinary memory is. A [posted](Self::post) operation can time out without that.
+    /// To keep that promise, the buffer counts as ordinary memory even if it is registered, so on shared memory it
+    /// is copied twice. A [posted](Self::post) operation can time out without that.
     #[inline(always)]
     pub fn run_timeout<A: Single, B: Buffer>(
         &mut self,

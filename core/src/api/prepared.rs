@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc};
 use super::{Endpoint, Op, Refused, accept::Caller, action::Single, op::Options};
 use crate::{
     Buffer, Deadline, Envelope, Error, Layout, OpId, OwnedBuffer, Result, SegmentRange,
-    buffer::{Held, Lent, Owned, Snapshot},
+    buffer::{Held, Kept, KeptPin, Lent, Owned, Snapshot},
     drop_queue::DropQueue,
     worker::{DroppedRequest, Worker},
 };
@@ -35,6 +35,8 @@ pub struct Prepared<A, B> {
     layout: Option<Layout>,
     /// The check of the type that the buffer was prepared with, since the program may replace it.
     check_elements: fn(usize) -> Result<()>,
+    /// Where a network may keep a long buffer registered. It is dropped before the buffer.
+    pin: Option<Arc<KeptPin>>,
     /// Absent during a run.
     buffer: Option<B>,
     run: Option<OpId>,
@@ -49,8 +51,10 @@ impl<A, B> Prepared<A, B> {
         self.buffer.as_ref()
     }
 
-    /// The same, to change.
+    /// The same, to change or replace. The next run registers a long `Vec` again, which
+    /// [`contents_mut`](Self::contents_mut) avoids.
     pub fn buffer_mut(&mut self) -> Option<&mut B> {
+        self.pin = None;
         self.buffer.as_mut()
     }
 
@@ -61,6 +65,13 @@ impl<A, B> Prepared<A, B> {
 
     fn check_owner(&self, worker: &Worker) -> Result<()> {
         worker.dropped_requests().check_owner(&self.drops, "prepared the operation")
+    }
+}
+
+impl<A, T> Prepared<A, Vec<T>> {
+    /// The elements of the vector, except during a run. It stays registered, since they cannot move.
+    pub fn contents_mut(&mut self) -> Option<&mut [T]> {
+        self.buffer.as_deref_mut()
     }
 }
 
@@ -112,6 +123,7 @@ impl Endpoint {
             options: op.options,
             layout,
             check_elements: B::CHECK_ELEMENTS,
+            pin: None,
             buffer,
             run: None,
             sink: None,
@@ -136,7 +148,13 @@ impl Endpoint {
         let begun = match &prepared.layout {
             Some(layout) => begin(worker, Op { action, buffer: layout.over(buffer), options })
                 .map_err(|(error, shaped)| (error, shaped.into_inner())),
-            None => begin(worker, Op { action, buffer, options }),
+            None => {
+                let pin = worker
+                    .may_pin(buffer.byte_len())
+                    .then(|| prepared.pin.get_or_insert_default().clone());
+                begin(worker, Op { action, buffer: Kept { pin, buffer }, options })
+                    .map_err(|(error, kept)| (error, kept.buffer))
+            }
         };
         match begun {
             Ok(run) => {

@@ -4,16 +4,19 @@ use std::{
     any::{Any, TypeId},
     marker::PhantomData,
     mem::ManuallyDrop,
+    sync::Arc,
 };
 
 use bytemuck::Pod;
 use matchwire_transport::Bytes;
 
-use super::{Buf, Layout, SegmentRange, SharedBuf};
+use super::{Buf, KeptPin, Layout, SegmentRange, SharedBuf};
 
 /// An operation's buffer, if it gave one away, and the layout over it.
 #[derive(Debug, Default)]
 pub struct Held {
+    /// It is dropped first.
+    pub(crate) pin: Option<Arc<KeptPin>>,
     pub(crate) buffer: Owned,
     pub(crate) layout: Option<Layout>,
 }
@@ -21,7 +24,7 @@ pub struct Held {
 impl From<Owned> for Held {
     #[inline]
     fn from(buffer: Owned) -> Self {
-        Self { buffer, layout: None }
+        Self { pin: None, buffer, layout: None }
     }
 }
 

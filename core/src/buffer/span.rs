@@ -2,7 +2,7 @@
 
 use std::{ops::Range, ptr, sync::Arc};
 
-use matchwire_transport::{Arena, Block, Bytes, Fence, Payload, Room};
+use matchwire_transport::{Allocator, Arena, Block, Bytes, Fence, Payload, Room};
 
 use super::{
     Buf, ByteLayout, Cursor, Held, Owned, Store,
@@ -198,6 +198,25 @@ impl Span {
         Some((arena, arena.offset_of(self.ptr)))
     }
 
+    /// The bytes, if they are contiguous ordinary memory that the program leaves alone meanwhile.
+    #[inline]
+    pub(crate) fn plain(&self) -> Option<Bytes> {
+        matches!(self.shape, Shape::Plain).then_some(Bytes { ptr: self.ptr, len: self.len })
+    }
+
+    /// The allocation that such bytes are in, if it is the [`Allocator`]'s, and their offset there.
+    #[inline]
+    pub(crate) fn in_allocation(&self) -> Option<(Arc<Arena>, u64)> {
+        let arena = Allocator::arena_of(self.plain()?)?;
+        let offset = arena.offset_of(self.ptr);
+        Some((arena, offset))
+    }
+
+    /// Moves a cursor past `len` bytes.
+    pub(crate) fn skip(&self, cursor: &mut Cursor, len: usize) {
+        self.walk(cursor, len, |_, _| {});
+    }
+
     /// Up to `max_len` adjacent bytes from the one numbered `from`, in a contiguous span or a layout.
     pub(crate) fn block_at(&self, from: usize, max_len: usize) -> Bytes {
         let (start, len) = if let Shape::Layout(plan, _) = self.shape {
@@ -214,12 +233,12 @@ impl Span {
     pub(crate) fn private_copy(&self, len: usize, needed: Range<usize>) -> Option<(Self, Held)> {
         let mut copy = bytemuck::allocation::try_zeroed_vec::<u8>(len).ok()?;
         let mut cursor = Cursor::default();
-        self.walk(&mut cursor, needed.start, |_, _| {});
+        self.skip(&mut cursor, needed.start);
         self.pack(&mut cursor, Room::from(&mut copy[needed]));
         Some(Self::owning(AnyVec::new(copy)))
     }
 
-    /// Takes a sink's `Buf` from its owner until `fence`, since a lost peer or the NIC may still write to it.
+    /// Takes a sink's `Buf` or `Vec` from its owner until `fence`, since a lost peer or the NIC may still write to it.
     /// If the sink is in a segment, returns that for the caller to quarantine.
     pub(crate) fn quarantine(self, held: &mut Option<Held>, fence: &Fence) -> Option<Arc<Store>> {
         let owned = held.as_mut().map(|held| &mut held.buffer);
@@ -228,6 +247,8 @@ impl Span {
             fence.quarantine(std::mem::take(unsafe { &mut *buf }));
         } else if let Some(Owned::Buf(buf)) = owned {
             fence.quarantine(std::mem::take(buf));
+        } else if let Some(vec @ Owned::Vec(_)) = owned {
+            fence.quarantine(std::mem::take(vec));
         } else if let Some(Owned::Range(range)) = owned {
             return Some(range.store.clone());
         }

@@ -180,6 +180,9 @@ fn is_unmatched_receive(step: &State) -> bool {
 fn is_unmatched_send(step: &State) -> bool {
     step.send().is_some_and(|send| match send.phase {
         SendPhase::Queued | SendPhase::AwaitingCts { .. } | SendPhase::Loopback => true,
-        SendPhase::Eager { .. } | SendPhase::Streaming { .. } | SendPhase::AwaitingFin => false,
+        SendPhase::Eager { .. }
+        | SendPhase::Streaming { .. }
+        | SendPhase::Writing(_)
+        | SendPhase::AwaitingFin => false,
     })
 }

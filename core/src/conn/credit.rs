@@ -1,6 +1,7 @@
 //! The credit by which senders are held to the receiver's budget for unexpected messages.
 //!
-//! A sender spends credit on each eager message, whether or not that turns out to be expected.
+//! A sender spends credit on each eager message, whether or not that turns out to be expected. An RTS takes
+//! *header credit*, which is a count.
 
 #![forbid(unsafe_code)]
 
@@ -17,6 +18,11 @@ const FULL_CREDIT: u64 = 1 << 20;
 #[inline(always)]
 pub(crate) fn charge(len: usize) -> u64 {
     HEADER_CHARGE + len as u64 + len as u64 / 4
+}
+
+/// The RTSs that may be sent on a new link, which both ends work out from its first credit.
+fn initial_headers(credit: u64) -> u64 {
+    (credit / 1024).clamp(8, 256)
 }
 
 /// The endpoint's own access to the budget, which spares each message a locked instruction.
@@ -78,6 +84,8 @@ pub(crate) struct RxCredits {
     unexpected_charge: u64,
     /// What is set aside for the peer. The part beyond `outstanding` went on expected messages.
     reserved: u64,
+    /// The RTSs that the peer may send or has in flight.
+    pub(crate) headers: u64,
     /// Whether it has been topped up since idle peers were last looked for.
     is_active: bool,
     is_recalled: bool,
@@ -92,6 +100,7 @@ impl RxCredits {
             fast_floor: bytes / 2,
             unexpected_charge: 0,
             reserved: bytes,
+            headers: initial_headers(bytes),
             is_active: true,
             is_recalled: false,
         }
@@ -203,6 +212,8 @@ pub(crate) struct TxCredits {
     /// How many queued sends the last `AskCredit` stands for. Later ones ask again, since the budget may
     /// have been freed by then.
     sends_in_ask: usize,
+    /// The RTSs that it may send.
+    pub(crate) headers: u64,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -217,11 +228,15 @@ enum Asking {
 pub(crate) enum NoCreditAction {
     Ask,
     Wait,
-    /// It goes by rendezvous, which takes no credit.
+    /// It goes by rendezvous, which takes only header credit.
     SendRts,
 }
 
 impl TxCredits {
+    pub(super) fn new(credit: u64) -> Self {
+        Self { available: credit, headers: initial_headers(credit), ..Self::default() }
+    }
+
     #[inline(always)]
     pub(crate) fn covers(&self, len: usize) -> bool {
         self.available >= charge(len)

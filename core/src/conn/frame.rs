@@ -75,6 +75,26 @@ pub(crate) enum Kind {
     /// The first bytes of the message whose RTS has just gone, on a byte stream. They land if the CTS says
     /// [`Flags::EXPECTED`] and asks for the whole message, and are otherwise dropped. Arg: send id.
     EarlyData = 26,
+    /// Gives the sender room to write the next piece of a message to. Args: send id, receive id. Fields: the
+    /// length to move, the piece's offset and length, an rkey and an address.
+    Grant = 27,
+    /// A message's bytes are in place up to the end of a piece. Args: receive id, that end.
+    Written = 28,
+    /// A receive that is sent ahead, for its sender to match, as `tag/wire.rs` lays it out.
+    Advert = 29,
+    /// Gives header credit, and voids every `Want`. Arg: a count, which may be zero.
+    Headers = 30,
+    /// Asks a peer that lacks header credit for the first message that it holds and that matches, whenever it has
+    /// one. Args: tag, the bits to ignore.
+    Want = 31,
+    /// Answers that. It is an RTS with one more field first: the bits that the `Want` ignored.
+    Offer = 32,
+    /// Takes the message that was offered, or leaves it in its place. Arg: send id.
+    Verdict = 33,
+    /// Asks for the verdict on an offer that is being kept for a probe.
+    RecallOffer = 34,
+    /// A closing sender holds no message for any `Want`. Arg: how many of those it has had since `Headers`.
+    Exhausted = 35,
 }
 
 bitflags::bitflags! {
@@ -93,12 +113,20 @@ bitflags::bitflags! {
         const ANSWER = 1 << 28;
         /// On `Cts`, with the same bit: the receive was posted before the RTS came.
         const EXPECTED = 1 << 28;
-        /// The last reply to an `RmaFragment`, or the last `Shutdown`.
+        /// The last reply to an `RmaFragment`, the last `Shutdown`, or a CTS that follows grants.
         const LAST = 1 << 29;
         /// The message was refused because its group has been dropped, and not because of a close.
         const GROUP_DROPPED = 1 << 30;
         /// The sender of the RTS may take the message back until the last byte has left.
         const WITHDRAWABLE = 1 << 31;
+        /// On `Want` and `Offer`: it is for a probe that the program may or may not repeat.
+        const POLLED = 1 << 27;
+        /// On `Want`: it goes before those that wait.
+        const URGENT = 1 << 28;
+        /// On `Verdict`: the message has been taken.
+        const ACCEPTED = 1 << 28;
+        /// On `Verdict`: the `Want` stands.
+        const STILL_WANTED = 1 << 29;
     }
 }
 
@@ -256,7 +284,7 @@ pub(crate) struct Control {
 }
 
 impl Control {
-    const MAX_FIELDS: usize = 3;
+    const MAX_FIELDS: usize = 5;
 
     pub(crate) fn new<const N: usize>(header: Header, given: [u64; N]) -> Self {
         const { assert!(N <= Self::MAX_FIELDS) };

@@ -12,7 +12,7 @@ use matchwire_shm::ready_bit;
 use matchwire_transport::{Connection, ConnectorEvent, EndpointId, Unfenced, log};
 
 use super::{
-    Connections, Link, NetworkId, RxCredits,
+    Connections, Link, NetworkId, RxCredits, TxCredits,
     link::{NetworkPath, Path, ShmPath},
 };
 use crate::{Address, Error, ErrorKind, Peer, Result, setup::AnyProvider};
@@ -176,7 +176,7 @@ impl Connections {
         link.path = path;
         link.eager_below = self.eager_limit.saturating_add(1);
         link.rx_credits = RxCredits::new(connection.granted);
-        link.tx_credits.add(connection.credit);
+        link.tx_credits = TxCredits::new(connection.credit);
         link.update_immediate_limit();
         let provider = self.providers.all[provider].as_provider().name();
         log!(debug, at = self.me().index(), provider, "{} is connected", self.name(peer));
@@ -213,10 +213,10 @@ impl Connections {
         has_stopped: bool,
         now: Instant,
     ) -> Option<Loss> {
-        let (link, error) = self.mark_lost(peer, fate)?;
+        let (mut link, error) = self.mark_lost(peer, fate)?;
         let was_present = link.is_connected() && !link.is_shut_down();
         if link.is_connected() {
-            self.past_traffic.departed.insert(peer, link.traffic);
+            self.past_traffic.departed.insert(peer, std::mem::take(&mut link.traffic));
         } else if self.peers.is_external(peer) {
             self.remember_failed_attempt(peer, now);
         }
@@ -226,7 +226,8 @@ impl Connections {
         if let Some((provider, id)) = self.providers.of_path(&link.path) {
             self.providers.set_route(provider, id, Peer::NULL);
         }
-        let ended = self.close_path(link.path, has_stopped);
+        let ended = self.close_path(std::mem::take(&mut link.path), has_stopped);
+        link.end_all_loans(ended.unfenced.reads.as_ref());
         Some(Loss { peer, error, was_present, rx_credits: link.rx_credits, ended })
     }
 

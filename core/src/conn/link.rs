@@ -6,8 +6,8 @@ use matchwire_shm::ShmChannel;
 use matchwire_transport::{Capabilities, LinkId};
 
 use super::{
-    Control, Header, Kind, NetworkId, RxCredits, Shutdown, Traffic, TxCredits, backlog::Congestion,
-    ping::Pings,
+    Control, Header, History, Kind, NetworkId, RxCredits, Shutdown, Traffic, TxCredits,
+    backlog::Congestion, loans::Loan, ping::Pings,
 };
 
 #[derive(Default)]
@@ -29,9 +29,11 @@ pub(crate) struct Link {
     /// What may still come, once the peer has begun to close.
     pub(super) shutdown: Option<Shutdown>,
     pub(super) congestion: Congestion,
+    pub(super) loans: Vec<Loan>,
+    pub(crate) history: History,
 }
 
-/// What carries a link's frames, in order. Further rails for bulk data would stand beside it.
+/// What carries a link's frames, in order. A provider may have further rails for its WRs.
 #[derive(Default)]
 #[repr(u8)]
 pub(super) enum Path {

@@ -59,6 +59,10 @@ impl LinkTx<'_> {
         self.link
     }
 
+    pub(crate) fn peer(&self) -> Peer {
+        self.peer
+    }
+
     /// Has the worker try the link's queues again. `has_moved` tells that something went out just before.
     pub(crate) fn note_blocked(&mut self, has_moved: bool) {
         self.backlog.add(self.link, self.peer, has_moved);
@@ -239,7 +243,7 @@ impl LinkTx<'_> {
 
     /// Lets the peer map an arena, to read or write it, or read it by RDMA.
     /// Returns the rkey and address of its first byte.
-    pub(crate) fn expose(&mut self, arena: &Arc<Arena>) -> Option<RemoteAddr> {
+    pub(super) fn expose(&mut self, arena: &Arc<Arena>) -> Option<RemoteAddr> {
         match &self.link.path {
             Path::Pending => None,
             Path::Shm(_) => self.providers.shared_memory()?.export(arena),

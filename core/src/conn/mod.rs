@@ -10,12 +10,13 @@ mod bulk;
 mod credit;
 mod frame;
 mod hazards;
+mod history;
 mod lifecycle;
 mod link;
 mod link_rx;
-mod mapped;
-
 mod link_tx;
+mod loans;
+mod mapped;
 mod mrs;
 mod peer_map;
 mod peers;
@@ -24,6 +25,8 @@ mod polling;
 mod providers;
 mod rdma;
 mod shutdown;
+mod sinks;
+mod staging;
 mod traffic;
 
 use hashbrown::HashMap;
@@ -33,10 +36,12 @@ pub(crate) use backlog::BacklogRound;
 pub(crate) use credit::{BudgetCache, NoCreditAction, RxCredits, TxCredits, charge};
 pub(crate) use frame::{Control, Flags, Frame, Header, Kind, Violation};
 pub(crate) use hazards::{CutPeer, LockHolderId, OwnerId};
+pub(crate) use history::History;
 pub(crate) use lifecycle::{Admitted, EndedLink, Loss, NewLink};
 pub(crate) use link::Link;
 pub(crate) use link_rx::{FrameConsumer, Frames, LinkRx};
 pub(crate) use link_tx::{Blocked, LinkTx};
+pub(crate) use loans::{Lease, LocalMemory, WINDOW};
 pub(crate) use mapped::MapResult;
 pub(crate) use matchwire_shm::{Fate, KeyRefusal, RevocationScan};
 pub(crate) use mrs::Mr;
@@ -46,11 +51,12 @@ pub(crate) use ping::Errand;
 pub(crate) use polling::{Event, NetworkId};
 pub(crate) use rdma::{CopyMode, Purpose, TypedWrId};
 pub(crate) use shutdown::{Labels, Shutdown};
+pub(crate) use sinks::{ADVERTS, AdvertWords, Claimed};
 pub use traffic::{Protocol, Tally, Traffic};
 
 use crate::{
     Peer,
-    setup::{AnyProvider, Directory},
+    setup::{AnyProvider, Config, Directory},
 };
 
 pub(crate) struct Connections {
@@ -77,18 +83,18 @@ impl Connections {
         providers: Vec<AnyProvider>,
         connector: Box<dyn Connector>,
         directory: Option<Box<dyn Directory>>,
-        eager_limit: usize,
+        config: &Config,
     ) -> Self {
         Self {
             peers,
             connector,
-            providers: providers::Providers::new(providers),
+            providers: providers::Providers::new(providers, config.register_from),
             polled: Vec::new(),
             backlog: backlog::Backlog::default(),
             directory,
             failed_attempts: HashMap::new(),
             past_traffic: traffic::PastTraffic::default(),
-            eager_limit,
+            eager_limit: config.eager_limit,
             is_closed: false,
         }
     }

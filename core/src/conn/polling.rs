@@ -29,6 +29,11 @@ pub(crate) enum Event<'a> {
         work: TypedWrId,
         fetched: Option<Payload<'a>>,
     },
+    /// A write of a rendezvous has failed, and its link lives on.
+    Failed {
+        peer: Peer,
+        work: TypedWrId,
+    },
     /// Memory of the peer's that was asked for has been mapped, or cannot be.
     Mapped(Peer),
     Connected(NewLink),
@@ -168,6 +173,9 @@ impl Connections {
             transport::Event::Completed(link, wr_id, fetched) => peer_on(link)
                 .zip(TypedWrId::decode(wr_id))
                 .map(|(peer, work)| Event::Completed { peer, work, fetched }),
+            transport::Event::Failed(link, wr_id) => peer_on(link)
+                .zip(TypedWrId::decode(wr_id))
+                .map(|(peer, work)| Event::Failed { peer, work }),
             transport::Event::Mapped(link) => peer_on(link).map(Event::Mapped),
             transport::Event::Connected(connection) => {
                 Some(Event::Connected(NewLink { provider, connection }))
@@ -220,6 +228,7 @@ impl Connections {
             transport::Event::Lost(link, reason) => transport::Event::Lost(link, reason),
             transport::Event::Frame(..)
             | transport::Event::Bulk(..)
+            | transport::Event::Failed(..)
             | transport::Event::Completed(..) => {
                 return Some(Event::Stale);
             }

@@ -5,9 +5,9 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use matchwire_shm::{SharedMemory, ShmLocal};
-use matchwire_transport::{LinkId, Network, Provider, Responders};
+use matchwire_transport::{LinkId, Network, Provider, Rdma, Responders};
 
-use super::{Connections, NetworkId, link::Path, polling::DeferredEvent};
+use super::{Connections, NetworkId, link::Path, loans::Lender, polling::DeferredEvent};
 use crate::{Peer, setup::AnyProvider};
 
 pub(super) struct Providers {
@@ -17,6 +17,7 @@ pub(super) struct Providers {
     pub(super) all: Vec<AnyProvider>,
     /// For each of those, the peer behind each of its links, or the null peer.
     routes: Vec<Vec<Peer>>,
+    pub(super) lender: Lender,
     /// Where the shm provider is among them.
     pub(super) shm: Option<usize>,
     /// Whether any is a network, and so must be polled on every pass.
@@ -32,11 +33,12 @@ pub(super) struct Providers {
 }
 
 impl Providers {
-    pub(super) fn new(all: Vec<AnyProvider>) -> Self {
+    pub(super) fn new(all: Vec<AnyProvider>, register_from: Option<usize>) -> Self {
         let mut providers = Self {
             local: ShmLocal::detached(),
             all: Vec::new(),
             routes: Vec::new(),
+            lender: Lender::new(register_from),
             shm: None,
             has_networks: false,
             with_mrs: None,
@@ -76,6 +78,16 @@ impl Providers {
         match &mut self.all[position] {
             AnyProvider::Network(network) => &mut **network,
             AnyProvider::Shm(_) => unreachable!("only a network is given a `NetworkId`"),
+        }
+    }
+
+    pub(super) fn rdma_and_lender(
+        &mut self,
+        NetworkId(position): NetworkId,
+    ) -> Option<(&mut dyn Rdma, &mut Lender)> {
+        match &mut self.all[position] {
+            AnyProvider::Network(network) => Some((network.rdma()?, &mut self.lender)),
+            AnyProvider::Shm(_) => None,
         }
     }
 

@@ -2,13 +2,17 @@
 
 use matchwire_transport::{Bytes, LinkId, LocalBuffer, Rdma, RdmaOp, RemoteAddr, Room, WrId};
 
-use super::{Blocked, LinkTx, link::Path};
-use crate::buffer::{Cursor, Span};
+use super::{Blocked, LinkTx, LocalMemory, link::Path, loans::Lent};
+use crate::{buffer::Cursor, request::Lending};
 
 /// For pieces that are shorter than this on average, a copy costs less than the NIC's fetching them.
 const MIN_ZERO_COPY_SGE: usize = 512;
 /// The most SGEs in one WR.
 const MAX_SGE: usize = 4;
+/// An allocation is registered whole, and for good, only for a transfer of at least this share of it.
+const SHARE_OF_ALLOCATION: usize = 4;
+/// Set in the purpose of a WR that uses a loan.
+const USES_LOAN: u8 = 1 << 7;
 
 /// Who has posted a WR, and so is told of its completion.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
@@ -24,6 +28,12 @@ pub(crate) enum Purpose {
     Flush,
     /// An origin reads a key's record.
     Record,
+    /// A rendezvous writes its data.
+    Send,
+    /// A sender reads whether its claim of an advert has succeeded.
+    Claim,
+    /// Only a loan waits for it.
+    Loan,
 }
 
 /// The core's name for a WR.
@@ -34,16 +44,25 @@ pub(crate) struct TypedWrId {
     pub(crate) id: u64,
     /// Where in that its bytes belong.
     pub(crate) offset: usize,
+    pub(crate) uses_loan: bool,
 }
 
 impl TypedWrId {
+    #[inline]
+    pub(crate) fn new(purpose: Purpose, id: u64) -> Self {
+        Self { purpose, id, offset: 0, uses_loan: false }
+    }
+
+    #[inline]
     fn encode(self) -> WrId {
-        WrId { purpose: self.purpose as u8, id: self.id, offset: self.offset }
+        let purpose = self.purpose as u8 | if self.uses_loan { USES_LOAN } else { 0 };
+        WrId { purpose, id: self.id, offset: self.offset }
     }
 
     #[inline]
     pub(super) fn decode(WrId { purpose, id, offset }: WrId) -> Option<Self> {
-        Some(Self { purpose: Purpose::from_repr(purpose)?, id, offset })
+        let uses_loan = purpose & USES_LOAN != 0;
+        Some(Self { purpose: Purpose::from_repr(purpose & !USES_LOAN)?, id, offset, uses_loan })
     }
 }
 
@@ -52,6 +71,10 @@ impl TypedWrId {
 pub(crate) enum CopyMode {
     /// The NIC touches the span itself, until the WR or a later one on the link has completed.
     ZeroCopy,
+    /// The same through a pin, which ends with its WRs or its link.
+    Pinned,
+    /// They are copied through a staging block, and may take another rail.
+    Staged,
     /// They are copied through the provider's own buffer.
     Bounced,
 }
@@ -63,23 +86,34 @@ impl LinkTx<'_> {
         Some((self.providers.network(path.network).rdma()?, path.id))
     }
 
-    /// Posts an RDMA read or write of a span's next bytes, up to `max_len`, and moves the cursor past them. The
-    /// completion gets the offset at which they start. The span's request must not end before that, or its
-    /// link, has. A span that is [unexposed](Span::unexposed) is always copied.
+    /// Posts an RDMA read or write of a request's next bytes, up to `max_len`, and moves the cursor past them. The
+    /// completion gets the offset at which they start. The request must not end before that, or its link, has,
+    /// unless its [loans have been ended](super::Link::end_loans).
     pub(crate) fn post_transfer(
         &mut self,
         op: RdmaOp,
         remote: RemoteAddr,
-        span: &Span,
+        local: &LocalMemory<'_>,
         cursor: &mut Cursor,
         max_len: usize,
         work: Option<TypedWrId>,
     ) -> Result<CopyMode, Blocked> {
         let capabilities = self.link.capabilities();
-        let (rdma, link) = self.rdma().ok_or(Blocked)?;
+        let span = &local.span;
         let offset = cursor.done;
         let max_len = max_len.min(capabilities.max_transfer);
-        let arena = span.arena().filter(|_| max_len >= MIN_ZERO_COPY_SGE);
+        let work = work.map(|work| TypedWrId { offset, ..work });
+        let may_lend = max_len >= MIN_ZERO_COPY_SGE
+            && capabilities.has_sinks
+            && self.providers.lender.is_long(span.len());
+        let allocation =
+            (may_lend && op.is_write() && local.request.lending() >= Lending::ToOwnWrs)
+                .then(|| span.in_allocation())
+                .flatten()
+                .filter(|(arena, _)| arena.bytes().len / SHARE_OF_ALLOCATION <= span.len());
+        let (rdma, link) = self.rdma().ok_or(Blocked)?;
+        let arena = span.arena().or(allocation.as_ref().map(|(arena, _)| arena));
+        let arena = arena.filter(|_| max_len >= MIN_ZERO_COPY_SGE);
         let mut pieces = [Bytes::of(&[]); MAX_SGE];
         let mut count = 0;
         let mut len = 0;
@@ -90,24 +124,89 @@ impl LinkTx<'_> {
         }
         let is_worth_it = len >= MIN_ZERO_COPY_SGE * count.max(1);
         let arena = arena.filter(|arena| is_worth_it && rdma.register_arena(arena).is_some());
+        if arena.is_none()
+            && may_lend
+            && let Some(loan) = self.loan_for(op, remote, local, *cursor, max_len)?
+        {
+            let work = work.unwrap_or(TypedWrId::new(Purpose::Loan, local.request.id().0));
+            return self.post_on_loan((op, remote), (local, loan), cursor, max_len, work);
+        }
         // The cursor moves only once the WR has been posted.
         let mut moved = *cursor;
         let mut fill = |room: Room<'_>| span.pack(&mut moved, room);
-        let local = match arena {
+        let buffer = match arena {
             Some(arena) => LocalBuffer::Registered(arena, &pieces[..count]),
             None => {
                 len = max_len.min(capabilities.max_frame);
                 LocalBuffer::Bounce(len, &mut fill)
             }
         };
-        let wr_id = work.map(|work| TypedWrId { offset, ..work }.encode());
+        let (rdma, _) = self.rdma().ok_or(Blocked)?;
         // SAFETY: a span stays valid until its request has ended.
-        if !unsafe { rdma.post(link, op, remote, local, wr_id) } {
+        if !unsafe { rdma.post(link, op, remote, buffer, work.map(TypedWrId::encode)) } {
             return Err(Blocked);
         }
         moved.done = offset + len;
         *cursor = moved;
-        Ok(if arena.is_some() { CopyMode::ZeroCopy } else { CopyMode::Bounced })
+        if arena.is_some() {
+            return Ok(CopyMode::ZeroCopy);
+        }
+        self.link.traffic.note_copy(offset, len);
+        Ok(CopyMode::Bounced)
+    }
+
+    /// The same, through the loan at a place among the link's.
+    fn post_on_loan(
+        &mut self,
+        (op, remote): (RdmaOp, RemoteAddr),
+        (local, place): (&LocalMemory<'_>, usize),
+        cursor: &mut Cursor,
+        max_len: usize,
+        work: TypedWrId,
+    ) -> Result<CopyMode, Blocked> {
+        let Path::Network(path) = self.link.path else { return Err(Blocked) };
+        let rdma = self.providers.network(path.network).rdma().ok_or(Blocked)?;
+        let loan = &mut self.link.loans[place];
+        let offset = cursor.done;
+        let len = max_len.min(loan.bytes.end - offset);
+        let piece;
+        let (buffer, after, copy_mode) = match &loan.memory {
+            Lent::Pinned(pin) => (
+                LocalBuffer::Pinned(pin, local.span.block_at(offset, len)),
+                *cursor,
+                CopyMode::Pinned,
+            ),
+            Lent::Staged(block, after) => {
+                piece = [block.bytes(len)];
+                (LocalBuffer::Registered(block.arena(), &piece), *after, CopyMode::Staged)
+            }
+        };
+        let wr_id = TypedWrId { offset, uses_loan: true, ..work }.encode();
+        // SAFETY: the loan keeps the bytes until the WR has completed, or else they are no longer registered.
+        if !unsafe { rdma.post(path.id, op, remote, buffer, Some(wr_id)) } {
+            return Err(Blocked);
+        }
+        *cursor = after;
+        cursor.done = offset + len;
+        loan.wrs += 1;
+        loan.is_spent = cursor.done == loan.bytes.end;
+        if copy_mode == CopyMode::Staged {
+            self.link.traffic.note_copy(offset, len);
+        }
+        Ok(copy_mode)
+    }
+
+    /// Posts the write of one word, whose completion is not reported.
+    pub(super) fn post_word(&mut self, remote: RemoteAddr, word: u64) -> Result<(), Blocked> {
+        let (rdma, link) = self.rdma().ok_or(Blocked)?;
+        let local =
+            LocalBuffer::Bounce(size_of_val(&word), &mut |room| _ = room.put_words(&[word]));
+        // SAFETY: it touches no memory but the provider's own.
+        if unsafe { rdma.post(link, RdmaOp::Write, remote, local, None) } {
+            Ok(())
+        } else {
+            Err(Blocked)
+        }
     }
 
     /// Posts a WR that fetches `len` bytes which belong to no buffer. They come with its completion.

@@ -13,7 +13,7 @@ use crate::{Envelope, Error, ErrorKind, Peer, Result, matching::Pattern};
 pub(crate) enum Shutdown {
     /// It starts no more messages.
     Complete,
-    /// It starts only the messages of triggered sends, and the notices of puts.
+    /// It starts only the messages of triggered sends, the notices of puts, and those that lack header credit.
     Except(Labels),
 }
 
@@ -39,6 +39,13 @@ impl Labels {
 }
 
 impl Shutdown {
+    /// The same, allowing for one more message.
+    pub(crate) fn allowing(self, envelope: &Envelope) -> Self {
+        let Self::Except(mut labels) = self else { return Self::Except(Labels::of(envelope)) };
+        labels.include(envelope);
+        Self::Except(labels)
+    }
+
     /// Whether a message that matches `pattern` may yet be started.
     pub(crate) fn may_send(&self, pattern: &Pattern) -> bool {
         let Self::Except(labels) = self else { return false };
@@ -127,6 +134,14 @@ impl Connections {
     /// Watches a peer, and also fails if it has begun to close, and so is about to revoke its keys.
     pub(crate) fn watch_owner(&mut self, peer: Peer) -> Result<()> {
         self.watch_closing(peer, |_| true)
+    }
+
+    /// Whether every other rank of the job is closing or lost. It connects to the first that may be neither.
+    pub(crate) fn are_all_ranks_closing(&mut self) -> bool {
+        (0..self.peers.ranks() as usize).all(|rank| {
+            let peer = self.peers.handle(rank);
+            peer == self.me() || self.watch_owner(peer).is_err()
+        })
     }
 
     /// Whether the job has several ranks, and all the others have closed or are lost.

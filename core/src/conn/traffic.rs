@@ -30,9 +30,12 @@ pub enum Protocol {
     Device,
     /// A one-sided operation, in frames that its owner acts on.
     Emulated,
+    /// A long message, written by its sender into memory that the receiver has named.
+    #[doc(alias = "RDMA write")]
+    Written,
 }
 
-const PROTOCOLS: usize = 7;
+const PROTOCOLS: usize = 8;
 
 impl Protocol {
     /// Every one.
@@ -41,6 +44,7 @@ impl Protocol {
         Self::Streamed,
         Self::Mapped,
         Self::Read,
+        Self::Written,
         Self::Direct,
         Self::Device,
         Self::Emulated,
@@ -66,6 +70,11 @@ pub struct Tally {
 }
 
 impl Tally {
+    /// Undoes the count of one of `bytes`.
+    pub(crate) fn take_back(&mut self, bytes: usize) {
+        self.add(1usize.wrapping_neg(), bytes.wrapping_neg());
+    }
+
     #[inline(always)]
     pub(crate) fn add(&mut self, count: usize, bytes: usize) {
         self.count = self.count.wrapping_add(count as u64);
@@ -85,7 +94,7 @@ pub struct Traffic {
     tallies: [Directions; PROTOCOLS],
     pub(crate) credit_stalls: u64,
     /// The copies beyond those that each protocol always makes.
-    pub(crate) extra_copies: u64,
+    extra_copies: Tally,
     pub(crate) unexpected: usize,
 }
 
@@ -100,13 +109,19 @@ impl Traffic {
         &mut self.tallies[protocol as usize].received
     }
 
+    /// Counts a copy beyond those, of `len` bytes from `offset` in a payload.
+    #[inline]
+    pub(crate) fn note_copy(&mut self, offset: usize, len: usize) {
+        self.extra_copies.add((offset == 0).into(), len);
+    }
+
     pub(crate) fn add(&mut self, other: &Self) {
         for (ours, Directions { sent, received }) in self.tallies.iter_mut().zip(&other.tallies) {
             ours.sent.add(sent.count as usize, sent.bytes as usize);
             ours.received.add(received.count as usize, received.bytes as usize);
         }
         self.credit_stalls += other.credit_stalls;
-        self.extra_copies += other.extra_copies;
+        self.extra_copies.add(other.extra_copies.count as usize, other.extra_copies.bytes as usize);
         self.unexpected += other.unexpected;
     }
 
@@ -132,12 +147,21 @@ impl Traffic {
     }
 
     /// How often this processor has copied a payload. An unexpected message is copied once more than
-    /// another, and a device needs a copy only for ordinary memory.
+    /// another, and a device needs a copy only for memory that is staged.
     pub fn copies(&self) -> u64 {
+        self.all_copies().map(|tally| tally.count).sum()
+    }
+
+    /// The bytes of those copies.
+    pub fn copied(&self) -> u64 {
+        self.all_copies().map(|tally| tally.bytes).sum()
+    }
+
+    fn all_copies(&self) -> impl Iterator<Item = Tally> {
         use Protocol::*;
-        let sent = [Eager, Streamed, Direct, Emulated].map(|protocol| self.sent(protocol).count);
-        let received = [Eager, Streamed, Mapped].map(|protocol| self.received(protocol).count);
-        sent.into_iter().chain(received).sum::<u64>() + self.extra_copies
+        let sent = [Eager, Streamed, Direct, Emulated].map(|protocol| self.sent(protocol));
+        let received = [Eager, Streamed, Mapped].map(|protocol| self.received(protocol));
+        sent.into_iter().chain(received).chain([self.extra_copies])
     }
 }
 

@@ -43,7 +43,7 @@ impl MatchBits {
 }
 
 /// A set of keys: those that equal `key` under `mask`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Pattern {
     pub(super) key: MatchBits,
     pub(super) mask: MatchBits,
@@ -65,6 +65,17 @@ impl Pattern {
     /// Its channel, its bits, and those that it ignores.
     pub(crate) fn parts(&self) -> (u32, u64, u64) {
         ((self.key.origin >> 32) as u32, self.key.bits, !self.mask.bits)
+    }
+
+    /// The source that it names, if it names one.
+    pub(crate) fn source(&self) -> Option<u32> {
+        (self.mask.origin as u32 != 0).then_some(self.key.origin as u32)
+    }
+
+    /// The same tags and channel, from any source.
+    pub(crate) fn without_source(&self) -> Self {
+        let (channel, bits, ignore) = self.parts();
+        Self::new(channel, None, bits, ignore)
     }
 
     /// The one key that matches, if there is no wildcard.
@@ -101,7 +112,7 @@ impl Pattern {
 
     /// Whether some key matches both.
     #[inline(always)]
-    pub(super) fn overlaps(&self, other: &Self) -> bool {
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
         self.conflicts(other) == 0
     }
 

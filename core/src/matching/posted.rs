@@ -7,6 +7,9 @@ use super::{MatchBits, Pattern, SHORT, chains::Chains, trie::Trie};
 /// The most hash tables for masks that ignore bits of the tag. Every arrival looks in each table.
 const MASKED_TABLES: usize = 2;
 
+/// The most entries that are looked through to count overlaps.
+const COUNTED: usize = 1024;
+
 /// The entries, each known by a small number that the caller chooses.
 ///
 /// New entries join `recent`. All of those move into the index when a search has to go deep, so
@@ -146,6 +149,37 @@ impl Posted {
     #[inline(always)]
     pub(crate) fn pop_oldest(&mut self, count: usize) {
         self.recent.drain(..count);
+    }
+
+    /// The oldest entry that matches `key`, which stays.
+    pub(crate) fn first_match(&mut self, key: MatchBits) -> Option<Entry> {
+        Some(match self.find(key)? {
+            Found::Recent(position) => self.recent[position],
+            Found::Indexed(id) => self.nodes[id as usize].entry,
+        })
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.indexed + self.recent.len()
+    }
+
+    fn index_in_use(&self) -> &[Node] {
+        if self.indexed == 0 { &[] } else { &self.nodes }
+    }
+
+    /// Every entry's pattern, in no order, by a slow search.
+    pub(crate) fn patterns(&self) -> impl Iterator<Item = Pattern> {
+        let indexed = self.index_in_use().iter().filter(|node| node.place != Place::Unindexed);
+        indexed.map(|node| &node.entry).chain(&self.recent).map(|entry| entry.pattern)
+    }
+
+    /// How many entries share a key with `pattern`, unless that would take long to tell.
+    pub(crate) fn count_overlaps(&mut self, pattern: &Pattern) -> Option<usize> {
+        if pattern.exact_bits().is_some_and(|key| !self.has_match(key)) {
+            return Some(0);
+        }
+        (self.index_in_use().len() + self.recent.len() <= COUNTED)
+            .then(|| self.patterns().filter(|other| other.overlaps(pattern)).count())
     }
 
     fn take_deeper(&mut self, key: MatchBits) -> Option<Entry> {

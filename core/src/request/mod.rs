@@ -21,10 +21,10 @@ pub use counters::{Count, CountUnit, Counter};
 pub use id::OpId;
 pub(crate) use id::{ClaimId, RequestIndex};
 pub(crate) use owner::{Owner, ReceiveMode, Step, StepId};
-pub(crate) use record::{Outcome, Request};
+pub(crate) use record::{Lending, Outcome, Patience, Request};
 pub(crate) use state::{
     AccessId, CollectiveId, Matched, MultiRecv, ProbeKind, Receive, Rendezvous, Send, SendPhase,
-    State, Transfer,
+    Sequel, State, Transfer, Writing,
 };
 pub use table::MAX_OPERATIONS;
 pub(crate) use table::RequestTable;

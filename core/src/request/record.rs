@@ -16,6 +16,29 @@ pub(crate) type Outcome = (Result<Envelope>, Option<Held>);
 /// The end of the free list and of the completion queue.
 pub(super) const NO_LINK: u32 = u32::MAX;
 
+/// How soon a request's caller may want its buffer back.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Patience {
+    /// Whenever it is dropped, or its scope is left.
+    Unknown,
+    Deadline,
+    /// Only once it has ended, for which a blocking call waits.
+    Endless,
+}
+
+/// How far ordinary memory can be lent, such that it can still be given back in time. Each allows the earlier ones.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Lending {
+    /// It is copied.
+    Never,
+    /// Through a pin that can be dropped at any moment.
+    Revocably,
+    /// To this side's WRs, whose end needs no peer's processor.
+    ToOwnWrs,
+    /// To a peer, for as long as that takes.
+    ToPeer,
+}
+
 /// All that an eager message needs is in the first two cache lines, which end with the variant of the state.
 #[repr(C, align(64))]
 pub(crate) struct Request {
@@ -25,8 +48,7 @@ pub(crate) struct Request {
     pub(super) needs_notification: bool,
     pub(super) is_traced: bool,
     pub(super) mode: ReceiveMode,
-    /// Whether its caller must have the buffer back at a deadline.
-    pub(super) has_deadline: bool,
+    pub(super) patience: Patience,
     /// Whether it is among those that have yet to be filed by their peer.
     pub(super) is_unfiled: bool,
     /// Whether `held` may be something. That is in another cache line, which most requests never touch.
@@ -61,7 +83,7 @@ impl Request {
             needs_notification: false,
             is_traced: false,
             mode: ReceiveMode::Ordinary,
-            has_deadline: false,
+            patience: Patience::Unknown,
             is_unfiled: false,
             may_hold: false,
             next: NO_LINK,
@@ -156,12 +178,25 @@ impl Request {
 
     #[inline(always)]
     pub(crate) fn has_deadline(&self) -> bool {
-        self.has_deadline
+        self.patience == Patience::Deadline
     }
 
     #[inline(always)]
-    pub(crate) fn set_deadline(&mut self) {
-        self.has_deadline = true;
+    pub(crate) fn set_patience(&mut self, patience: Patience) {
+        self.patience = patience;
+    }
+
+    /// Who may be let at its memory, if that is ordinary.
+    pub(crate) fn lending(&self) -> Lending {
+        if self.span.plain().is_none() || Held::is_segment(&self.held) {
+            Lending::Never
+        } else if self.has_deadline() || self.step().is_some() {
+            Lending::Revocably
+        } else if self.patience == Patience::Endless || !Held::is_reachable(&self.held) {
+            Lending::ToPeer
+        } else {
+            Lending::ToOwnWrs
+        }
     }
 
     /// The counter that is to hear of its end.

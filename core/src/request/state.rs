@@ -9,7 +9,8 @@ use crate::{Level, buffer::Cursor};
 pub(crate) enum State {
     /// The record is in the free list.
     Free,
-    /// It has been accepted, and is being started or matched within the present call.
+    /// It has been accepted, and is being started or matched within the present call. Or it is a blocking receive
+    /// that waits to fail until its lost peer can write no more.
     Starting,
     /// It has ended, and waits to be collected.
     Finished,
@@ -109,7 +110,9 @@ pub(crate) enum SendPhase {
     /// The peer has not heard of it.
     Queued,
     /// The fragments of an eager message are going out.
-    Eager { sent: Cursor },
+    Eager {
+        sent: Cursor,
+    },
     /// Its RTS has gone. It awaits a CTS, or a FIN if the receiver fetches the data itself.
     AwaitingCts {
         /// Whether the RTS had the buffer's rkey, so that the peer may read it at any time.
@@ -118,11 +121,44 @@ pub(crate) enum SendPhase {
         staged: Cursor,
     },
     /// The `len` bytes that a CTS asked for are going out, to the peer's request `receive`.
-    Streaming { receive: u64, len: usize, sent: Cursor },
+    Streaming {
+        receive: u64,
+        len: usize,
+        sent: Cursor,
+    },
+    Writing(Writing),
     /// All of it has gone out, and it needs a FIN to reach its level.
     AwaitingFin,
     /// It is to this endpoint itself, and waits in the unexpected queue.
     Loopback,
+}
+
+/// A send that writes its data into the pieces of memory which its receiver grants.
+#[derive(Clone, Copy)]
+pub(crate) struct Writing {
+    /// The peer's request.
+    pub(crate) receive: u64,
+    /// The bytes to move.
+    pub(crate) len: usize,
+    pub(crate) granted: usize,
+    pub(crate) posted: Cursor,
+    /// The bytes that the receiver has been told are in place.
+    pub(crate) reported: usize,
+    /// The granted pieces that it has not finished with.
+    pub(crate) pieces: u32,
+    pub(crate) sequel: Sequel,
+}
+
+/// What a send that is writing does once it has finished with its pieces. A later one overrides an earlier.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Sequel {
+    AwaitGrant,
+    /// It streams the rest, as a CTS has asked.
+    Stream,
+    /// A write has failed. It writes no more, and streams all that it has not reported.
+    StreamAgain,
+    /// It writes no more, and withdraws the message.
+    Withdraw,
 }
 
 /// A receive that has matched, and has not got all its data.
@@ -175,6 +211,8 @@ pub(crate) struct Rendezvous {
 pub(crate) enum Transfer {
     /// A CTS has asked the sender for it, in frames.
     Streamed,
+    /// The sender writes it, and has been given room for this many bytes.
+    Written { granted: usize },
     /// It will be copied from the sender's memory, once that has been mapped.
     AwaitingMapping { source: RemoteAddr },
     /// The sender is copying the second half into the sink.

@@ -8,8 +8,8 @@ use std::{
 use hashbrown::HashMap;
 
 use super::{
-    CollectiveId, Counters, OpId, Outcome, Owner, ReceiveMode, Request, RequestIndex, Role, State,
-    Trace, by_peer::ByPeer, id::INDEX_BITS, record::NO_LINK,
+    CollectiveId, Counters, OpId, Outcome, Owner, Patience, ReceiveMode, Request, RequestIndex,
+    Role, State, Trace, by_peer::ByPeer, id::INDEX_BITS, record::NO_LINK,
 };
 use crate::{
     Envelope, Error, ErrorKind, Peer, Result,
@@ -133,7 +133,7 @@ impl RequestTable {
         request.needs_notification = needs_notification;
         request.is_traced = false;
         request.mode = ReceiveMode::Ordinary;
-        request.has_deadline = false;
+        request.patience = Patience::Unknown;
         if let Some(position) = scope_position {
             request.scope_position = position;
         }
@@ -228,7 +228,7 @@ impl RequestTable {
         self.set_owner(index, heir);
         let request = &mut self[index];
         request.mode = ReceiveMode::Ordinary;
-        request.has_deadline = false;
+        request.patience = Patience::Unknown;
         std::mem::replace(&mut request.error, own_error).map_or(Ok(request.envelope), Err)
     }
 

@@ -2,7 +2,7 @@
 //!
 //! A short message travels whole (eager), against credit from the receiver's budget. A long one, or one
 //! without credit, sends an RTS, and its data moves once a receive has matched (rendezvous): copied from
-//! mapped memory, fetched by RDMA reads, or sent in frames after a CTS. A FIN tells the sender that it has.
+//! mapped memory, fetched by RDMA reads, written by its sender, or sent in frames after a CTS.
 //!
 //! The [`Sender`] and the [`Receiver`] share no state. [`TagLayer`] has both, and the calls that concern a
 //! request of either kind.
@@ -28,8 +28,7 @@ use crate::{
     request::{Outcome, Receive, Request, RequestIndex, Send, SendPhase, State},
 };
 
-/// The most sends to one peer that can be open at once. It bounds what a receiver holds beyond its budget,
-/// which is one RTS for each.
+/// The most sends to one peer that can be open at once.
 pub const MAX_OPEN_SENDS: usize = 1 << 17;
 
 pub(crate) struct TagLayer {
@@ -112,7 +111,9 @@ impl TagLayer {
     /// Sends what waits for a peer, and posts its reads, as far as there is room and credit. Returns whether
     /// anything went out.
     pub(crate) fn progress_pending(&mut self, cx: &mut Context, peer: Peer) -> bool {
-        self.sender.progress_pending(cx, peer) | self.receiver.post_reads(cx, peer)
+        self.receiver.send_ahead(cx, peer)
+            | self.sender.progress_pending(cx, peer)
+            | self.receiver.post_reads(cx, peer)
     }
 
     /// Asks for a send, a receive or a probe to end as cancelled. It may still end in any other way.
@@ -153,7 +154,9 @@ impl TagLayer {
         let request = &mut cx.requests[index];
         match Side::of(request) {
             Side::Sender => self.sender.withdraw_or_cancel(cx, index),
-            Side::Receiver if request.state.rendezvous().is_some() => drop(request.take_buffer()),
+            Side::Receiver if request.state.rendezvous().is_some() => {
+                self.receiver.discard_step(cx, index)
+            }
             Side::Receiver => self.receiver.cancel(cx, index),
             Side::Loopback => self.receiver.take_back_send_to_self(cx, index),
             Side::Neither => {}
@@ -199,6 +202,7 @@ pub(crate) fn bytes_moved(request: &Request) -> Option<usize> {
     let send = request.state.send()?;
     match send.phase {
         SendPhase::Eager { sent } | SendPhase::Streaming { sent, .. } => Some(sent.done),
+        SendPhase::Writing(writing) => Some(writing.posted.done + writing.reported),
         SendPhase::AwaitingFin if send.level != Level::Matched || send.is_withdrawable => {
             Some(request.span.len())
         }

@@ -227,7 +227,9 @@ fn is_awaited(request: &Request) -> bool {
         request.is_abandoned() && request.counter().is_none() && !request.state.is_notice();
     match request.state {
         State::Matched(Receive::Parked { .. }) => !request.mode().belongs_to_stream(),
-        State::Send(Send { phase: SendPhase::Streaming { .. }, .. }) => true,
+        State::Send(Send {
+            phase: SendPhase::Streaming { .. } | SendPhase::Writing(_), ..
+        }) => true,
         State::Posted
         | State::Matched(Receive::Rendezvous(_))
         | State::Send(_)

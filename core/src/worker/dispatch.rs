@@ -58,7 +58,16 @@ impl Worker {
                 self.dispatch_upcalls();
             }
             Event::Completed { peer, work, fetched } => self.work_completed(peer, work, fetched),
-            Event::Mapped(peer) => self.tag.receiver.mapped(&mut self.cx, peer),
+            Event::Failed { peer, work } => {
+                if let Some((block, _)) = self.cx.conn.settle_loan(peer, work) {
+                    self.cx.conn.free_staging(block);
+                }
+                self.tag.sender.write_ended(&mut self.cx, peer, work, true);
+            }
+            Event::Mapped(peer) => {
+                self.tag.receiver.mapped(&mut self.cx, peer);
+                self.progress_pending(peer);
+            }
             Event::Connected(new) => self.connected(new),
             Event::Lost { peer, reason } => self.link_lost(peer, &reason),
             Event::Malformed { peer, fault } => self.disconnect_for_violation(peer, fault),
@@ -76,6 +85,15 @@ impl Worker {
             Kind::Rts => tag.receiver.rts_arrived(cx, frame)?,
             Kind::Cts => tag.sender.cts_arrived(cx, frame)?,
             Kind::Data | Kind::EarlyData => tag.receiver.data_arrived(cx, frame)?,
+            Kind::Grant => tag.sender.grant_arrived(cx, frame)?,
+            Kind::Written => tag.receiver.written_arrived(cx, frame)?,
+            Kind::Advert => tag.sender.advert_arrived(cx, frame)?,
+            Kind::Headers => tag.sender.headers_arrived(cx, frame),
+            Kind::Want => tag.sender.want_arrived(cx, frame)?,
+            Kind::Offer => tag.receiver.offer_arrived(cx, frame)?,
+            Kind::Verdict => tag.sender.verdict_arrived(cx, frame)?,
+            Kind::Exhausted => tag.receiver.exhausted_arrived(cx, frame),
+            Kind::RecallOffer => tag.receiver.recall_offer_arrived(cx, frame),
             Kind::Fin => tag.sender.fin_arrived(cx, frame)?,
             Kind::CoopCopy => tag.sender.coop_copy_arrived(cx, frame)?,
             Kind::CoopCopyDone => tag.receiver.coop_copy_done_arrived(cx, frame)?,
@@ -109,11 +127,23 @@ impl Worker {
 
     fn work_completed(&mut self, peer: Peer, work: TypedWrId, fetched: Option<Payload<'_>>) {
         let Self { cx, tag, rma, .. } = self;
+        let staged = work.uses_loan.then(|| cx.conn.settle_loan(peer, work)).flatten();
+        let fetched = staged.as_ref().map_or(fetched, |(block, len)| Some(block.payload(*len)));
         match work.purpose {
+            Purpose::Send => tag.sender.write_ended(cx, peer, work, false),
+            Purpose::Claim => tag.sender.claim_answered(cx, peer, work, fetched),
+            Purpose::Loan => {}
             Purpose::Receive => tag.receiver.read_completed(cx, peer, work, fetched),
             Purpose::Access | Purpose::AccessFlush => rma.access_completed(cx, peer, work, fetched),
             Purpose::Flush => rma.flush_completed(cx, peer, work, fetched),
             Purpose::Record => rma.key_record_read_completed(cx, peer, work, fetched),
+        }
+        if let Some((block, _)) = staged {
+            cx.conn.free_staging(block);
+        }
+        // What waited for the loan goes on now, since nothing else need wake the endpoint.
+        if work.uses_loan {
+            self.progress_pending(peer);
         }
         self.dispatch_upcalls();
     }

@@ -84,6 +84,12 @@ impl Worker {
         self.coll.check_channel(channel)
     }
 
+    /// Whether a network might register an operation's ordinary memory.
+    #[inline(always)]
+    pub(crate) fn may_pin(&self, len: usize) -> bool {
+        self.cx.conn.has_networks() && self.cx.conn.is_long(len)
+    }
+
     /// Notes that a receive has been prepared, and so may be dropped away from the endpoint.
     pub(crate) fn note_prepared_receive(&mut self) {
         self.tag.receiver.require_slow_checks();
@@ -157,6 +163,10 @@ impl Worker {
                 receiver.claim(selector).map(|(envelope, claim)| (envelope, Some(claim)))
             }
         };
+        let is_blocking = self.probing.is_some();
+        let found = found.or_else(|| {
+            receiver.look_among_holders(&mut self.cx, selector.pattern(), kind, is_blocking)
+        });
         if let (None, Some(source)) = (found, selector.source) {
             self.cx.conn.watch_source(source, &selector.pattern())?;
         }

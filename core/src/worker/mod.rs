@@ -79,7 +79,7 @@ impl Worker {
         let signal = drops.clone();
         connector.set_waker(Box::new(move || signal.raise()));
         let peers = PeerTable::new(admission.id, size, stamp);
-        let conn = Connections::new(peers, providers, connector, directory, config.eager_limit);
+        let conn = Connections::new(peers, providers, connector, directory, &config);
         let requests = RequestTable::new(stamp, config.traces);
         let mut cx = Context::new(requests, conn, config, host, drops);
         Ok(Self {

@@ -165,6 +165,9 @@ impl Worker {
 
     fn fail_for_loss(&mut self, index: RequestIndex, loss: &Loss) {
         let Self { cx, tag, rma, .. } = self;
+        if let Some(held) = cx.requests[index].held() {
+            held.drop_pin();
+        }
         match cx.requests[index].state {
             State::Posted
             | State::Matched(_)

@@ -98,6 +98,17 @@ impl Worker {
             self.tag.receiver.settle_all_withdrawals(&mut self.cx);
             moved = true;
         }
+        if self.cx.pending_work.contains(PendingWork::CLAIMS) {
+            self.tag.sender.make_waiting_claims(&mut self.cx);
+            // They wait for less time than a sleep takes.
+            moved = true;
+        }
+        if self.cx.pending_work.contains(PendingWork::HOLDERS) {
+            self.tag.receiver.review_holders(&mut self.cx);
+        }
+        if self.cx.pending_work.contains(PendingWork::POLL_FENCES) {
+            moved |= self.tag.receiver.poll_fences(&mut self.cx);
+        }
         if self.cx.passes.is_multiple_of(ARMING_PASSES) {
             self.cx.conn.arm_idle_channels();
             moved |= self.tick_if_due();

@@ -201,8 +201,9 @@ fn obstacle(send: Send) -> &'static str {
         SendPhase::Queued => "waits for room or credit",
         SendPhase::AwaitingCts { .. } | SendPhase::Loopback => "has not received it",
         SendPhase::AwaitingFin if send.level == Level::Matched => "has not received it",
-        SendPhase::Eager { .. } | SendPhase::Streaming { .. } | SendPhase::AwaitingFin => {
-            "has to make progress"
-        }
+        SendPhase::Eager { .. }
+        | SendPhase::Streaming { .. }
+        | SendPhase::Writing(_)
+        | SendPhase::AwaitingFin => "has to make progress",
     }
 }

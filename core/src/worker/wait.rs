@@ -186,7 +186,7 @@ impl Worker {
         let last_pass =
             |worker: &mut Self| worker.retry(worker.cx.conn.retry_all()) || worker.progress();
         let sleep = Connections::prepare_to_sleep(self, last_pass);
-        if self.cx.pending_work.contains(PendingWork::POLL_RMA) {
+        if self.cx.pending_work.intersects(PendingWork::POLL_RMA | PendingWork::POLL_FENCES) {
             sleep.min(Sleep::Lightly)
         } else {
             sleep
@@ -202,8 +202,11 @@ impl Worker {
     fn sleep(&mut self, sleep: Sleep, timeout: Option<Duration>, nap: Duration) {
         if sleep != Sleep::No {
             // The caller's last look may have left something to poll for.
-            let is_light =
-                sleep == Sleep::Lightly || self.cx.pending_work.contains(PendingWork::POLL_RMA);
+            let is_light = sleep == Sleep::Lightly
+                || self
+                    .cx
+                    .pending_work
+                    .intersects(PendingWork::POLL_RMA | PendingWork::POLL_FENCES);
             let timeout = [timeout, is_light.then_some(nap)].into_iter().flatten().min();
             self.cx.host.sleep(self.cx.conn.sleep_set(), timeout, nap);
         }

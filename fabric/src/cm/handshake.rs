@@ -148,6 +148,7 @@ impl ConnectionManager {
             max_frame: self.limits.max_frame.min(theirs.max_frame),
             max_transfer,
             has_mrs: self.limits.has_mrs && theirs.has_mrs && max_transfer > 0,
+            has_sinks: self.limits.has_sinks && max_transfer > 0,
             has_atomics: self.limits.has_atomics && theirs.has_atomics,
             ..self.limits
         })

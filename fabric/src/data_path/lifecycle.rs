@@ -193,9 +193,14 @@ impl DataPath {
         let has_drained = link.has_hung_up
             && matches!(link.phase, Phase::Lost)
             && (link.final_frames.is_some() || !self.endpoint.attrs.outlives_peers);
-        let is_fenced = link.is_quiesced || has_drained || self.segment_mrs.are_all_revocable();
-        let writes = (!is_fenced).then(Fence::default);
-        link.unfenced_peer = Some(self.segment_mrs.unfenced_peers.add(writes.clone()));
+        let are_keys_revocable = self.segment_mrs.are_all_revocable();
+        let is_fenced = link.is_quiesced
+            || has_drained
+            || are_keys_revocable && self.sinks.registered == 0 && self.pin_fences.is_none();
+        let sinks = (!is_fenced).then(Fence::default);
+        self.pin_fences.iter_mut().for_each(|fences| fences.extend(sinks.clone()));
+        let writes = sinks.clone().filter(|_| !are_keys_revocable);
+        link.unfenced_peer = Some(self.segment_mrs.unfenced_peers.add(sinks.clone()));
         link.was_cut = link.is_open();
         link.phase = Phase::Closed;
         let has_unread_frames = link.flow.has_unconsumed();
@@ -205,7 +210,7 @@ impl DataPath {
         if let Some(link) = self.link(id) {
             link.reads_fence = reads.clone();
         }
-        Unfenced { reads, writes, has_unread_frames }
+        Unfenced { reads, writes, sinks, has_unread_frames }
     }
 
     /// Makes the fences of an ended link due, or gives them a time, as far as its peer's state
@@ -263,7 +268,7 @@ impl DataPath {
             return false;
         }
         let own = self.pool.slabs.iter_mut().chain([&mut self.seals.mr]);
-        for mr in self.arenas.iter_mut().chain(own) {
+        for mr in self.arenas.iter_mut().chain(self.sinks.iter_mut()).chain(own) {
             mr.close();
         }
         self.endpoint.fid_ep.close()

@@ -11,7 +11,7 @@ use std::collections::VecDeque;
 
 pub(crate) use delivery::Undelivered;
 use hashbrown::HashMap;
-use matchwire_transport::{Event, LinkId, Registrations, Result, WrId, wireup::Mailbox};
+use matchwire_transport::{Event, Fence, LinkId, Registrations, Result, WrId, wireup::Mailbox};
 use seals::Seals;
 
 use crate::{
@@ -90,6 +90,11 @@ pub(crate) struct DataPath {
     agent: Mailbox<Order>,
     pub(crate) seals: Seals,
     pub(crate) arenas: Registrations<MemoryRegion>,
+    /// The MRs through which peers write to arenas.
+    pub(crate) sinks: Registrations<MemoryRegion>,
+    /// Present once a peer has been given a pin to write to: the fences of the links that have ended since. A driver
+    /// may give a new pin the rkey of an old one, so there is none until those have passed.
+    pub(crate) pin_fences: Option<Vec<Fence>>,
     pub(crate) segment_mrs: SegmentMrs,
     pub(crate) pool: Pool,
     pub(crate) endpoint: FiEndpoint,
@@ -126,6 +131,8 @@ impl DataPath {
             agent,
             seals,
             arenas: Registrations::default(),
+            sinks: Registrations::default(),
+            pin_fences: None,
             segment_mrs: SegmentMrs::default(),
             pool,
             endpoint,
@@ -154,6 +161,7 @@ impl DataPath {
     /// Does the chores of each second.
     pub(crate) fn tick(&mut self) {
         self.arenas.sweep();
+        self.sinks.sweep();
         self.segment_mrs.unfenced_peers.tick();
         self.endpoint.discard_events();
     }

@@ -1,6 +1,7 @@
 //! Reads, writes and atomics, and the order in which their ends are reported.
 
 use std::{
+    any::Any,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -15,6 +16,7 @@ use crate::{
     endpoint::{MAX_IOV, PostError},
     link::Transfer,
     memory::MemoryRegion,
+    pin::FabricPin,
     pool::{RequestId, Role},
     sys,
 };
@@ -27,7 +29,8 @@ const PATIENCE: Duration = Duration::from_secs(30);
 
 impl DataPath {
     pub(crate) fn register(&mut self, arena: &Arc<Arena>) -> Option<&MemoryRegion> {
-        let access = sys::FI_READ | sys::FI_WRITE | sys::FI_REMOTE_READ;
+        let access =
+            sys::FI_WRITE | if arena.is_private() { 0 } else { sys::FI_READ | sys::FI_REMOTE_READ };
         let has_transfers = self.endpoint.attrs.limits.max_transfer > 0;
         self.arenas.get(arena, || {
             has_transfers.then(|| MemoryRegion::of(&self.endpoint, arena.mapping(), access).ok())?
@@ -91,6 +94,11 @@ impl DataPath {
                 iovs.iter_mut().zip(given).for_each(|(iov, &bytes)| *iov = mr.iov(bytes));
                 count = given.len();
                 self.pool[request].arena = Some(arena.clone());
+            }
+            LocalBuffer::Pinned(pin, bytes) => {
+                let pin: &FabricPin =
+                    (&**pin as &dyn Any).downcast_ref().expect("the pin is this provider's");
+                iovs[0] = pin.mr.iov(bytes);
             }
             LocalBuffer::Bounce(len, fill) if op.is_write() => {
                 iovs[0].len = len;

@@ -203,6 +203,12 @@ impl ShmChannel {
         self.release();
     }
 
+    /// Starts to fetch what follows the next frame, which is likely to be there already.
+    #[inline]
+    pub fn prefetch(&self) {
+        self.rx.prefetch_first(usize::MAX);
+    }
+
     /// Starts to read a run of frames.
     #[inline(always)]
     pub fn burst(&mut self) -> Burst<'_> {

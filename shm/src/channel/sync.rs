@@ -36,7 +36,7 @@ pub(super) fn prefetch<T>(_line: *const T) {
 
 /// Starts to take a cache line from whichever core last read it. Any address will do.
 #[inline(always)]
-pub(super) fn prefetch_for_writing<T>(_line: *const T) {
+pub fn prefetch_for_writing<T>(_line: *const T) {
     // SAFETY: as in `prefetch`.
     #[cfg(all(target_arch = "x86_64", not(miri)))]
     unsafe {

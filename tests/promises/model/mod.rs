@@ -16,7 +16,7 @@ use crate::harness::*;
 
 /// With no grace, a deadline withdraws a message in the middle of its transfer.
 fn hasty(ranks: usize) -> Job {
-    Job::of(ranks).set_on(0, "grace", "0s").set_on(1, "grace", "1ms")
+    Job::of(ranks).set("register_from", "2k").set_on(0, "grace", "0s").set_on(1, "grace", "1ms")
 }
 
 on! { [shm = "shm", simulated]

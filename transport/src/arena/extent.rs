@@ -31,6 +31,8 @@ pub(super) enum Contents {
     Buffers,
     /// The records of keys, which never become buffers.
     Records,
+    /// The program's own large allocations.
+    Allocations,
 }
 
 /// A sparse file, which peers map as a whole. Only its header and its arenas have pages.
@@ -38,6 +40,7 @@ pub struct Extent {
     id: u64,
     pub(super) memory: SharedFile,
     pub(super) pages: Pages,
+    pub(super) contents: Contents,
     creator: u32,
     free: Mutex<FreeList>,
     /// The end of the furthest arena that it has had.
@@ -84,6 +87,7 @@ impl Extent {
             id: u64::from_le_bytes(random()?),
             memory,
             pages,
+            contents,
             creator: std::process::id(),
             free: Mutex::new(free),
             high_water: AtomicUsize::new(0),

@@ -24,20 +24,24 @@ pub(super) struct Extents {
 }
 
 impl Extents {
-    pub(super) fn new(pages: Pages, contents: Contents) -> Self {
+    pub(super) const fn new(pages: Pages, contents: Contents) -> Self {
         Self { all: Vec::new(), pages, contents }
     }
 
     /// A zeroed arena of `len` bytes, a multiple of the page, with all of its pages.
     pub(super) fn arena(&mut self, len: usize) -> io::Result<Arc<Arena>> {
-        check_machine_has(len)?;
-        let arena =
-            match self.all.iter().rev().find_map(|extent| Arena::carve(extent.upgrade()?, len)) {
-                Some(arena) => arena,
-                None => Arena::carve(self.grow(len)?, len).expect("the new extent has room"),
-            };
+        let arena = self.sparse_arena(len)?;
         arena.populate(0..len)?;
         Ok(Arc::new(arena))
+    }
+
+    /// The same, with no page until it is touched.
+    pub(super) fn sparse_arena(&mut self, len: usize) -> io::Result<Arena> {
+        check_machine_has(len)?;
+        match self.all.iter().rev().find_map(|extent| Arena::carve(extent.upgrade()?, len)) {
+            Some(arena) => Ok(arena),
+            None => Ok(Arena::carve(self.grow(len)?, len).expect("the new extent has room")),
+        }
     }
 
     fn grow(&mut self, len: usize) -> io::Result<Arc<Extent>> {
@@ -52,6 +56,14 @@ impl Extents {
         let ample = granule + (total / 2).clamp(SMALLEST, LARGEST_SHARED);
         let ample = (ample as u64).min(system::largest_file()) as usize / granule * granule;
         let create = |len| Extent::create(len, self.pages, self.contents);
+        // The allocator keeps its extents for good, so a buffer that keeps growing must not need one for each size.
+        let ample = if self.contents == Contents::Allocations {
+            ample.max(
+                least.next_power_of_two().min(system::largest_file() as usize / granule * granule),
+            )
+        } else {
+            ample
+        };
         // A limit on address space may refuse the ample size, and still allow the least.
         let extent = (ample > least).then(|| create(ample).ok()).flatten();
         let extent = extent.map_or_else(|| create(least), Ok)?;

@@ -1,14 +1,14 @@
 //! A provider's cache of the MRs of arenas.
 
 use std::sync::{
-    Arc, Mutex,
+    Arc,
     atomic::{AtomicBool, Ordering},
 };
 
+use crossbeam_queue::SegQueue;
 use hashbrown::HashMap;
 
 use super::run::Arena;
-use crate::sync::lock;
 
 /// Registrations by the arena's id. An arena that could not be registered is not tried again.
 pub struct Registrations<R> {
@@ -18,25 +18,24 @@ pub struct Registrations<R> {
     pub registered: u64,
 }
 
-/// The ids of the arenas that have been dropped since the last sweep.
+/// The ids of the arenas that have been dropped since the last sweep. It takes no lock, since freeing any large
+/// allocation may drop an arena.
 #[derive(Default)]
 struct Dropped {
     any: AtomicBool,
-    ids: Mutex<Vec<u64>>,
+    ids: SegQueue<u64>,
 }
 
 impl Dropped {
     fn push(&self, id: u64) {
-        let mut ids = lock(&self.ids);
-        ids.push(id);
-        self.any.store(true, Ordering::Relaxed);
+        self.ids.push(id);
+        self.any.store(true, Ordering::Release);
     }
 
     #[cold]
-    fn take(&self) -> Vec<u64> {
-        let mut ids = lock(&self.ids);
-        self.any.store(false, Ordering::Relaxed);
-        std::mem::take(&mut ids)
+    fn take(&self) -> impl Iterator<Item = u64> {
+        self.any.swap(false, Ordering::Acquire);
+        std::iter::from_fn(|| self.ids.pop())
     }
 }
 

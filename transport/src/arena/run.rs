@@ -14,7 +14,7 @@ use std::{
 
 use super::{
     drop_hooks::DropHooks,
-    extent::{Extent, Header},
+    extent::{Contents, Extent, Header},
     shared_file::{Mapping, PAGE},
 };
 use crate::{memory::Bytes, sync::lock};
@@ -56,6 +56,11 @@ impl Arena {
     #[inline]
     pub fn extent(&self) -> &Arc<Extent> {
         &self.extent
+    }
+
+    /// Whether it is an allocation of the program's, of which no peer's device may read more than it is sent.
+    pub fn is_private(&self) -> bool {
+        self.extent.contents == Contents::Allocations
     }
 
     /// Where it starts in its extent.

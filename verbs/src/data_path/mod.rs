@@ -1,12 +1,13 @@
 //! The data path, on the application's thread: the table of links, and the buffers that they share.
 //!
 //! `posting` fills the send queues, `polling` turns CQEs into the core's events, and `teardown` stops a
-//! QP before its memory is used again.
+//! QP before its memory is used again. `striping` does the first two for the further QPs of rails.
 
 mod event_queue;
 mod polling;
 mod posting;
 mod qp_index;
+mod striping;
 mod teardown;
 
 use std::{collections::VecDeque, sync::Arc, time::Instant};
@@ -16,13 +17,14 @@ use matchwire_transport::{Connection, Event, Fence, LinkId, Result, wireup::Mail
 use qp_index::QpIndex;
 
 use crate::{
-    agent::Removed,
+    agent::Order,
     batch::Batch,
     completions::CQE_BATCH,
     device::Device,
     link::Link,
     memory::{Buffer, Slab},
     qp::QpResources,
+    rails::{Outcome, Rails},
     sys,
 };
 
@@ -51,6 +53,11 @@ pub(crate) struct DataPath {
     failed: Vec<LinkId>,
     /// The QPs of removed links, and when each was removed.
     lingering: VecDeque<(Instant, Arc<QpResources>)>,
+    /// The links whose lanes may have something under way.
+    striping: Vec<LinkId>,
+    lane_outcomes: Vec<Outcome>,
+    pub(crate) lane_counts: striping::LaneCounts,
+    rails: Arc<Rails>,
     batch: Batch,
     batched_for: Option<LinkId>,
     /// Whether WRs are held back, to be posted as one chain.
@@ -58,12 +65,16 @@ pub(crate) struct DataPath {
     /// The send buffers that no WR uses.
     free: Vec<Buffer>,
     _sends: Slab,
-    agent: Mailbox<Removed>,
+    agent: Mailbox<Order>,
     device: Arc<Device>,
 }
 
 impl DataPath {
-    pub(crate) fn new(device: Arc<Device>, agent: Mailbox<Removed>) -> Result<Self> {
+    pub(crate) fn new(
+        device: Arc<Device>,
+        rails: Arc<Rails>,
+        agent: Mailbox<Order>,
+    ) -> Result<Self> {
         let sends = Slab::new(device.pd.ptr(), SEND_BUFFERS)?;
         let free = sends.buffers().collect();
         Ok(Self {
@@ -76,6 +87,10 @@ impl DataPath {
             completions: Default::default(),
             failed: Vec::new(),
             lingering: VecDeque::new(),
+            striping: Vec::new(),
+            lane_outcomes: Vec::new(),
+            lane_counts: striping::LaneCounts::default(),
+            rails,
             batch: Batch::default(),
             batched_for: None,
             is_batching: false,

@@ -30,6 +30,9 @@ impl DataPath {
         if self.ready.is_empty() {
             let now = self.lingering.front().map(|_| Instant::now());
             self.take_completions(&mut add_new_links);
+            if self.has_active_lanes() {
+                self.poll_lanes();
+            }
             if let Some(now) = now.filter(|_| self.ready.is_empty()) {
                 while self.lingering.pop_front_if(|(since, _)| *since + QP_LINGER < now).is_some() {
                 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use matchwire_transport::{Event, Fence, LinkId};
 
 use super::{DataPath, EventBuffer, event_queue::NO_LINK};
-use crate::{agent::Removed, batch::WrKind, link::Link};
+use crate::{agent::Order, batch::WrKind, link::Link};
 
 /// How long a QP that is being disconnected may go without an acknowledgement, before its sends are
 /// given up. That allows for one lost packet.
@@ -36,6 +36,8 @@ impl DataPath {
         let Some(link) = self.link(id).filter(|link| !link.is_stopped) else { return };
         link.is_stopped = true;
         link.failure.get_or_insert_default();
+        link.lanes = None;
+        link.resources.ends.close();
         if !link.resources.qp.stop() {
             return self.take_completions(add_new_links);
         }
@@ -86,7 +88,7 @@ impl DataPath {
             self.recycle(EventBuffer { link: NO_LINK, buffer, is_receive: true });
         }
         let fence = self.retire(link);
-        self.agent.order(Removed(id));
+        self.agent.order(Order::Removed(id));
         fence
     }
 

@@ -1073,6 +1073,13 @@ pub struct Libibverbs {
         length: size_t,
         access: ::std::os::raw::c_int,
     ) -> *mut ibv_mr,
+    pub ibv_reg_mr_iova: unsafe extern "C" fn(
+        pd: *mut ibv_pd,
+        addr: *mut ::std::os::raw::c_void,
+        length: size_t,
+        iova: u64,
+        access: ::std::os::raw::c_int,
+    ) -> *mut ibv_mr,
     pub ibv_dereg_mr: unsafe extern "C" fn(mr: *mut ibv_mr) -> ::std::os::raw::c_int,
     pub ibv_create_comp_channel:
         unsafe extern "C" fn(context: *mut ibv_context) -> *mut ibv_comp_channel,
@@ -1136,6 +1143,7 @@ impl Libibverbs {
         let ibv_alloc_pd = __library.get(b"ibv_alloc_pd\0").map(|sym| *sym)?;
         let ibv_dealloc_pd = __library.get(b"ibv_dealloc_pd\0").map(|sym| *sym)?;
         let ibv_reg_mr = __library.get(b"ibv_reg_mr\0").map(|sym| *sym)?;
+        let ibv_reg_mr_iova = __library.get(b"ibv_reg_mr_iova\0").map(|sym| *sym)?;
         let ibv_dereg_mr = __library.get(b"ibv_dereg_mr\0").map(|sym| *sym)?;
         let ibv_create_comp_channel =
             __library.get(b"ibv_create_comp_channel\0").map(|sym| *sym)?;
@@ -1168,6 +1176,7 @@ impl Libibverbs {
             ibv_alloc_pd,
             ibv_dealloc_pd,
             ibv_reg_mr,
+            ibv_reg_mr_iova,
             ibv_dereg_mr,
             ibv_create_comp_channel,
             ibv_destroy_comp_channel,
@@ -1264,6 +1273,16 @@ impl Libibverbs {
         access: ::std::os::raw::c_int,
     ) -> *mut ibv_mr {
         (self.ibv_reg_mr)(pd, addr, length, access)
+    }
+    pub unsafe fn ibv_reg_mr_iova(
+        &self,
+        pd: *mut ibv_pd,
+        addr: *mut ::std::os::raw::c_void,
+        length: size_t,
+        iova: u64,
+        access: ::std::os::raw::c_int,
+    ) -> *mut ibv_mr {
+        (self.ibv_reg_mr_iova)(pd, addr, length, iova, access)
     }
     pub unsafe fn ibv_dereg_mr(&self, mr: *mut ibv_mr) -> ::std::os::raw::c_int {
         (self.ibv_dereg_mr)(mr)

@@ -236,6 +236,9 @@ impl Origin {
         self.outstanding.remove_access(access.owner());
         if let Route::Nic(_) = route {
             self.mrs.end_use(&mut cx.pending_work, &self.outstanding, &access.location.remote);
+            if let Some(link) = cx.conn.link_mut(access.owner()) {
+                link.end_loans(cx.requests[index].id());
+            }
         }
         let request = &mut cx.requests[index];
         if access.notice.is_none() || request.error.is_some() {
@@ -270,10 +273,15 @@ impl Origin {
     /// Gives the caller of an access that has begun its outcome and its buffer, and goes on without them.
     /// Fails if the NIC may touch the buffer, or memory for a copy is short.
     pub(super) fn leave_running(&mut self, cx: &mut Context, id: AccessId) -> Option<Outcome> {
-        let Running { index, access, sent, .. } = &self.running[id];
+        let Running { index, access, sent, route, .. } = &self.running[id];
         let request = &mut cx.requests[*index];
-        if request.span.arena().is_some() {
+        if request.span.arena().is_some()
+            || matches!(route, Route::Nic(transfer) if transfer.touches_buffer())
+        {
             return None;
+        }
+        if let Some(link) = cx.conn.link_mut(access.owner()) {
+            link.end_loans(request.id());
         }
         let (error, held) = if access.op.sends() {
             let len = request.span.len();
@@ -359,11 +367,7 @@ fn count_traffic(cx: &mut Context, index: RequestIndex, route: Route, len: usize
         Route::Emulated(_) => Protocol::Emulated,
         Route::Nic(_) => Protocol::Device,
     };
-    let traffic = cx.conn.traffic_with(request.envelope.peer);
-    traffic.outgoing(protocol).add(1, len);
-    if protocol == Protocol::Device && request.span.arena().is_none() {
-        traffic.extra_copies += 1;
-    }
+    cx.conn.traffic_with(request.envelope.peer).outgoing(protocol).add(1, len);
 }
 
 /// The error of an access whose owner has let go of its link, which the provider has yet to report.

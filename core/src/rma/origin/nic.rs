@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     buffer::Cursor,
-    conn::{Blocked, CopyMode, LinkTx, Purpose, TypedWrId},
+    conn::{Blocked, CopyMode, LinkTx, LocalMemory, Purpose, TypedWrId},
     context::{Context, Upcall},
     request::{Request, RequestTable},
     rma::{Access, RmaOp, denial::Denial, op::nic_atomic},
@@ -27,13 +27,24 @@ pub(in crate::rma) struct NicTransfer {
     /// Its signalled WRs that have not completed.
     outstanding: usize,
     is_all_posted: bool,
-    /// Whether any WR has the NIC touch the access's own buffer.
+    /// Whether any WR has the NIC touch the access's own buffer, which is in an arena.
     is_zero_copy: bool,
+    /// The same through a pin.
+    is_pinned: bool,
+    /// Whether any WR may be on a further rail, which neither `exit` nor `disconnect` waits for.
+    may_be_striped: bool,
 }
 
 impl NicTransfer {
     pub(super) fn new(mr: RemoteMr) -> Self {
-        Self { mr, outstanding: 0, is_all_posted: false, is_zero_copy: false }
+        Self {
+            mr,
+            outstanding: 0,
+            is_all_posted: false,
+            is_zero_copy: false,
+            is_pinned: false,
+            may_be_striped: false,
+        }
     }
 
     pub(super) fn is_all_posted(&self) -> bool {
@@ -42,6 +53,11 @@ impl NicTransfer {
 
     pub(super) fn is_zero_copy(&self) -> bool {
         self.is_zero_copy
+    }
+
+    /// Whether the NIC has been let at the access's own buffer in either way.
+    pub(super) fn touches_buffer(&self) -> bool {
+        self.is_zero_copy || self.is_pinned
     }
 
     fn status(&self) -> Status {
@@ -59,20 +75,30 @@ impl NicTransfer {
     ) -> Result<(), Blocked> {
         let block = access.location.block_at(sent.done, len);
         let remote = self.mr.data.offset(block.start as u64);
-        let work = TypedWrId { purpose: Purpose::Access, id: request.id().0, offset: 0 };
+        let work = TypedWrId::new(Purpose::Access, request.id().0);
         let copy_mode = if let RmaOp::Atomic(update) = &access.op {
             tx.post_unbuffered(nic_atomic(update, access.operand), remote, len, work)?;
             sent.done = len;
+            tx.link().traffic.note_copy(0, len);
             CopyMode::Bounced
         } else if access.op.fetches() {
-            let sink = request.span.for_rdma_read(request.held());
+            let sink = LocalMemory::sink(request, len);
             tx.post_transfer(RdmaOp::Read, remote, &sink, sent, block.block_len, Some(work))?
         } else {
             let write =
                 if access.notice.is_some() { RdmaOp::WriteBeforeNotice } else { RdmaOp::Write };
-            tx.post_transfer(write, remote, &request.span, sent, block.block_len, None)?
+            tx.post_transfer(
+                write,
+                remote,
+                &LocalMemory::source(request, len),
+                sent,
+                block.block_len,
+                None,
+            )?
         };
         self.is_zero_copy |= copy_mode == CopyMode::ZeroCopy;
+        self.is_pinned |= copy_mode == CopyMode::Pinned;
+        self.may_be_striped |= copy_mode != CopyMode::Bounced;
         self.outstanding += usize::from(access.op.fetches());
         Ok(())
     }
@@ -106,12 +132,12 @@ pub(super) fn post_rest(
         *moved = true;
     }
     let has_failed = request.error.is_some();
-    if !has_failed && access.ends_when_sent() && !transfer.is_zero_copy {
+    if !has_failed && access.ends_when_sent() && !transfer.may_be_striped {
         outstanding.add_unflushed_put(owner, transfer.mr.record);
         return Ok(Status::Ended);
     }
     let put = request.id();
-    let last_wr = TypedWrId { purpose: Purpose::AccessFlush, id: put.0, offset: 0 };
+    let last_wr = TypedWrId::new(Purpose::AccessFlush, put.0);
     if !access.op.fetches() || has_failed || len == 0 {
         tx.post_unbuffered(RdmaOp::Flush, transfer.mr.record, 1, last_wr)?;
         transfer.outstanding += 1;

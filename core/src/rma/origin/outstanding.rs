@@ -167,7 +167,7 @@ impl Outstanding {
         if counts.flushing < puts
             && let Some(mut tx) = cx.conn.tx(owner)
         {
-            let work = TypedWrId { purpose: Purpose::Flush, id: 0, offset: counts.early_puts };
+            let work = TypedWrId { offset: counts.early_puts, ..TypedWrId::new(Purpose::Flush, 0) };
             match tx.post_unbuffered(RdmaOp::Flush, counts.readable, 1, work) {
                 Ok(()) => counts.flushing = counts.early_puts,
                 Err(_blocked) => cx.pending_work.insert(PendingWork::POLL_RMA),

@@ -111,7 +111,8 @@ impl RemoteMrs {
         match lookup {
             Lookup::Announced => {
                 self.reads += 1;
-                let work = TypedWrId { purpose: Purpose::Record, id: key_id, offset: self.reads };
+                let work =
+                    TypedWrId { offset: self.reads, ..TypedWrId::new(Purpose::Record, key_id) };
                 match tx.post_unbuffered(RdmaOp::Read, record, RECORD_BYTES, work) {
                     Ok(()) => *lookup = Lookup::Reading { serial: self.reads },
                     Err(_blocked) => cx.pending_work.insert(PendingWork::POLL_RMA),

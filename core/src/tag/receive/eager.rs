@@ -91,7 +91,7 @@ impl Receiver {
             let bytes = self.unexpected_pool.take(len).ok_or(no_memory)?;
             let link = cx.conn.live_link(peer);
             link.rx_credits.charge_unexpected(charge(len));
-            link.traffic.extra_copies += 1;
+            link.traffic.note_copy(0, len);
             self.append_fragment(
                 cx,
                 Assembly { envelope, send, level, bytes, filled: 0 },

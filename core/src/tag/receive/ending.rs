@@ -10,11 +10,18 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Peer,
-    buffer::Store,
+    buffer::{Held, Store},
     conn::{Loss, Shutdown},
-    context::Context,
+    context::{Context, PendingWork},
     request::{Outcome, Receive, Rendezvous, RequestIndex, Send, SendPhase, State, Transfer},
 };
+
+/// A receive that fails once its lost peer can no longer write to its buffer.
+pub(super) struct Fenced {
+    index: RequestIndex,
+    fence: Fence,
+    error: Error,
+}
 
 impl Receiver {
     /// Fails a receive or a probe that can still match.
@@ -30,11 +37,13 @@ impl Receiver {
         }
     }
 
-    /// Cancels a receive or a probe if it has not matched, or later if its message is withdrawn.
+    /// Cancels a receive or a probe if neither side has matched it, or later if its message is withdrawn.
     pub(in crate::tag) fn cancel(&mut self, cx: &mut Context, index: RequestIndex) {
         let state = &mut cx.requests[index].state;
         if state.is_unmatched() {
-            self.fail_unmatched(cx, index, Error::CANCELLED);
+            if self.retract(cx, index) {
+                self.fail_unmatched(cx, index, Error::CANCELLED);
+            }
         } else if let State::Matched(
             Receive::Parked { matched, .. } | Receive::Rendezvous(Rendezvous { matched, .. }),
         ) = state
@@ -55,8 +64,14 @@ impl Receiver {
             let is_exposed = match rendezvous.transfer {
                 Transfer::CoopCopy => true,
                 Transfer::SenderLost { sender_copies_half } => sender_copies_half,
-                Transfer::Read { .. } => request.span.arena().is_some(),
-                Transfer::Streamed | Transfer::AwaitingMapping { .. } => false,
+                Transfer::Read { .. } => {
+                    let link = cx.conn.link(request.envelope.peer);
+                    request.span.arena().is_some()
+                        || link.is_some_and(|link| link.has_pins_of(request.id()))
+                }
+                Transfer::Streamed
+                | Transfer::Written { .. }
+                | Transfer::AwaitingMapping { .. } => false,
             };
             return if is_exposed { None } else { self.requeue(cx, index, true) };
         }
@@ -64,7 +79,14 @@ impl Receiver {
             Some(claim) => self.unpark(cx, index, claim),
             None => self.cancel(cx, index),
         }
-        Some(cx.requests.collect(index))
+        cx.requests.is_finished(index).then(|| cx.requests.collect(index))
+    }
+
+    /// Keeps the sender of a collective's step from its memory, and drops whatever else comes for it.
+    pub(in crate::tag) fn discard_step(&mut self, cx: &mut Context, index: RequestIndex) {
+        let request = &mut cx.requests[index];
+        self.revoke_grants(request);
+        drop(request.take_buffer());
     }
 
     /// Fails the receives and probes from a closing peer that none of its remaining messages can match.
@@ -76,6 +98,7 @@ impl Receiver {
         error: &Error,
     ) {
         self.needs_slow_checks = true;
+        self.solicitor.note_change(cx);
         for id in cx.requests.with_peer(peer) {
             let Some(index) = cx.requests.find_open(id) else { continue };
             let request = &cx.requests[index];
@@ -94,8 +117,19 @@ impl Receiver {
         let freed =
             loss.rx_credits.reserved() + self.leftovers.add(loss.rx_credits.unexpected_charge());
         self.budget.give_back(freed);
-        if let Some(assembly) = self.peers.remove(loss.peer).and_then(|inbound| inbound.assembly) {
+        self.exposed_at_loss.clear();
+        self.solicitor.note_change(cx);
+        let Some(mut inbound) = self.peers.remove(loss.peer) else { return };
+        if let Some(assembly) = inbound.assembly {
             self.recycle(cx, assembly.bytes, &assembly.envelope);
+        }
+        self.stop_soliciting(cx, loss.peer, inbound.is_supplied);
+        let fence = loss.ended.unfenced.sinks.as_ref();
+        self.exposed_at_loss.extend(
+            Self::end_grants_for_loss(inbound.grants, fence).chain(inbound.adverts.close_all()),
+        );
+        if let Some(fence) = fence {
+            fence.quarantine(inbound.adverts.words);
         }
     }
 
@@ -107,21 +141,28 @@ impl Receiver {
         loss: &Loss,
     ) -> Option<(Arc<Store>, Fence)> {
         let request = &mut cx.requests[index];
+        let unfenced = &loss.ended.unfenced;
+        let writes =
+            unfenced.sinks.clone().filter(|_| self.exposed_at_loss.contains(&request.id()));
         if request.state.is_unmatched() {
-            self.fail_unmatched(cx, index, loss.error.clone());
-            return None;
+            let Some(fence) = writes else {
+                self.fail_unmatched(cx, index, loss.error.clone());
+                return None;
+            };
+            self.posted.remove(index.number());
+            return self.withhold(cx, index, fence, loss);
         }
         let Some(&Rendezvous { matched, transfer, landed, .. }) = request.state.rendezvous() else {
             // A parked message may be whole. A persistent receive ends with the last of its messages.
             self.resume(cx, index);
             return None;
         };
-        let unfenced = &loss.ended.unfenced;
         let fence = match transfer {
             Transfer::CoopCopy | Transfer::SenderLost { sender_copies_half: true } => {
                 (!loss.ended.has_stopped).then(|| unfenced.writes.clone().unwrap_or_default())
             }
             Transfer::Read { is_zero_copy, .. } => unfenced.reads.clone().filter(|_| is_zero_copy),
+            Transfer::Written { .. } => writes,
             Transfer::Streamed
             | Transfer::AwaitingMapping { .. }
             | Transfer::SenderLost { sender_copies_half: false } => None,
@@ -134,9 +175,52 @@ impl Receiver {
             self.fail(cx, matched, loss.error.clone());
             return None;
         };
+        self.withhold(cx, index, fence, loss)
+    }
+
+    /// Fails a receive whose sink may be written until `fence`. That is taken from its owner. A slice cannot be, so
+    /// its blocking call waits.
+    fn withhold(
+        &mut self,
+        cx: &mut Context,
+        index: RequestIndex,
+        fence: Fence,
+        loss: &Loss,
+    ) -> Option<(Arc<Store>, Fence)> {
+        let request = &mut cx.requests[index];
+        if request.span.plain().is_some()
+            && Held::is_reachable(request.held())
+            && !Held::is_segment(request.held())
+        {
+            if request.state.is_unmatched() {
+                request.state = State::Starting;
+            }
+            self.fenced.push(Fenced { index, fence, error: loss.error.clone() });
+            cx.pending_work.insert(PendingWork::POLL_FENCES);
+            return None;
+        }
         let segment = request.quarantine(&fence);
-        self.fail(cx, matched, crate::tag::quarantined(loss));
+        self.fail_exposed(cx, index, crate::tag::quarantined(loss));
         Some((segment?, fence))
+    }
+
+    /// Ends such a receive. One that was only promised has had no message, so its error has no envelope.
+    fn fail_exposed(&mut self, cx: &mut Context, index: RequestIndex, error: Error) {
+        match cx.requests[index].state.rendezvous() {
+            Some(&Rendezvous { matched, .. }) => self.fail(cx, matched, error),
+            None => cx.requests.fail(index, error),
+        }
+    }
+
+    /// Fails the receives whose fences have passed, and returns whether there were any.
+    pub(crate) fn poll_fences(&mut self, cx: &mut Context) -> bool {
+        let passed = Vec::from_iter(self.fenced.extract_if(.., |fenced| fenced.fence.has_passed()));
+        cx.pending_work.set(PendingWork::POLL_FENCES, !self.fenced.is_empty());
+        let has_any = !passed.is_empty();
+        for Fenced { index, error, .. } in passed {
+            self.fail_exposed(cx, index, error);
+        }
+        has_any
     }
 
     /// Cancels the unmatched receives and the sends to this endpoint, and refuses the messages whose senders
@@ -159,6 +243,7 @@ impl Receiver {
                 self.refuse_for_close(cx, place);
             }
         }
+        self.review_holders(cx);
     }
 
     /// Whether a kept message can be received from a closing endpoint.

@@ -54,7 +54,9 @@ impl Receiver {
             assert_eq!(open_sends, self.unexpected.open_sends_of(source), "the peer's open sends");
             let from_source = requests.iter().filter(|request| request.envelope.peer == source);
             let transfers = from_source.filter_map(|request| request.state.rendezvous());
-            let streamed = transfers.filter(|it| matches!(it.transfer, Transfer::Streamed)).count();
+            let streamed = transfers
+                .filter(|it| matches!(it.transfer, Transfer::Streamed | Transfer::Written { .. }))
+                .count();
             let listed = self.peers.get(source).map_or(0, |inbound| inbound.streamed.len());
             assert_eq!(streamed, listed, "the receives that have sent a CTS");
         }

@@ -28,6 +28,7 @@ impl Receiver {
                 }
             }
             Body::Rendezvous(rts) => {
+                self.solicitor.note_change(cx);
                 if let Some(error) = cx.conn.peers().lost(envelope.peer) {
                     return self.fail(cx, matched, error);
                 }

@@ -5,7 +5,7 @@ use super::{
     Receiver, Refusal,
     unexpected::{Body, Message},
 };
-use crate::{Peer, context::Context, matching::Pattern, tag::MAX_OPEN_SENDS};
+use crate::{Peer, context::Context, matching::Pattern};
 
 pub(super) struct Leftovers {
     allowance: u64,
@@ -43,15 +43,16 @@ impl Leftovers {
 }
 
 impl Receiver {
-    /// Whether more RTSs are kept than one peer may send, after the loss of an external peer.
+    /// Whether half of the RTSs that may be kept are, after the loss of an external peer.
     fn has_too_many_headers(&self, cx: &Context, lost: Peer) -> bool {
-        self.unexpected.origin_count() > MAX_OPEN_SENDS && cx.conn.peers().is_external(lost)
+        self.unexpected.origin_count() > cx.config.header_limit / 2
+            && cx.conn.peers().is_external(lost)
     }
 
     /// Whether what a peer has just left has filled the allowance, of which the program is to be told.
     pub(crate) fn must_report_leftovers(&mut self, cx: &Context, lost: Peer) -> bool {
         let has_too_many_headers = self.has_too_many_headers(cx, lost);
-        let has_few_headers = self.unexpected.origin_count() <= MAX_OPEN_SENDS / 2;
+        let has_few_headers = self.unexpected.origin_count() <= cx.config.header_limit / 4;
         let leftovers = &mut self.leftovers;
         if leftovers.lowest <= leftovers.allowance / 2 && has_few_headers {
             leftovers.is_reported = false;

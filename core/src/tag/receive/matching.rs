@@ -61,6 +61,7 @@ impl Receiver {
         let request = &mut cx.requests[index];
         request.state = State::Posted;
         request.envelope.peer = selector.source.unwrap_or(Peer::NULL);
+        let room = request.span.len();
         // The pattern is computed anew for each use, so that the one which is pushed never has its address
         // taken, and stays in registers.
         if let Some(place) = self.unexpected.find(&selector.pattern()) {
@@ -71,7 +72,20 @@ impl Receiver {
         {
             return;
         }
+        if room >= self.notable_from {
+            self.tell_peers(cx, index, selector.pattern());
+        }
         self.posted.push(index.number(), selector.pattern(), false);
+    }
+
+    /// Tells the peers that should know of a receive that is about to be posted.
+    #[cold]
+    #[inline(never)]
+    fn tell_peers(&mut self, cx: &mut Context, index: RequestIndex, pattern: Pattern) {
+        if cx.requests[index].span.len() >= Self::shortest_advertised(cx) {
+            self.advertise(cx, index, pattern);
+        }
+        self.solicit(cx, pattern);
     }
 
     #[inline(never)]
@@ -147,7 +161,12 @@ impl Receiver {
             self.destroy(cx, message);
             return Err(Violation("it passed the limit on open sends, or opened one twice"));
         }
-        self.match_or_keep(cx, message);
+        if matches!(message.body, Body::Rendezvous(_)) && !self.peers.entry(peer).adverts.is_empty()
+        {
+            self.match_beside_adverts(cx, message);
+        } else {
+            self.match_or_keep(cx, message);
+        }
         Ok(())
     }
 
@@ -306,7 +325,8 @@ impl Receiver {
         match message.body {
             Body::Eager { bytes, .. } => self.recycle(cx, bytes, &message.envelope),
             Body::Requeued(index) => super::requeue::forget(cx, index),
-            Body::Rendezvous(_) | Body::Loopback(_) | Body::Failed(_) => {}
+            Body::Rendezvous(_) => self.solicitor.note_change(cx),
+            Body::Loopback(_) | Body::Failed(_) => {}
         }
     }
 

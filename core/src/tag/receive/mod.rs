@@ -5,13 +5,16 @@
 //! | `matching` | Posts a receive, and offers a message to the posted queue |
 //! | `unexpected` | Keeps the messages that have yet to be received |
 //! | `expected` | Lands whole eager messages straight from the link, the common case |
-//! | `eager`, `rendezvous`, `streamed` | Any other arrival of either protocol |
+//! | `eager`, `rendezvous`, `streamed`, `written` | Any other arrival of either protocol |
+//! | `adverts` | Sends long receives ahead, for their senders to match |
+//! | `soliciting` | Header credit, and asks senders that lack it for their messages |
 //! | `landing` | Fills a matched receive, and ends it |
 //! | `requeue` | Gives a message back when its receive is dropped |
 //! | `withdrawal`, `tentative` | Undoes a match when its sender takes the message back |
 //! | `persistent`, `probes`, `loopback` | Receives of many messages, probes, and sends to this endpoint |
 //! | `ending`, `leftovers` | Cancels, deadlines, lost peers and closing |
 
+mod adverts;
 mod eager;
 mod ending;
 mod expected;
@@ -24,10 +27,12 @@ mod multi_recv;
 mod probes;
 mod rendezvous;
 mod requeue;
+mod soliciting;
 mod streamed;
 mod tentative;
 mod unexpected;
 mod withdrawal;
+mod written;
 
 use std::{collections::VecDeque, sync::Arc};
 
@@ -57,6 +62,13 @@ pub(crate) struct Receiver {
     probes: probes::Probes,
     loopback: loopback::Loopback,
     leftovers: leftovers::Leftovers,
+    solicitor: soliciting::Solicitor,
+    /// A new receive with this much room may be advertised. It is zero while there are holders to tell of each.
+    notable_from: usize,
+    /// While a peer's loss is handled, the receives to whose own memory it may go on writing.
+    exposed_at_loss: Vec<OpId>,
+    /// The failed receives whose borrowed memory a lost peer may still write to.
+    fenced: Vec<ending::Fenced>,
     /// The peers whose withdrawals have been put off.
     withdrawing: Vec<Peer>,
     dropped_claims: Arc<DropQueue<ClaimId>>,
@@ -74,7 +86,7 @@ pub(crate) struct Receiver {
 struct Inbound {
     /// The eager message whose fragments are arriving.
     assembly: Option<eager::Assembly>,
-    /// The receives that have sent a CTS and await their data, by the peer's send.
+    /// The receives that have sent a CTS or grants, and await their data, by the peer's send.
     streamed: HashMap<u64, RequestIndex>,
     /// The bytes that those have asked for and have not had.
     awaited_bytes: u128,
@@ -88,6 +100,17 @@ struct Inbound {
     reading: VecDeque<OpId>,
     /// The sends whose `Withdraw` has come and has yet to be acted on.
     withdrawn: Vec<u64>,
+    /// The receives that have yet to grant room for all their bytes.
+    granting: VecDeque<OpId>,
+    /// Oldest first.
+    grants: VecDeque<written::Granted>,
+    adverts: adverts::Adverts,
+    /// Present while it has no header credit.
+    holder: Option<soliciting::Holder>,
+    /// Whether it has been given any beyond its first.
+    is_supplied: bool,
+    /// Whether it gets all that it needs, so that its `Shutdown` can come.
+    is_unlimited: bool,
 }
 
 impl Receiver {
@@ -102,12 +125,25 @@ impl Receiver {
             tentative: tentative::TentativeMatches::default(),
             probes: probes::Probes::default(),
             loopback: loopback::Loopback::default(),
+            solicitor: soliciting::Solicitor::default(),
+            notable_from: Self::shortest_advertised(cx),
+            exposed_at_loss: Vec::new(),
+            fenced: Vec::new(),
             withdrawing: Vec::new(),
             dropped_claims: DropQueue::new(&cx.drops),
             needs_slow_checks: false,
             wanted_channel: None,
             is_closing: false,
         }
+    }
+
+    fn shortest_advertised(cx: &Context) -> usize {
+        cx.config.eager_limit.saturating_add(1)
+    }
+
+    /// Sends the adverts and wants that wait for room, and returns whether any went out.
+    pub(super) fn send_ahead(&mut self, cx: &mut Context, peer: Peer) -> bool {
+        self.send_adverts(cx, peer) | self.send_wants(cx, peer)
     }
 
     #[inline(always)]

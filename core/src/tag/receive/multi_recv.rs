@@ -46,6 +46,9 @@ impl Receiver {
         {
             self.receive_kept(cx, index, place);
         }
+        if is_posted(cx) {
+            self.solicit(cx, pattern);
+        }
         let Some(source) = selector.source.filter(|_| is_posted(cx)) else { return };
         if source == Peer::NULL {
             self.retire(cx, index, None);

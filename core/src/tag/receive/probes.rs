@@ -16,7 +16,7 @@ use crate::{
     buffer::Span,
     context::Context,
     drop_queue::DropQueue,
-    matching::{Pattern, Posted},
+    matching::{Entry, MatchBits, Pattern, Posted},
     request::{ClaimId, Owner, ProbeKind, Request, RequestIndex, RequestTable, State},
 };
 
@@ -45,6 +45,26 @@ impl Probes {
         match kind {
             ProbeKind::Peek => &mut self.peeks,
             ProbeKind::Claim => &mut self.claims,
+        }
+    }
+
+    pub(super) fn patterns(&self) -> impl Iterator<Item = Pattern> {
+        self.peeks.patterns().chain(self.claims.patterns())
+    }
+
+    /// The oldest probe that matches, or else the oldest claim.
+    pub(super) fn first_match(&mut self, bits: MatchBits) -> Option<(Entry, ProbeKind)> {
+        [ProbeKind::Peek, ProbeKind::Claim]
+            .into_iter()
+            .find_map(|kind| Some((self.queue(kind).first_match(bits)?, kind)))
+    }
+
+    /// Tells only the oldest probe that matches of a message that is still with its sender.
+    pub(super) fn answer_first_peek(&mut self, requests: &mut RequestTable, envelope: Envelope) {
+        if let Some(index) = self.peeks.take(envelope.match_bits()).map(RequestIndex::from_number) {
+            self.count -= 1;
+            requests[index].envelope = envelope;
+            requests.finish(index);
         }
     }
 
@@ -137,6 +157,7 @@ impl Receiver {
         let request = &mut cx.requests[index];
         request.state = State::Probing(kind);
         request.envelope = Envelope { peer: source, ..Envelope::NULL };
+        self.solicit(cx, selector.pattern());
         self.probes.queue(kind).push(index.number(), selector.pattern(), false);
         self.probes.count += 1;
         Ok(index)
@@ -153,7 +174,7 @@ impl Receiver {
         let message = self.unexpected.remove(Place::Claimed(claim));
         // One that its sender has taken back meanwhile is no message for anybody else.
         if !matches!(message.body, Body::Failed(_)) {
-            self.match_or_keep(cx, message);
+            self.match_again(cx, message);
         }
     }
 

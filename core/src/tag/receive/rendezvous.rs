@@ -1,7 +1,15 @@
 //! The receiving side of a rendezvous: from an RTS to its match, and from there to the FIN.
 //!
-//! If the RTS has an rkey, [`Receiver::fetch`] copies the data from mapped memory, or posts RDMA reads. If it has
-//! none, or the link can do neither, the receiver sends a CTS, which asks for the data in frames.
+//! [`Receiver::start_rendezvous`] chooses the protocol, unless the sender has claimed the receive already:
+//!
+//! | The RTS | The link | The data is |
+//! |---|---|---|
+//! | Has an rkey | Maps memory | Copied from the source, half of it by the sender if the sink is registered |
+//! | Has an rkey | Has RDMA | Read |
+//! | Has none, and is long | Has a device that writes | Written by the sender, into the room that it is granted |
+//! | Any other | | Streamed in frames, after a CTS |
+//!
+//! For each end of a read or a write, `conn/loans.rs` chooses between pinning and staging.
 
 use matchwire_transport::{Payload, RdmaOp, RemoteAddr};
 
@@ -10,7 +18,8 @@ use crate::{
     Level, Peer, Protocol,
     buffer::Cursor,
     conn::{
-        Blocked, CopyMode, Frame, Header, Kind, LinkTx, MapResult, Purpose, TypedWrId, Violation,
+        Blocked, CopyMode, Frame, Header, Kind, LinkTx, LocalMemory, MapResult, Purpose, TypedWrId,
+        Violation,
     },
     context::Context,
     request::{Matched, Receive, Rendezvous, Request, RequestIndex, State, Transfer},
@@ -32,15 +41,41 @@ impl Receiver {
         cx: &mut Context,
         frame: Frame<'_>,
     ) -> Result<(), Violation> {
+        let inbound = self.peers.entry(frame.peer);
+        let link = cx.conn.live_link(frame.peer);
+        inbound.adverts.prefetch(link);
         let (envelope, rts) = Rts::decode(frame)?;
-        self.peers.entry(frame.peer).arriving = Some(rts.send);
+        let headers = &mut link.rx_credits.headers;
+        *headers = headers.checked_sub(1).ok_or(Violation("it sent more than its credit"))?;
+        inbound.adverts.note_rts();
+        inbound.arriving = Some(rts.send);
         let arrived = self.message_arrived(cx, envelope, Body::Rendezvous(rts));
         self.peers.entry(frame.peer).arriving = None;
+        self.supply_headers(cx, frame.peer);
         arrived
     }
 
     /// Starts to move a message from a peer that is not lost, into the receive that it has matched.
     pub(super) fn start_rendezvous(&mut self, cx: &mut Context, matched: Matched, rts: Rts) {
+        let len = self.open_rendezvous(cx, matched, rts);
+        let peer = cx.requests[matched.index].envelope.peer;
+        match rts.source {
+            _ if len == 0 && !rts.is_withdrawable => self.send_fin(cx, matched.index),
+            Some(source) => self.fetch(cx, matched.index, source),
+            None if cx.conn.is_long(len) && cx.conn.live_link(peer).capabilities().has_sinks => {
+                self.start_written(cx, matched.index, false);
+            }
+            None => self.send_cts(cx, matched.index),
+        }
+    }
+
+    /// Gives a receive the state of a rendezvous, and returns the bytes that it takes.
+    pub(super) fn open_rendezvous(
+        &mut self,
+        cx: &mut Context,
+        matched: Matched,
+        rts: Rts,
+    ) -> usize {
         let request = &mut cx.requests[matched.index];
         let len = landing::prepare_sink(request);
         request.state = State::Matched(Receive::Rendezvous(Rendezvous {
@@ -52,11 +87,7 @@ impl Receiver {
             is_withdrawable: rts.is_withdrawable,
             transfer: Transfer::Streamed,
         }));
-        match rts.source {
-            _ if len == 0 && !rts.is_withdrawable => self.send_fin(cx, matched.index),
-            Some(source) => self.fetch(cx, matched.index, source),
-            None => self.send_cts(cx, matched.index),
-        }
+        len
     }
 
     /// Completes a receive, and the send with it.
@@ -86,9 +117,7 @@ impl Receiver {
                 self.peers.entry(peer).awaiting_mapping.push(id);
             }
             MapResult::Unavailable if can_read => {
-                let traffic = &mut tx.link().traffic;
-                traffic.incoming(Protocol::Read).add(1, len);
-                traffic.extra_copies += u64::from(request.span.arena().is_none());
+                tx.link().traffic.incoming(Protocol::Read).add(1, len);
                 rendezvous_of(request).transfer = Transfer::Read {
                     source,
                     outstanding: 0,
@@ -166,6 +195,7 @@ impl Receiver {
             Transfer::CoopCopy => self.send_fin(cx, rendezvous.matched.index),
             Transfer::SenderLost { sender_copies_half: true } => {}
             Transfer::Streamed
+            | Transfer::Written { .. }
             | Transfer::AwaitingMapping { .. }
             | Transfer::SenderLost { sender_copies_half: false }
             | Transfer::Read { .. } => return Err(Violation::UNKNOWN_REQUEST),
@@ -222,6 +252,8 @@ impl Receiver {
         *outstanding -= 1;
         if *outstanding == 0 && *is_all_posted {
             let index = matched.index;
+            // A short tail is copied, which leaves its pin waiting for one more WR.
+            cx.conn.live_link(peer).end_loans(crate::OpId(work.id));
             self.send_fin(cx, index);
         }
     }
@@ -230,8 +262,7 @@ impl Receiver {
 /// Offers the sender the second half of the copy into a receive's sink, if it can map that.
 fn offer_half(tx: &mut LinkTx<'_>, request: &Request) -> Option<()> {
     let Rendezvous { send, len, .. } = *request.state.rendezvous()?;
-    let (arena, offset) = request.span.contiguous_in_arena()?;
-    let sink = tx.expose(arena)?.offset(offset);
+    let sink = tx.expose_sink(request)?;
     // The offer must come before the FIN that may follow it, so it cannot be queued.
     if tx.link().queued_control_frames() > 0 {
         return None;
@@ -245,20 +276,21 @@ fn offer_half(tx: &mut LinkTx<'_>, request: &Request) -> Option<()> {
 
 /// Posts a receive's next WR, and returns whether that was its last.
 fn post_read(tx: &mut LinkTx<'_>, request: &mut Request) -> Result<bool, Blocked> {
-    let work = TypedWrId { purpose: Purpose::Receive, id: request.id().0, offset: 0 };
-    let sink = request.span.for_rdma_read(request.held());
+    let work = TypedWrId::new(Purpose::Receive, request.id().0);
+    let mut rendezvous = *rendezvous_of(request);
     let Rendezvous {
         len,
         landed,
         transfer: Transfer::Read { source, outstanding, is_all_posted, is_zero_copy },
         ..
-    } = rendezvous_of(request)
+    } = &mut rendezvous
     else {
         unreachable!("a receive reads until its last WR has completed")
     };
     let from = source.offset(landed.done as u64);
     let left = *len - landed.done;
     if left > 0 {
+        let sink = LocalMemory::sink(request, *len);
         let copy_mode = tx.post_transfer(RdmaOp::Read, from, &sink, landed, left, Some(work))?;
         *is_zero_copy |= copy_mode == CopyMode::ZeroCopy;
     } else {
@@ -269,5 +301,7 @@ fn post_read(tx: &mut LinkTx<'_>, request: &mut Request) -> Result<bool, Blocked
     *outstanding += 1;
     let needs_confirming = left > 0 && tx.link().capabilities().reads_outlast_link;
     *is_all_posted = landed.done == *len && !needs_confirming;
-    Ok(*is_all_posted)
+    let was_last = *is_all_posted;
+    *rendezvous_of(request) = rendezvous;
+    Ok(was_last)
 }

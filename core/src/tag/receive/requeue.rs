@@ -61,7 +61,8 @@ impl Receiver {
     }
 
     /// Gives back the message of a receive that has matched and is not parked. If its caller `wants_buffer`,
-    /// or that is within the program's reach, it leaves that buffer. Fails if memory is short for that.
+    /// or that is within the program's reach, it leaves that buffer. Fails if memory is short for that, or the
+    /// sender cannot be kept from writing to it.
     pub(super) fn requeue(
         &mut self,
         cx: &mut Context,
@@ -73,7 +74,10 @@ impl Receiver {
         if wants_buffer || request.held().is_some() && Held::is_reachable(request.held()) {
             let len = request.envelope.len.min(request.span.len());
             let landed =
-                request.state.rendezvous().map_or(len, |rendezvous| rendezvous.landed.done);
+                if request.state.is_finished() { len } else { self.revoke_grants(request)? };
+            if let Some(link) = cx.conn.link_mut(request.envelope.peer) {
+                link.end_loans(request.id());
+            }
             held = request.make_private(len, 0..landed)?;
         }
         Some((self.hand_to_queue(cx, index), held))
@@ -95,7 +99,7 @@ impl Receiver {
 
     fn offer_again(&mut self, cx: &mut Context, message: Message) {
         let peer = message.envelope.peer;
-        self.match_or_keep(cx, message);
+        self.match_again(cx, message);
         self.resume_after_tentative(cx, peer);
     }
 

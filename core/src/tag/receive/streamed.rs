@@ -33,8 +33,30 @@ impl Receiver {
         let awaited = inbound.awaited_bytes.try_into().unwrap_or(usize::MAX);
         tx.expect_bulk(awaited, takes_early_data && *len <= EARLY_BYTES);
         tx.send_control(
-            Cts { send: *send, receive: receive.0, len: *len as u64, was_expected }.encode(),
+            Cts {
+                send: *send,
+                receive: receive.0,
+                len: *len as u64,
+                was_expected,
+                follows_grants: false,
+            }
+            .encode(),
         );
+    }
+
+    /// Asks for the bytes that have been granted no room, in frames.
+    pub(super) fn ask_for_frames(&mut self, cx: &mut Context, index: RequestIndex) {
+        let request = &mut cx.requests[index];
+        let receive = request.id().0;
+        let peer = request.envelope.peer;
+        let Rendezvous { send, len, transfer, .. } = *rendezvous_of(request);
+        if let Transfer::Written { granted: 0 } = transfer {
+            // It has been counted as written.
+            cx.conn.live_link(peer).traffic.incoming(Protocol::Written).take_back(len);
+            return self.send_cts(cx, index);
+        }
+        let cts = Cts { send, receive, len: len as u64, was_expected: false, follows_grants: true };
+        cx.conn.send_control(peer, cts.encode());
     }
 
     /// The receive that `len` bytes of a `Data` or `EarlyData` frame are for, or nothing if they are to be dropped.
@@ -53,6 +75,12 @@ impl Receiver {
             }
             Some(_) | None => return Ok(None),
         };
+        if let Some(request) = cx.requests.find_for_peer(peer, receive)
+            && let Some(&Rendezvous { transfer: Transfer::Written { .. }, matched, .. }) =
+                request.state.rendezvous()
+        {
+            self.fall_back_to_frames(cx, matched.index);
+        }
         let rendezvous =
             cx.requests.find_for_peer(peer, receive).and_then(|request| request.state.rendezvous());
         let rendezvous = rendezvous

@@ -58,6 +58,10 @@ impl Match {
 pub(super) struct TentativeMatches(HashMap<Peer, VecDeque<Match>>);
 
 impl TentativeMatches {
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub(super) fn has_line(&self, peer: Peer) -> bool {
         self.0.contains_key(&peer)
     }
@@ -211,6 +215,7 @@ impl Receiver {
         } else if let Err(error) = cx.conn.watch_source(receive.source, &pattern) {
             cx.requests.fail(index, error);
         } else {
+            self.solicit(cx, pattern);
             self.posted.restore(receive.entry);
         }
     }

@@ -11,7 +11,7 @@ use crate::{
     Error, ErrorKind, Peer,
     conn::{Frame, Header, Kind},
     context::{Context, PendingWork},
-    request::{Owner, RequestIndex, State},
+    request::{Owner, RequestIndex, State, Transfer},
     tag::MAX_OPEN_SENDS,
 };
 
@@ -26,6 +26,7 @@ impl Receiver {
     pub(crate) fn cancel_arrived(&mut self, cx: &mut Context, frame: Frame<'_>) {
         let peer = frame.peer;
         let send = frame.header.arg();
+        self.return_offer_of(cx, peer, send);
         if let Some(place @ Place::Unexpected(_)) =
             self.unexpected.place_of(Origin::Remote { peer, send })
         {
@@ -38,6 +39,7 @@ impl Receiver {
     pub(crate) fn withdraw_arrived(&mut self, cx: &mut Context, frame: Frame<'_>) {
         let peer = frame.peer;
         let send = frame.header.arg();
+        self.return_offer_of(cx, peer, send);
         let inbound = self.peers.entry(peer);
         inbound.withdrawn.push(send);
         let count = inbound.withdrawn.len();
@@ -69,6 +71,7 @@ impl Receiver {
         let mut unmatched: HashSet<_> =
             sends.iter().filter_map(|&send| self.void(cx, peer, send)).collect();
         if !unmatched.is_empty() {
+            self.peers.entry(peer).granting.retain(|id| !unmatched.contains(&id.index()));
             self.unmatch(cx, peer, &mut unmatched);
         }
         let mut failing: Vec<_> = unmatched.into_iter().collect();
@@ -80,6 +83,7 @@ impl Receiver {
             cx.conn.send_control(peer, Header::with_arg(Kind::Withdrawn, send));
         }
         self.peers.entry(peer).withdrawn = sends;
+        self.resume_grants(cx, peer);
     }
 
     /// Frees what there is of a withdrawn message, and returns the receive that it had matched.
@@ -90,7 +94,11 @@ impl Receiver {
         let inbound = self.peers.entry(peer);
         let index = inbound.streamed.remove(&send)?;
         let rendezvous = cx.requests[index].state.rendezvous()?;
-        inbound.awaited_bytes -= (rendezvous.len - rendezvous.landed.done) as u128;
+        if let Transfer::Written { .. } = rendezvous.transfer {
+            self.end_grants(cx, peer, cx.requests[index].id());
+        } else {
+            inbound.awaited_bytes -= (rendezvous.len - rendezvous.landed.done) as u128;
+        }
         let Some(place) = self.unexpected.place_of(Origin::Own(index)) else { return Some(index) };
         cx.requests.fail(index, Error::CANCELLED);
         self.void_kept(cx, place)

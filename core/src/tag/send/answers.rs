@@ -6,11 +6,12 @@ use crate::{
     buffer::Cursor,
     conn::{Flags, Frame, Header, Kind, MapResult, Violation},
     context::Context,
-    request::{Request, RequestIndex, Send, SendPhase, State},
+    request::{Request, RequestIndex, Send, SendPhase, Sequel, State},
     tag::wire::{CoopCopy, Cts},
 };
 
-const TOO_LONG: Violation = Violation("it asked for bytes that the message does not have");
+pub(super) const TOO_LONG: Violation =
+    Violation("it asked for bytes that the message does not have");
 
 impl Sender {
     /// What to make of a frame that names no send which expects it: it may have crossed a `Withdraw`.
@@ -26,14 +27,20 @@ impl Sender {
     ) -> Result<(), Violation> {
         let peer = frame.peer;
         let cts = Cts::decode(frame)?;
+        // After a failed write, a send streams unasked.
+        let unexpected = if cts.follows_grants { Ok(()) } else { self.ignore_if_withdrawn(peer) };
         let Some(Request { span, state: State::Send(send), .. }) =
             cx.requests.find_for_peer(peer, cts.send)
         else {
-            return self.ignore_if_withdrawn(peer);
+            return unexpected;
         };
-        let SendPhase::AwaitingCts { staged, .. } = send.phase else {
-            return self.ignore_if_withdrawn(peer);
-        };
+        if let SendPhase::Writing(writing) = &mut send.phase {
+            writing.then(Sequel::Stream);
+            self.pump(cx, peer, |pump| pump.follow_pieces(OpId(cts.send)));
+            self.progress_pending(cx, peer);
+            return Ok(());
+        }
+        let SendPhase::AwaitingCts { staged, .. } = send.phase else { return unexpected };
         let len = usize::try_from(cts.len).ok().filter(|&len| len <= span.len()).ok_or(TOO_LONG)?;
         let mut tx = cx.conn.live_tx(peer);
         let has_sent_prefilled =
@@ -70,6 +77,7 @@ impl Sender {
         else {
             return Err(Violation::UNKNOWN_REQUEST);
         };
+        self.peers.entry(peer).adverts.heard();
         let len = usize::try_from(offer.len).map_err(|_| TOO_LONG)?;
         let middle = CoopCopy::middle(len);
         let source = span.payload().and_then(|all| all.range(middle as u64, len - middle));

@@ -11,6 +11,7 @@ use crate::{
 #[inline(always)]
 pub(super) fn send(
     tx: &mut LinkTx<'_>,
+    envelope: &Envelope,
     len: usize,
     write: impl FnOnce(&mut LinkTx<'_>) -> bool,
 ) -> bool {
@@ -19,7 +20,9 @@ pub(super) fn send(
     }
     let link = tx.link();
     link.tx_credits.spend(len);
-    link.traffic.outgoing(Protocol::Eager).add(1, len);
+    let sent = link.traffic.outgoing(Protocol::Eager);
+    sent.add(1, len);
+    link.history.note(envelope, sent.count);
     true
 }
 
@@ -69,6 +72,7 @@ fn send_if_unblocked(
     tx.link().can_send_now(span.len())
         && send(
             &mut tx,
+            envelope,
             span.len(),
             #[inline(always)]
             |tx| write(tx, header),

@@ -3,19 +3,19 @@
 //! A receiver that has heard of a message either drops it and says `Cancelled`, or has already matched it and
 //! says nothing, so that the send ends as it would have.
 //!
-//! A send can be withdrawn if its data leaves only in this endpoint's own frames. Its receive ends only with
-//! the last of those, so until that has left, the sender alone decides whether the message is delivered.
+//! A send can be withdrawn if its data leaves only in this endpoint's own frames and writes. Its receive ends
+//! only with the last frame, so until that has left, the sender alone decides whether the message is delivered.
 
-use super::Sender;
+use super::{Sender, writing::writing_of};
 use crate::{
     Error, Level,
     conn::{Header, Kind},
     context::Context,
-    request::{Outcome, Owner, RequestIndex, Send, SendPhase},
+    request::{Lending, Outcome, Owner, RequestIndex, Send, SendPhase, Sequel},
 };
 
 /// How many cancelled sends a queue may hold beyond its open ones, before it is swept.
-const STALE_SENDS: usize = 64;
+pub(super) const STALE_SENDS: usize = 64;
 
 fn send_of(cx: &mut Context, index: RequestIndex) -> &mut Send {
     cx.requests[index].state.send_mut().expect("the request is a send")
@@ -33,7 +33,7 @@ impl Sender {
             SendPhase::Eager { .. } => false,
             SendPhase::AwaitingCts { .. } => true,
             SendPhase::AwaitingFin => send.level == Level::Matched,
-            SendPhase::Streaming { .. } | SendPhase::Loopback => return,
+            SendPhase::Streaming { .. } | SendPhase::Writing(_) | SendPhase::Loopback => return,
         };
         if !std::mem::replace(&mut send.is_cancelling, true) && may_be_unmatched {
             cx.conn.send_control(peer, Header::with_arg(Kind::Cancel, id.0));
@@ -60,12 +60,30 @@ impl Sender {
         self.progress_pending(cx, peer);
     }
 
+    /// Takes a send's memory from the device, and has the message withdrawn once its writes have ended. The caller
+    /// must take the buffer.
+    fn withdraw_after_writes(&mut self, cx: &mut Context, index: RequestIndex) {
+        let request = &mut cx.requests[index];
+        let id = request.id();
+        let peer = request.envelope.peer;
+        if let Some(writing) = writing_of(request) {
+            writing.then(Sequel::Withdraw);
+        }
+        cx.conn.live_link(peer).end_loans(id);
+        self.pump(cx, peer, |pump| pump.follow_pieces(id));
+        self.progress_pending(cx, peer);
+    }
+
     /// Withdraws a send if that can be done, whatever its RTS said, and otherwise asks to cancel it.
     pub(in crate::tag) fn withdraw_or_cancel(&mut self, cx: &mut Context, index: RequestIndex) {
         match send_of(cx, index).phase {
             SendPhase::Eager { .. }
             | SendPhase::AwaitingCts { is_exposed: false, .. }
             | SendPhase::Streaming { .. } => self.withdraw(cx, index),
+            SendPhase::Writing(_) => {
+                drop(cx.requests[index].take_buffer());
+                self.withdraw_after_writes(cx, index);
+            }
             SendPhase::Queued
             | SendPhase::AwaitingCts { is_exposed: true, .. }
             | SendPhase::AwaitingFin
@@ -92,6 +110,22 @@ impl Sender {
             }
             SendPhase::Streaming { sent, .. } => {
                 return self.go_on_from_a_copy(cx, index, sent.done);
+            }
+            SendPhase::Writing(_) if is_withdrawable => {
+                let outcome = leave_running(cx, index, Some(Error::CANCELLED));
+                self.withdraw_after_writes(cx, index);
+                return Some(outcome);
+            }
+            SendPhase::Writing(writing) => {
+                let request = &cx.requests[index];
+                let link = cx.conn.live_link(request.envelope.peer);
+                let is_lent =
+                    request.span.arena().is_some() || request.lending() >= Lending::ToOwnWrs;
+                if is_lent && self.has_writes(request) {
+                    return None;
+                }
+                link.end_loans(request.id());
+                return self.go_on_from_a_copy(cx, index, writing.reported);
             }
             // One that could have been withdrawn has matched, and has all left.
             SendPhase::AwaitingFin if is_withdrawable => {

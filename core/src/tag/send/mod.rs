@@ -1,9 +1,12 @@
 //! The sending side: the sends to each peer that have not ended, from their start to their last frame.
 
+mod adverts;
 mod answers;
 mod eager;
 mod ending;
+mod holding;
 mod pump;
+mod writing;
 
 use std::collections::VecDeque;
 
@@ -13,7 +16,7 @@ pub(super) use ending::leave_unconfirmed;
 use super::MAX_OPEN_SENDS;
 use crate::{
     Error, ErrorKind, OpId, Peer, Result,
-    conn::{Control, PeerMap, Shutdown},
+    conn::{PeerMap, Shutdown},
     context::Context,
     request::{Request, RequestIndex, Send, SendPhase, State},
 };
@@ -23,6 +26,8 @@ pub(crate) struct Sender {
     peers: PeerMap<SendQueues>,
     /// The open sends to all peers together. While that is below the limit, so is each peer's count.
     open: usize,
+    /// The peers for which a claim may be waiting for its time.
+    claiming: Vec<Peer>,
 }
 
 /// The sends to one peer.
@@ -32,7 +37,9 @@ struct SendQueues {
     /// skipped when it reaches the front.
     pending: VecDeque<OpId>,
     /// The news that this endpoint is closing, which follows all of those.
-    shutdown: Option<Control>,
+    shutdown: Option<Shutdown>,
+    /// Whether the peer has had that news ahead of sends that lack header credit.
+    has_warned: bool,
     /// Those that have had their CTS, and have data to send.
     streaming: VecDeque<OpId>,
     /// How many have not ended.
@@ -43,6 +50,12 @@ struct SendQueues {
     withdrawn: usize,
     /// Whether the peer had posted its receive before the last RTS that it has answered.
     is_expected: bool,
+    /// The room that has been granted to write to, oldest first.
+    pieces: VecDeque<writing::Piece>,
+    adverts: adverts::Adverts,
+    /// Present while the peer gives no header credit, and asks for the messages that it wants.
+    holding: Option<Box<holding::Holding>>,
+    offer: Option<holding::Offer>,
 }
 
 impl Sender {
@@ -72,15 +85,21 @@ impl Sender {
         let request = &mut cx.requests[index];
         request.state = State::Send(send);
         let queues = self.peers.entry(peer);
-        queues.pending.push_back(request.id());
+        let id = request.id();
+        queues.pending.push_back(id);
         queues.open += 1;
         self.open += 1;
+        if queues.holding.is_some() {
+            self.hold(cx, id);
+        }
         self.progress_pending(cx, peer);
     }
 
     /// Tells a peer, after the sends that are queued for it, what this closing endpoint may still send.
     pub(crate) fn shut_down(&mut self, cx: &mut Context, peer: Peer, shutdown: Shutdown) {
-        self.peers.entry(peer).shutdown = Some(shutdown.encode());
+        let queues = self.peers.entry(peer);
+        queues.shutdown = Some(shutdown);
+        queues.has_warned = false;
         self.progress_pending(cx, peer);
     }
 

@@ -1,6 +1,6 @@
 //! Moves the sends that are queued for a peer onto its link, as far as there is room and credit.
 
-use super::{SendQueues, Sender, eager};
+use super::{SendQueues, Sender, adverts::Announced, eager};
 use crate::{
     Envelope, Level, Peer,
     buffer::Cursor,
@@ -9,7 +9,7 @@ use crate::{
     request::{Request, RequestIndex, RequestTable, Send, SendPhase, State},
     tag::{
         MAX_OPEN_SENDS,
-        wire::{EARLY_BYTES, Rts},
+        wire::{EARLY_BYTES, Rts, Want},
     },
 };
 
@@ -26,6 +26,8 @@ enum Stop {
     NoRoom,
     /// A frame from the peer will let it go on: credit, or a `Pong`.
     AwaitingPeer,
+    /// It lacks header credit, or awaits the verdict on an offer.
+    Held,
 }
 
 impl From<Blocked> for Stop {
@@ -37,51 +39,73 @@ impl From<Blocked> for Stop {
 impl Sender {
     /// Returns whether anything went out.
     pub(crate) fn progress_pending(&mut self, cx: &mut Context, peer: Peer) -> bool {
-        let (Some(queues), Some(mut tx)) = (self.peers.get_mut(peer), cx.conn.tx(peer)) else {
-            return false;
-        };
-        let mut moved = false;
-        if tx.link().is_connected() {
-            let open_before = queues.open;
-            tx.batch(true);
-            let mut pump = Pump {
-                tx: &mut tx,
-                requests: &mut cx.requests,
-                queues,
-                eager_limit: cx.config.eager_limit,
-                moved: &mut moved,
-            };
-            let outcome = pump.run();
-            tx.batch(false);
-            if outcome.is_err() {
-                tx.note_blocked(moved);
+        let run = |pump: &mut Pump<'_, '_>| {
+            if pump.tx.link().is_connected() {
+                pump.tx.batch(true);
+                let outcome = pump.run();
+                pump.tx.batch(false);
+                if outcome.is_err() {
+                    pump.tx.note_blocked(*pump.moved);
+                }
             }
-            self.open -= open_before - queues.open;
+            pump.tx.link().set_has_queued_sends(!pump.queues.pending.is_empty());
+            (*pump.moved, pump.queues.adverts.has_waiting_claims())
+        };
+        let (moved, has_waiting_claims) = self.pump(cx, peer, run).unwrap_or_default();
+        if has_waiting_claims {
+            self.time_claims(cx, peer);
         }
-        tx.link().set_has_queued_sends(!queues.pending.is_empty());
         moved
+    }
+
+    /// Lends `work` the sends to a peer and its link, if there are both.
+    #[inline]
+    pub(super) fn pump<T>(
+        &mut self,
+        cx: &mut Context,
+        peer: Peer,
+        work: impl FnOnce(&mut Pump<'_, '_>) -> T,
+    ) -> Option<T> {
+        let queues = self.peers.get_mut(peer)?;
+        let open_before = queues.open;
+        let outcome = work(&mut Pump {
+            tx: &mut cx.conn.tx(peer)?,
+            requests: &mut cx.requests,
+            queues,
+            eager_limit: cx.config.eager_limit,
+            moved: &mut false,
+        });
+        self.open -= open_before - queues.open;
+        Some(outcome)
     }
 }
 
-struct Pump<'a, 'link> {
-    tx: &'a mut LinkTx<'link>,
-    requests: &'a mut RequestTable,
-    queues: &'a mut SendQueues,
+pub(super) struct Pump<'a, 'link> {
+    pub(super) tx: &'a mut LinkTx<'link>,
+    pub(super) requests: &'a mut RequestTable,
+    pub(super) queues: &'a mut SendQueues,
     eager_limit: usize,
-    moved: &'a mut bool,
+    pub(super) moved: &'a mut bool,
 }
 
 impl Pump<'_, '_> {
     fn run(&mut self) -> Result<(), Blocked> {
         self.tx.send_queued_control(self.moved)?;
-        let pending = self.start_pending();
-        // `start_pending` may have queued `AskCredit` or `Cancel`.
+        let started = match self.start_pending() {
+            Ok(()) | Err(Stop::AwaitingPeer) => Ok(()),
+            Err(Stop::NoRoom) => Err(Blocked),
+            Err(Stop::Held) => self.offer(),
+        };
+        let written = self.claim().and(self.write_pieces());
+        // Those may have queued `AskCredit`, `Cancel` or `Withdraw`.
         self.tx.send_queued_control(self.moved)?;
-        self.stream()?;
-        if pending == Err(Stop::NoRoom) { Err(Blocked) } else { Ok(()) }
+        self.stream().and(started).and(written)
     }
 
     fn start_pending(&mut self) -> Result<(), Stop> {
+        if self.queues.offer.is_some() {
+            return Err(Stop::Held);
+        }
         while let Some(&id) = self.queues.pending.front() {
             if let Some(index) = self.requests.find_open(id) {
                 if matches!(self.send_state(index).phase, SendPhase::Queued) {
@@ -95,13 +119,13 @@ impl Pump<'_, '_> {
             self.tx.link().tx_credits.dequeued();
         }
         if let Some(shutdown) = self.queues.shutdown {
-            self.tx.write_control(shutdown)?;
+            self.tx.write_control(shutdown.encode())?;
             self.queues.shutdown = None;
         }
         Ok(())
     }
 
-    fn send_state(&mut self, index: RequestIndex) -> &mut Send {
+    pub(super) fn send_state(&mut self, index: RequestIndex) -> &mut Send {
         self.requests[index].state.send_mut().expect("only sends are queued")
     }
 
@@ -115,7 +139,7 @@ impl Pump<'_, '_> {
         let len = request.span.len();
         // An eager message that has all left cannot be withdrawn, so `Matched` with a deadline uses an RTS.
         if len > self.eager_limit || request.has_deadline() && level == Level::Matched {
-            return self.send_rts(index);
+            return self.announce(index);
         }
         if self.tx.link().tx_credits.covers(len) {
             // For the same reason, one with a deadline that awaits delivery leaves only once its peer has
@@ -128,7 +152,7 @@ impl Pump<'_, '_> {
             return self.send_eager(index, level);
         }
         match self.tx.link().tx_credits.action_without_credit(self.queues.pending.len()) {
-            NoCreditAction::SendRts => return self.send_rts(index),
+            NoCreditAction::SendRts => return self.announce(index),
             NoCreditAction::Ask => {
                 self.tx.link().traffic.credit_stalls += 1;
                 self.tx.send_control(Header::with_arg(Kind::AskCredit, charge(len)).into());
@@ -153,7 +177,7 @@ impl Pump<'_, '_> {
             let first = Header::of_message(Kind::EagerFirst, envelope).with_level(level);
             tx.write_fragment(first, &[request.id().0, len as u64], span, &mut sent, len).is_ok()
         };
-        if !eager::send(self.tx, len, write) {
+        if !eager::send(self.tx, envelope, len, write) {
             return Err(Stop::NoRoom);
         }
         self.send_state(index).phase = SendPhase::Eager { sent };
@@ -183,24 +207,48 @@ impl Pump<'_, '_> {
         Ok(())
     }
 
-    /// Starts a rendezvous with an RTS, which has an rkey if the receiver may map or read the data.
-    fn send_rts(&mut self, index: RequestIndex) -> Result<(), Stop> {
+    /// Starts a rendezvous in its turn, if there is header credit.
+    fn announce(&mut self, index: RequestIndex) -> Result<(), Stop> {
+        let left = self.tx.link().tx_credits.headers.checked_sub(1).ok_or(Stop::Held)?;
+        self.send_rts(index, None)?;
+        self.tx.link().tx_credits.headers = left;
+        Ok(())
+    }
+
+    /// Sends an RTS, which has an rkey if the receiver may map or read the data. With a want, it is an offer.
+    pub(super) fn send_rts(
+        &mut self,
+        index: RequestIndex,
+        want: Option<Want>,
+    ) -> Result<(), Blocked> {
         let Send { level, is_notice, .. } = *self.send_state(index);
         let request = &self.requests[index];
         let span = &request.span;
-        let arena = span.contiguous_in_arena().filter(|_| span.len() > self.eager_limit);
-        let source = arena.and_then(|(arena, offset)| Some(self.tx.expose(arena)?.offset(offset)));
+        let source =
+            (span.len() > self.eager_limit).then(|| self.tx.expose_source(request)).flatten();
         let is_withdrawable = request.has_deadline() && !is_notice;
         let rts = Rts { send: request.id().0, source, level, is_withdrawable };
-        rts.write(self.tx, &Envelope { len: span.len(), ..request.envelope })?;
+        rts.write(self.tx, &Envelope { len: span.len(), ..request.envelope }, want)?;
+        let is_in_turn = want.is_none();
+        let may_claim = is_in_turn && !is_withdrawable && request.step().is_none();
+        let announced = Announced {
+            send: request.id(),
+            bits: request.envelope.match_bits(),
+            len: may_claim.then_some(span.len()),
+            is_exposed: source.is_some(),
+        };
+        let is_claiming = self.queues.adverts.announce(announced, &self.tx.link().history);
         let mut staged = Cursor::default();
         // An shm channel holds one prefilled fragment, and other sends have better use for its room.
-        if source.is_none() && self.queues.open == 1 {
+        if source.is_none() && self.queues.open == 1 && is_in_turn && !is_claiming {
             self.tx.prefill_first_fragment(rts.send, span, &mut staged);
         }
         // A peer that posts its receives first is likely to go on doing so, and then the CTS need not be waited for.
         let early = span.len().min(EARLY_BYTES);
-        if self.queues.is_expected && !is_withdrawable && self.queues.started * early < EARLY_WINDOW
+        if self.queues.is_expected
+            && is_in_turn
+            && !is_withdrawable
+            && self.queues.started * early < EARLY_WINDOW
         {
             let _no_room = self.tx.write_bulk(
                 Header::with_arg(Kind::EarlyData, rts.send),
@@ -257,11 +305,16 @@ impl Pump<'_, '_> {
     fn all_sent(&mut self, index: RequestIndex) {
         let send = self.send_state(index);
         if send.level == Level::Reusable {
-            self.queues.started -= 1;
-            self.queues.open -= 1;
-            self.requests.finish(index);
+            self.finish(index);
         } else {
             send.phase = SendPhase::AwaitingFin;
         }
+    }
+
+    /// Ends a send that has started.
+    pub(super) fn finish(&mut self, index: RequestIndex) {
+        self.queues.started -= 1;
+        self.queues.open -= 1;
+        self.requests.finish(index);
     }
 }
