@@ -114,7 +114,9 @@ fn results_come_as_a_table_csv_and_a_picture() {
     let row: std::collections::HashMap<String, String> =
         csv::Reader::from_reader(ended.stdout.as_bytes()).deserialize().next().unwrap().unwrap();
     let [bytes, bits] = ["value", "gigabits"].map(|field| row[field].parse::<f64>().unwrap());
-    assert!(row["protocol"] == "mapped" && (bits / bytes - 8.0).abs() < 0.1, "{row:?}");
+    // Which of the two it is depends on whether the receive is posted before its send.
+    assert!(["mapped", "written"].contains(&&*row["protocol"]), "{row:?}");
+    assert!((bits / bytes - 8.0).abs() < 0.1, "{row:?}");
 }
 
 #[test]
