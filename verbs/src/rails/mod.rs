@@ -111,11 +111,15 @@ impl Shares {
         len: usize,
         rails: impl Iterator<Item = (usize, u64)>,
     ) -> Option<usize> {
-        let ends =
-            rails.map(|(rail, speed)| (rail, self.busy_until[rail], len as f64 / speed as f64));
+        let mut longest = 0f64;
+        let ends = rails.map(|(rail, speed)| {
+            let time = len as f64 / speed as f64;
+            longest = longest.max(time);
+            (rail, self.busy_until[rail], time)
+        });
         let (rail, start, time) = ends.min_by(|a, b| (a.1 + a.2).total_cmp(&(b.1 + b.2)))?;
-        // A rail that has been left out for a while has no right to catch up.
-        self.busy_until.iter_mut().for_each(|until| *until = (*until - start).max(-time));
+        // A rail that has been left out for a while may catch up only by what the slowest needs to get its turn.
+        self.busy_until.iter_mut().for_each(|until| *until = (*until - start).max(-longest));
         self.busy_until[rail] = time;
         Some(rail)
     }
