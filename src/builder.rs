@@ -12,7 +12,7 @@ use std::{
 
 use matchwire_core::setup::{Config, Setup};
 use matchwire_transport::{
-    Budget, EndpointId, random,
+    Budget, EndpointId, LocalRanks, random,
     wireup::{Admission, Secret, node_id},
 };
 
@@ -36,6 +36,7 @@ struct Membership {
     size: u32,
     /// Absent without a launcher.
     placement: Option<Placement>,
+    local: LocalRanks,
     reach: Reach,
 }
 
@@ -138,6 +139,7 @@ impl Builder {
             rank,
             size: session.size,
             placement: Some(placement),
+            local: placement.local_ranks(rank, session.size),
             reach: place.reach,
         };
         let setup = self.service(&values).and_then(|service| assemble(values, membership, service));
@@ -195,7 +197,7 @@ impl Builder {
 
     fn init_through(self, mut exchange: Exchange<'_>) -> Result<(Endpoint, Group)> {
         let values = self.values();
-        let (seed, reach) =
+        let (seed, reach, local) =
             exchange.survey(Locality::of(values.as_ref().unwrap_or(&Values::default())))?;
         let rank = exchange.rank as u32;
         let membership = Membership {
@@ -203,6 +205,7 @@ impl Builder {
             rank,
             size: exchange.size as u32,
             placement: Some(Placement::Unknown),
+            local,
             reach,
         };
         let book = Book::default();
@@ -289,13 +292,22 @@ pub(crate) fn open_alone(
     reach: Reach,
     service: Vec<SocketAddr>,
 ) -> Result<(Endpoint, Group)> {
-    let membership = Membership { seed: random()?, rank: 0, size: 1, placement: None, reach };
+    let membership = Membership {
+        seed: random()?,
+        rank: 0,
+        size: 1,
+        placement: None,
+        local: LocalRanks::default(),
+        reach,
+    };
     Endpoint::open(assemble(values, membership, service)?)
 }
 
 fn assemble(mut values: Values, membership: Membership, service: Vec<SocketAddr>) -> Result<Setup> {
-    let Membership { seed, rank, size, placement, reach } = membership;
-    if let Some(Placement::Node(number)) = placement {
+    let Membership { seed, rank, size, placement, local, reach } = membership;
+    values.network.ranks = size;
+    values.network.local_ranks = local;
+    if let Some(Placement::Node(number, _)) = placement {
         values.node.get_or_insert_with(|| format!("the launcher's node {number}"));
     }
     let (job, secret) = seed.split_first_chunk().expect("the seed is longer than a job's id");

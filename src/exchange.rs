@@ -10,7 +10,7 @@ use std::{
 
 use bytemuck::{Pod, Zeroable};
 use matchwire_core::setup::{Directory, MAX_RANKS};
-use matchwire_transport::{random, wireup::WIRE_VERSION};
+use matchwire_transport::{LocalRanks, random, wireup::WIRE_VERSION};
 
 use crate::{
     Address, Error, ErrorKind, Result,
@@ -54,7 +54,7 @@ fn invalid(text: impl fmt::Display) -> Error {
 
 impl Exchange<'_> {
     /// Checks that the ranks agree, and returns the world's seed and how far apart they are.
-    pub(crate) fn survey(&mut self, locality: Locality) -> Result<(Seed, Reach)> {
+    pub(crate) fn survey(&mut self, locality: Locality) -> Result<(Seed, Reach, LocalRanks)> {
         let narrow = |number: usize| u32::try_from(number).unwrap_or(u32::MAX);
         let own = Header {
             magic: MAGIC,
@@ -80,7 +80,9 @@ impl Exchange<'_> {
             )));
         }
         let reach = headers.iter().map(|header| locality.reach(header.locality)).max();
-        Ok((headers[0].seed, reach.unwrap_or(Reach::Node)))
+        let are_local =
+            headers.iter().map(|header| locality.reach(header.locality) < Reach::Network);
+        Ok((headers[0].seed, reach.unwrap_or(Reach::Node), LocalRanks::among(self.rank, are_local)))
     }
 
     /// Tells every rank this one's address, or why it has none, and fills the book with theirs.

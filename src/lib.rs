@@ -28,6 +28,7 @@
 
 #![deny(unsafe_code)]
 
+mod adapters;
 mod bootstrap;
 mod builder;
 mod dialer;

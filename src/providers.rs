@@ -9,16 +9,18 @@ use std::{
 use matchwire_core::setup::{AnyProvider, WaitMode};
 use matchwire_shm::Shm;
 use matchwire_transport::{
-    self as transport, log, unavailable,
+    self as transport, LocalRanks, log, unavailable,
     wireup::{Control, Interface, Opener, Ports, Selection},
 };
 
-use crate::{Error, ErrorKind, Result, settings::Values};
+use crate::{Error, ErrorKind, Result, adapters::Adapters, settings::Values};
 
 pub(crate) const SHM: &str = "shm";
 pub(crate) const TCP: &str = "tcp";
-/// The providers, best first.
-pub(crate) const NAMES: [&str; 4] = [SHM, "verbs", "fabric", TCP];
+/// A heavy barrier interrupts every core that runs a rank. With more ranks than this on a machine, each would do that
+/// to all the others whenever it slept, so their frames have a fence each instead.
+const MOST_RANKS_FOR_BARRIERS: u32 = 8;
+const NAMES: [&str; 4] = [SHM, "verbs", "fabric", TCP];
 
 /// What the network providers are opened with. Every build accepts all of their settings.
 #[derive(Clone, Debug, Default)]
@@ -29,6 +31,9 @@ pub(crate) struct Network {
     /// The address to prefer.
     pub(crate) near: Option<IpAddr>,
     pub(crate) keepalive: Duration,
+    /// The size of the job.
+    pub(crate) ranks: u32,
+    pub(crate) local_ranks: LocalRanks,
 
     // Only for verbs.
     pub(crate) port: Option<u8>,
@@ -36,6 +41,10 @@ pub(crate) struct Network {
     pub(crate) inline: usize,
     pub(crate) depth: usize,
     pub(crate) uses_srq: bool,
+    pub(crate) service_level: u8,
+    pub(crate) partition_key: Option<u16>,
+    pub(crate) gid_index: Option<u8>,
+    pub(crate) relaxes_ordering: bool,
 
     // Only for libfabric.
     pub(crate) fabric_provider: Option<String>,
@@ -85,8 +94,16 @@ impl Catalogue {
     ) -> Result<Vec<AnyProvider>> {
         let mut providers = Vec::new();
         for &name in names {
+            // Loading libfabric takes long, and verbs serves the same devices.
+            if name == "fabric"
+                && *self.has_mrs.get_mut()
+                && !Adapters::of_this_machine().need_fabric()
+            {
+                continue;
+            }
             let opened = if name == SHM {
-                Shm::open(control, self.values.config.wait == WaitMode::Sleep)
+                let is_crowded = self.values.network.local_ranks.count > MOST_RANKS_FOR_BARRIERS;
+                Shm::open(control, is_crowded || self.values.config.wait == WaitMode::Sleep)
                     .map(|shm| AnyProvider::Shm(Box::new(shm)))
             } else {
                 self.open_network(control, name, self.values.network.clone())
@@ -147,7 +164,8 @@ impl Catalogue {
             ("verbs", None) => {
                 let options = matchwire_verbs::Options {
                     devices: network.devices,
-                    rank: control.admission().id.rank,
+                    ranks: network.ranks,
+                    local_ranks: network.local_ranks,
                     port: network.port,
                     selection: network.selection,
                     near: network.near,
@@ -156,6 +174,10 @@ impl Catalogue {
                     inline: network.inline,
                     depth: network.depth,
                     uses_srq: network.uses_srq,
+                    service_level: network.service_level,
+                    partition_key: network.partition_key,
+                    gid_index: network.gid_index,
+                    relaxes_ordering: network.relaxes_ordering,
                 };
                 Box::new(matchwire_verbs::Verbs::open(control, options)?)
             }
@@ -167,7 +189,9 @@ impl Catalogue {
                     skips_verbs: inner.is_none()
                         && self.values.provider.is_none()
                         && network.fabric_provider.is_none()
-                        && self.has_mrs.load(Ordering::Relaxed),
+                        && (self.has_mrs.load(Ordering::Relaxed)
+                            || Adapters::of_this_machine().need_fabric()),
+                    local_ranks: network.local_ranks,
                     provider: inner.map(str::to_owned).or(network.fabric_provider),
                     devices: network.devices,
                     selection: network.selection,

@@ -16,7 +16,8 @@ use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::{
     Builder, Result,
-    providers::{self, Catalogue, SHM, TCP},
+    adapters::Adapters,
+    providers::{Catalogue, SHM, TCP},
     settings::Values,
 };
 
@@ -90,23 +91,19 @@ impl Plan {
         let Values { provider, network, .. } = builder.values()?;
         let is_allowed = |name: &&str| provider.as_deref().is_none_or(|only| only == *name);
         Ok(Self {
-            providers: providers::NAMES.into_iter().filter(is_allowed).collect(),
+            providers: Adapters::of_this_machine()
+                .providers()
+                .into_iter()
+                .filter(is_allowed)
+                .collect(),
             addresses: published(&network.selection).map_err(Into::into),
             ports: (!network.tcp_ports.0.is_empty()).then(|| network.tcp_ports.to_string()),
         })
     }
 }
 
-fn has_rdma_port() -> bool {
-    let children = |folder| {
-        std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
-    };
-    children("/sys/class/infiniband".into())
-        .flat_map(|device: std::path::PathBuf| children(device.join("ports")))
-        .any(|port| {
-            std::fs::read_to_string(port.join("state")).is_ok_and(|state| state.contains("ACTIVE"))
-        })
-}
+const CURE: &str = "`matchwire info --check` on both machines gives the cure for a fault of either, and \
+    `matchwire report` tests the path between them. MATCHWIRE_PROVIDER=tcp accepts TCP.";
 
 /// Logs each link's provider. An endpoint that has an RDMA port and ends up on TCP says so, once.
 fn on_open(expects_rdma: bool, unavailable: Vec<String>) -> OnOpen {
@@ -117,10 +114,10 @@ fn on_open(expects_rdma: bool, unavailable: Vec<String>) -> OnOpen {
         }
         if provider == TCP && expects_rdma {
             said.call_once(|| {
-                if has_rdma_port() {
+                if !Adapters::of_this_machine().is_empty() {
                     let reasons = unavailable.iter().map(String::as_str).chain([passed_over]);
                     let why = Vec::from_iter(reasons.filter(|why| !why.is_empty())).join("; ");
-                    let text = format!("matchwire: warning: this machine has an RDMA port, but a peer is reached by TCP: {why}\n");
+                    let text = format!("matchwire: warning: this machine has an RDMA port, but a peer is reached by TCP: {why}. {CURE}\n");
                     let _ = std::io::stderr().write_all(text.as_bytes());
                 }
             });
@@ -149,7 +146,9 @@ pub(crate) fn start(
         served.filter(|ip| !(ip.is_unspecified() || ip.is_loopback() && !is_local));
     let names = match only.as_deref() {
         Some(only) => vec![only],
-        None if reach != Reach::Node || !is_local => providers::NAMES.to_vec(),
+        None if reach != Reach::Node || !is_local => {
+            Adapters::of_this_machine().providers().to_vec()
+        }
         None if served.is_some() => vec![SHM, TCP],
         None => vec![SHM],
     };

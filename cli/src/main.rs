@@ -2,6 +2,7 @@
 
 mod bench;
 mod info;
+mod report;
 mod run;
 mod stdio;
 mod table;
@@ -21,6 +22,7 @@ Examples:
   matchwire info --check              Is this machine ready?
   matchwire bench                     A summary of this machine's speed
   matchwire run -n 4 ./program        A job of four ranks
+  srun -N 2 matchwire report          Test two nodes, and write a file to send us
   matchwire completions bash > /etc/bash_completion.d/matchwire";
 
 /// Starts, measures and examines matchwire jobs
@@ -50,6 +52,9 @@ enum Command {
     /// Show providers, devices and settings, or check this machine
     #[command(after_help = info::EXAMPLES)]
     Info(info::Options),
+    /// Check and measure every protocol between two nodes, and write one file about them
+    #[command(after_help = report::EXAMPLES)]
+    Report(report::Options),
     /// Print a shell's completions for this command
     Completions {
         #[arg(ignore_case = true)]
@@ -82,6 +87,7 @@ fn main() -> ExitCode {
         Command::Run { options, nodes } => run::launch_node(&options, &nodes),
         Command::Bench(options) => bench::main(&options),
         Command::Info(options) => info::main(&options),
+        Command::Report(options) => report::main(&options),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "matchwire", &mut script);

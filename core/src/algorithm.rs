@@ -59,6 +59,8 @@ algorithms! {
     TwoLevel "two_level", "on several nodes, some with several ranks; for an ordered reduction those must be adjacent; not to a reproducible one":
         |case| 1 < case.nodes && case.nodes < case.ranks && case.may_group;
     Direct "direct", "up to 128 ranks on one node, unless a reduction is ordered": |case| case.nodes == 1 && case.ranks <= FEW && case.commutes;
+    Halving "halving", "unless a reduction is ordered": |case| case.commutes;
+    Radix "radix", "unless there are counts": |case| !case.has_counts;
 }
 
 macro_rules! kinds {
@@ -93,14 +95,14 @@ macro_rules! kinds {
 kinds! {
     Barrier "barrier": Dissemination Binomial Flat TwoLevel;
     Broadcast "broadcast": Binomial Flat ScatterAllgather TwoLevel Direct;
-    Reduce "reduce": Binomial Flat Pairwise;
+    Reduce "reduce": Binomial Flat Pairwise Halving;
     Allreduce "allreduce": RecursiveDoubling Binomial Flat Ring ReduceScatterAllgather TwoLevel Direct;
-    ReduceScatter "reduce_scatter": Binomial Pairwise;
+    ReduceScatter "reduce_scatter": Binomial Pairwise Halving;
     Scan "scan": RecursiveDoubling Chain;
     Gather "gather": Binomial Flat;
     Scatter "scatter": Binomial Flat;
     Allgather "allgather": Bruck Ring Flat;
-    Alltoall "alltoall": Pairwise Bruck Flat;
+    Alltoall "alltoall": Pairwise Bruck Flat Radix;
 }
 
 impl Kind {

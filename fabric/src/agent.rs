@@ -11,7 +11,9 @@ use std::{
 
 use matchwire_transport::{
     Fence, LONGEST_NAP, LinkId, NAP, nap_after,
-    wireup::{Agent, Connections, Departure, End, Exit, Meeting, Message, Opening, Readiness},
+    wireup::{
+        Agent, Connections, Departure, End, Exit, Meeting, Message, Opening, Readiness, Setback,
+    },
 };
 
 use crate::{
@@ -274,15 +276,15 @@ impl Agent for FabricAgent {
         self.name
     }
 
-    fn offer(&mut self, meeting: &Meeting) -> Result<(LinkId, Message), String> {
-        self.shake_hands(|cm, data_path| cm.offer(data_path, meeting))
+    fn offer(&mut self, meeting: &Meeting) -> Result<(LinkId, Message), Setback> {
+        Ok(self.shake_hands(|cm, data_path| cm.offer(data_path, meeting))?)
     }
 
-    fn answer(&mut self, meeting: &Meeting, offer: Message) -> Result<(LinkId, Message), String> {
-        self.shake_hands(|cm, data_path| cm.answer(data_path, meeting, &offer))
+    fn answer(&mut self, meeting: &Meeting, offer: Message) -> Result<(LinkId, Message), Setback> {
+        Ok(self.shake_hands(|cm, data_path| cm.answer(data_path, meeting, &offer))?)
     }
 
-    fn complete(&mut self, link: LinkId, answer: Message) -> Result<Readiness, String> {
+    fn complete(&mut self, link: LinkId, answer: Message) -> Result<Readiness, Setback> {
         self.shake_hands(|cm, data_path| cm.probe(data_path, link, &answer))?;
         Ok(Readiness::Probing)
     }

@@ -15,6 +15,11 @@ const USUAL_MESSAGE: usize = 16 << 10;
 /// Each message through a bare TCP stream costs system calls, and none a handshake.
 const STREAM_MESSAGE: usize = 64 << 10;
 
+/// The receives that all links share. A provider in software buffers a message that finds none posted.
+const RECEIVES: usize = 31;
+/// A device has only a little room for such messages, and then stops all its senders.
+const DEVICE_RECEIVES: usize = 255;
+
 /// What copies the bytes of a transfer to and from this process's memory.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Copier {
@@ -35,6 +40,7 @@ pub(crate) struct ProviderAttrs {
     pub(crate) limits: Capabilities,
     pub(crate) protocol: u32,
     pub(crate) inject: usize,
+    /// How many receives to keep posted.
     pub(crate) receives: usize,
     pub(crate) mr_mode: u32,
     pub(crate) key_bytes: usize,
@@ -51,10 +57,11 @@ pub(crate) struct ProviderAttrs {
 
 /// # Safety
 ///
-/// The domain must be the choice's.
+/// The domain and the endpoint must be the choice's.
 pub(crate) unsafe fn provider_attrs(
     choice: &Choice,
     domain: *mut sys::fid_domain,
+    fid_ep: *mut sys::fid_ep,
 ) -> ProviderAttrs {
     use sys::*;
     // SAFETY: the library filled in every attribute.
@@ -65,21 +72,29 @@ pub(crate) unsafe fn provider_attrs(
         let longest = (*info.ep_attr).max_msg_size;
         let has = |op, kind: u64| {
             let mut most = fi_atomic_attr::default();
-            call!(domain, ops: query_atomic(FI_UINT64, op, &mut most, kind)) == 0 && most.count > 0
+            let mut status = call!(domain, ops: query_atomic(FI_UINT64, op, &mut most, kind));
+            // `opx` leaves the answer to its endpoints.
+            if status == -(FI_ENOSYS as i32) && kind == FI_FETCH_ATOMIC {
+                status = call!(fid_ep, atomic: readwritevalid(FI_UINT64, op, &mut most.count));
+            } else if status == -(FI_ENOSYS as i32) {
+                status = call!(fid_ep, atomic: compwritevalid(FI_UINT64, op, &mut most.count));
+            }
+            status == 0 && most.count > 0
         };
         let has_rma = choice.capabilities & FI_RMA != 0;
-        let frame = match tx.inject_size {
-            // A message that is injected is out of this process's hands, and arrives even if that dies.
-            inject @ 4096.. => inject.min(USUAL_MESSAGE),
-            _ if matches!(&*choice.provider, "tcp" | "net") => STREAM_MESSAGE,
-            _ => USUAL_MESSAGE,
-        };
         let copier = match choice.core() {
             "tcp" | "net" | "sockets" | "udp" => Copier::Progress,
             "shm" => Copier::Peer,
             "verbs" if choice.provider == VERBS => Copier::UncachedDevice,
             _ => Copier::Device,
         };
+        let frame = match tx.inject_size {
+            // A message that is injected in software is out of this process's hands, and arrives even if that dies.
+            inject @ 4096.. if copier != Copier::Device => inject.min(USUAL_MESSAGE),
+            _ if matches!(&*choice.provider, "tcp" | "net") => STREAM_MESSAGE,
+            _ => USUAL_MESSAGE,
+        };
+        let receives = if copier == Copier::Device { DEVICE_RECEIVES } else { RECEIVES };
         ProviderAttrs {
             limits: Capabilities {
                 max_frame: frame.min(longest),
@@ -96,13 +111,13 @@ pub(crate) unsafe fn provider_attrs(
             },
             protocol: (*info.ep_attr).protocol,
             inject: tx.inject_size,
-            receives: (*info.rx_attr).size,
+            receives: (*info.rx_attr).size.clamp(2, receives),
             mr_mode: attributes.mr_mode as u32,
             key_bytes: attributes.mr_key_size,
-            // `cxi` has CQ data for messages, and for writes only if a variable asks for it.
-            // `verbs` takes a write's for a message, if the peer has an SRQ.
+            // The size speaks only for messages. On writes, `cxi` needs a variable, `opx` before 2.1 drops the data
+            // with no error, and `verbs` takes it for a message if the peer has an SRQ.
             has_completion_data: attributes.cq_data_size >= 4
-                && !matches!(choice.core(), "cxi" | "verbs"),
+                && matches!(choice.core(), "tcp" | "net" | "efa" | "shm"),
             outlives_peers: choice.is_stream() && choice.ip.is_some_and(|ip| !ip.is_loopback()),
             fails_transfers: !matches!(choice.core(), "shm" | "udp"),
             copier,

@@ -1,13 +1,12 @@
-//! Negotiates with libfabric, and chooses its provider, domain and address.
+//! Negotiates with libfabric, and has [`ranking`](crate::ranking) choose among what it offers.
 
 use std::{
-    cmp::Reverse,
     ffi::CString,
-    net::IpAddr,
+    path::Path,
     ptr::{NonNull, null, null_mut},
 };
 
-use matchwire_transport::{Result, wireup::Interface};
+use matchwire_transport::{Result, is_on_this_numa_node};
 use nix::{
     libc,
     sys::socket::{SockaddrLike, SockaddrStorage},
@@ -15,32 +14,12 @@ use nix::{
 
 use crate::{
     Options,
+    ranking::{Candidate, Criteria, Refusal},
     sys::{self, library, signals, text, unavailable},
 };
 
-/// The providers that are known, best first. Any other comes last, and has the last name.
-const RANKING: [&str; 12] = [
-    "fabric:cxi",
-    "fabric:efa",
-    "fabric:opx",
-    "fabric:psm3",
-    "fabric:psm2",
-    "fabric:verbs",
-    "fabric:net",
-    "fabric:tcp",
-    "fabric:udp",
-    "fabric:sockets",
-    "fabric:shm",
-    "fabric",
-];
-/// How many of them, from the first, have a device.
-const WITH_DEVICES: usize = 6;
-
-/// How the names in `/dev` start that those providers need.
+/// How the names in `/dev` start that providers with a device need.
 const DEVICE_FILES: [&str; 3] = ["infiniband", "hfi1", "cxi"];
-
-/// The providers that share locks between processes, which one that is killed can leave held.
-const WEDGED_BY_A_KILL: [&str; 3] = ["shm", "sm2", "lnx"];
 
 pub(crate) const VERBS: &str = "verbs;ofi_rxm";
 
@@ -75,23 +54,18 @@ impl Drop for Info {
 /// One way to open an endpoint.
 pub(crate) struct Choice {
     pub(crate) info: Info,
-    /// Such as `tcp;ofi_rxm`.
-    pub(crate) provider: String,
-    pub(crate) domain: String,
-    /// Its own address, if it has one in IP.
-    pub(crate) ip: Option<IpAddr>,
-    pub(crate) capabilities: u32,
+    candidate: Candidate,
+}
+
+impl std::ops::Deref for Choice {
+    type Target = Candidate;
+
+    fn deref(&self) -> &Candidate {
+        &self.candidate
+    }
 }
 
 impl Choice {
-    pub(crate) fn core(&self) -> &str {
-        self.provider.split(';').next().unwrap_or_default()
-    }
-
-    pub(crate) fn is_stream(&self) -> bool {
-        matches!(self.core(), "tcp" | "net" | "sockets")
-    }
-
     /// The provider's version, such as 117 for that of libfabric 1.17.
     pub(crate) fn version(&self) -> u32 {
         // SAFETY: the library filled in the attributes.
@@ -126,62 +100,6 @@ impl Choice {
             Ok(choice)
         }
     }
-
-    /// Whether it is safe to choose, or else the user has named it.
-    fn is_allowed(&self, options: &Options) -> bool {
-        let named = std::env::var("FI_PROVIDER").unwrap_or_default();
-        !WEDGED_BY_A_KILL.contains(&self.core())
-            || options.is_provider_asked_for
-            || !named.starts_with('^')
-                && named.split(',').any(|name| name.eq_ignore_ascii_case(self.core()))
-    }
-
-    fn place(&self) -> usize {
-        let known =
-            RANKING.iter().position(|name| name.strip_prefix("fabric:") == Some(self.core()));
-        known.unwrap_or(RANKING.len() - 1)
-    }
-
-    /// What users and addresses call it.
-    pub(crate) fn name(&self) -> &'static str {
-        RANKING[self.place()]
-    }
-
-    fn suits(&self, options: &Options, allowed: &[Interface]) -> bool {
-        let is_device = |name: &String| {
-            self.domain.split(['-', '/']).next() == Some(name) || self.domain == *name
-        };
-        options.provider.as_ref().is_none_or(|name| name == self.core() || *name == self.provider)
-            && (options.devices.is_empty()
-                || self.place() >= WITH_DEVICES
-                || options.devices.iter().any(is_device))
-            && (self.place() < WITH_DEVICES || !options.wants_device)
-            && !(options.skips_verbs && self.core() == "verbs")
-            && (self.ip.is_none()
-                || !options.selection.restricts()
-                || self.place_among(allowed).is_some())
-    }
-
-    fn place_among(&self, allowed: &[Interface]) -> Option<usize> {
-        allowed.iter().position(|interface| Some(interface.ip()) == self.ip)
-    }
-
-    /// The least is best. A provider that is reliable by itself beats one under a layer.
-    fn rank(&self, options: &Options, allowed: &[Interface]) -> impl Ord + use<> {
-        let layer = ["", "ofi_rxm"]
-            .iter()
-            .position(|&layer| self.provider.split(';').nth(1).unwrap_or_default() == layer);
-        let is_misplaced = self.ip.is_some_and(|ip| ip.is_loopback() != options.is_local);
-        let is_link_local = matches!(self.ip, Some(IpAddr::V6(ip)) if ip.is_unicast_link_local());
-        let place = self.place_among(allowed);
-        let preference = place.and_then(|at| options.selection.place(&allowed[at].name, self.ip));
-        (
-            (layer.is_none(), self.place(), layer),
-            (self.ip.is_none(), is_link_local, is_misplaced, place.is_none()),
-            (preference, options.near.is_some() && self.ip != options.near, place),
-            Reverse(self.capabilities),
-        )
-    }
 }
 
 fn hints(capabilities: u32, provider: Option<&str>) -> Result<Info> {
@@ -192,7 +110,7 @@ fn hints(capabilities: u32, provider: Option<&str>) -> Result<Info> {
         let info = &mut *hints.ptr();
         let domain = &mut *(*hints.ptr()).domain_attr;
         info.caps = capabilities.into();
-        info.mode = FI_CONTEXT | FI_CONTEXT2 | FI_RX_CQ_DATA;
+        info.mode = FI_CONTEXT | FI_CONTEXT2 | FI_RX_CQ_DATA | FI_ASYNC_IOV;
         (*info.ep_attr).type_ = FI_EP_RDM;
         // A put is over when its target can see it.
         (*info.tx_attr).op_flags =
@@ -229,7 +147,12 @@ unsafe fn describe(info: &sys::fi_info, capabilities: u32) -> Result<Choice> {
         });
         let provider = text((*info.fabric_attr).prov_name);
         let domain = text((*info.domain_attr).name);
-        Ok(Choice { info: Info::copy(info)?, provider, domain, ip, capabilities })
+        let device = domain.trim_end_matches("-rdm");
+        let is_near = ["/sys/class/infiniband", "/sys/class/cxi"]
+            .iter()
+            .any(|class| is_on_this_numa_node(&Path::new(class).join(device)));
+        let candidate = Candidate { provider, domain, ip, capabilities, is_near };
+        Ok(Choice { info: Info::copy(info)?, candidate })
     }
 }
 
@@ -266,35 +189,31 @@ pub(crate) fn choose(options: &Options) -> Result<Choice> {
 }
 
 fn best(options: &Options) -> Result<Choice> {
-    let allowed = options.selection.interfaces().map_err(unavailable)?;
+    let interfaces = options.selection.interfaces().map_err(unavailable)?;
+    let fi_provider = std::env::var("FI_PROVIDER").unwrap_or_default();
+    let criteria = Criteria { options, interfaces: &interfaces, fi_provider: &fi_provider };
     let mut all = Vec::new();
     for capabilities in CAPABILITIES {
         all.extend(offers(capabilities, options.provider.as_deref())?);
     }
-    let suitable = all.into_iter().filter(|choice| choice.suits(options, &allowed));
-    let (allowed_choices, unasked): (Vec<_>, Vec<_>) =
-        suitable.partition(|choice| choice.is_allowed(options));
-    let best = allowed_choices.into_iter().min_by_key(|choice| choice.rank(options, &allowed));
-    let Some(choice) = best else {
-        if options.wants_device {
-            return Err(unavailable(
-                "libfabric has no provider with a device that suits the settings",
-            ));
+    let candidates = Vec::from_iter(all.iter().map(|choice| choice.candidate.clone()));
+    match criteria.choose(&candidates) {
+        Ok(place) => Ok(all.swap_remove(place)),
+        Err(Refusal::Unasked(why)) => Err(unavailable(why)),
+        Err(Refusal::NoneSuits) if options.wants_device => {
+            Err(unavailable("libfabric has no provider with a device that suits the settings"))
         }
-        if let Some(name) = unasked.first().map(Choice::core) {
-            return Err(unavailable(format_args!(
-                "a killed peer can hang libfabric's {name}, so it is used only with MATCHWIRE_PROVIDER=fabric:{name}"
-            )));
+        Err(Refusal::NoneSuits) => {
+            let describe = |choice: Choice| format!("{} on {}", choice.core(), choice.domain);
+            let found: std::collections::BTreeSet<_> =
+                offers(sys::FI_MSG, None)?.into_iter().map(describe).collect();
+            let found =
+                if found.is_empty() { "none".to_owned() } else { Vec::from_iter(found).join(", ") };
+            let wanted =
+                options.provider.as_ref().map(|name| format!(" {name:?}")).unwrap_or_default();
+            Err(unavailable(format_args!(
+                "libfabric has no provider{wanted} that suits the settings and FI_PROVIDER; it offers {found}"
+            )))
         }
-        let describe = |choice: Choice| format!("{} on {}", choice.core(), choice.domain);
-        let found: std::collections::BTreeSet<_> =
-            offers(sys::FI_MSG, None)?.into_iter().map(describe).collect();
-        let found =
-            if found.is_empty() { "none".to_owned() } else { Vec::from_iter(found).join(", ") };
-        let wanted = options.provider.as_ref().map(|name| format!(" {name:?}")).unwrap_or_default();
-        return Err(unavailable(format_args!(
-            "libfabric has no provider{wanted} that suits the settings and FI_PROVIDER; it offers {found}"
-        )));
-    };
-    Ok(choice)
+    }
 }

@@ -20,6 +20,7 @@ use crate::{
 pub(crate) const NAME: usize = 256;
 /// The most iovecs in one transfer.
 pub(crate) const MAX_IOV: usize = 4;
+/// The length of the CQ, but on `cxi`. That sizes its device's event queue by it, and has a far longer default.
 const COMPLETIONS: usize = 4096;
 const EVENTS: usize = 1024;
 
@@ -47,6 +48,19 @@ pub(crate) struct Iov {
     pub(crate) ptr: *mut u8,
     pub(crate) len: usize,
     pub(crate) descriptor: *mut c_void,
+}
+
+/// What is the provider's until an operation's completion. With the mode `FI_ASYNC_IOV`, that includes its lists.
+#[repr(C)]
+pub(crate) struct Context {
+    own: sys::fi_context2,
+    lists: Lists,
+}
+
+struct Lists {
+    vectors: [sys::iovec; MAX_IOV],
+    descriptors: [*mut c_void; MAX_IOV],
+    remote: sys::fi_rma_iov,
 }
 
 pub(crate) struct FiEndpoint {
@@ -111,7 +125,7 @@ impl FiEndpoint {
             let wait_set = open_wait_set(&choice, fabric.ptr());
             let open_cq = |wait_obj| {
                 let mut wanted = fi_cq_attr {
-                    size: COMPLETIONS,
+                    size: if choice.core() == "cxi" { 0 } else { COMPLETIONS },
                     format: FI_CQ_FORMAT_DATA,
                     wait_obj,
                     wait_set: wait_set.as_ref().map_or(null_mut(), Owned::ptr),
@@ -126,8 +140,11 @@ impl FiEndpoint {
                 Some(_) => FI_WAIT_SET,
                 // The descriptor of `net` under a layer stays readable, and is out of reach.
                 None if choice.provider.starts_with("net;") => FI_WAIT_NONE,
+                // Nothing that arrives raises the descriptors of these two.
+                None if matches!(choice.core(), "psm2" | "psm3") => FI_WAIT_NONE,
                 None => FI_WAIT_FD,
             };
+            let can_wait = wait_obj != FI_WAIT_NONE;
             let cq = open_cq(wait_obj).or_else(|_| open_cq(FI_WAIT_NONE))?;
             let mut events =
                 fi_eq_attr { size: EVENTS, wait_obj: FI_WAIT_NONE, ..Default::default() };
@@ -156,11 +173,11 @@ impl FiEndpoint {
                 call!(fid_ep.ptr(), cm: getname(name.as_mut_ptr().cast(), &mut len)),
                 "name a fabric's endpoint",
             )?;
-            let waits = call!(cq.fid(), ops: control(FI_GETWAIT as i32, (&raw mut file).cast()))
-                == 0
+            let waits = can_wait
+                && call!(cq.fid(), ops: control(FI_GETWAIT as i32, (&raw mut file).cast())) == 0
                 && file >= 0;
             let wait_file = waits.then_some(file);
-            let attrs = provider_attrs(&choice, domain.ptr());
+            let attrs = provider_attrs(&choice, domain.ptr(), fid_ep.ptr());
             Ok(Self {
                 fid_ep,
                 cq,
@@ -200,7 +217,7 @@ impl FiEndpoint {
     /// No operation with the address may have a buffer or a context.
     pub(crate) unsafe fn remove(&self, mut address: sys::fi_addr_t) {
         // SAFETY: the caller vouches for that.
-        unsafe { call!(self.av.ptr(), ops: remove(&mut address, 1, 0)) };
+        let _: i32 = unsafe { call!(self.av.ptr(), ops: remove(&mut address, 1, 0)) };
     }
 
     /// Empties the EQ of its errors, which concern no operation. A link that one has harmed is
@@ -290,7 +307,7 @@ impl FiEndpoint {
 
     /// # Safety
     ///
-    /// The bytes, and the context's `fi_context2`, are the provider's until the completion.
+    /// The bytes, and the [`Context`], are the provider's until the completion.
     #[inline]
     pub(crate) unsafe fn send(
         &self,
@@ -329,12 +346,18 @@ impl FiEndpoint {
             descriptors[index] = iov.descriptor;
         }
         let remote = fi_rma_iov { addr, len: iovs.iter().map(|iov| iov.len).sum(), key };
+        // SAFETY: the caller vouches for the context, which no other operation has.
+        let lists = unsafe {
+            let lists = &raw mut (*context.cast::<Context>()).lists;
+            lists.write(Lists { vectors, descriptors, remote });
+            &mut *lists
+        };
         let message = fi_msg_rma {
-            msg_iov: vectors.as_ptr(),
-            desc: descriptors.as_mut_ptr(),
+            msg_iov: lists.vectors.as_ptr(),
+            desc: lists.descriptors.as_mut_ptr(),
             iov_count: iovs.len(),
             addr: to,
-            rma_iov: &remote,
+            rma_iov: &lists.remote,
             rma_iov_count: 1,
             context,
             data: cq_data.unwrap_or(0).into(),

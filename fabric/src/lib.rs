@@ -17,6 +17,7 @@ mod packet;
 mod pin;
 mod pool;
 mod ports;
+mod ranking;
 mod segment_mrs;
 mod shared;
 #[doc(hidden)]
@@ -35,9 +36,9 @@ use data_path::DataPath;
 use flow::Header;
 use link::Transfer;
 use matchwire_transport::{
-    Arena, Bytes, Capabilities, Event, LinkId, LocalAtomics, LocalBuffer, MIN_FRAME, MemoryRegions,
-    MrAccess, Network, Payload, Pin, PinCosts, PinRight, PinUse, Provider, ProviderInfo, Rdma,
-    RdmaOp, RemoteAddr, Result, Room, Sleep, Unfenced, WrId, line_rate,
+    Arena, Bytes, Capabilities, Event, LinkId, LocalAtomics, LocalBuffer, LocalRanks, MIN_FRAME,
+    MemoryRegions, MrAccess, Network, Payload, Pin, PinCosts, PinRight, PinUse, Provider,
+    ProviderInfo, Rdma, RdmaOp, RemoteAddr, Result, Room, Sleep, Unfenced, WrId, line_rate,
     wireup::{Control, Ports, Selection},
 };
 use pin::FabricPin;
@@ -58,6 +59,7 @@ pub struct Options {
     pub skips_verbs: bool,
     /// Empty if any will do.
     pub devices: Vec<String>,
+    pub local_ranks: LocalRanks,
     pub selection: Selection,
     pub ports: Ports,
     /// The address to prefer.

@@ -9,20 +9,20 @@ use std::{
 use matchwire_transport::{Arena, Bytes, LinkId, Result};
 
 use crate::{
-    endpoint::{FiEndpoint, Iov},
+    endpoint::{Context, FiEndpoint, Iov},
     memory::MemoryRegion,
     sys,
 };
 
 /// The pool grows by this many buffers.
 const SLAB: usize = 16;
-/// Beyond this many buffers, the pool grows only for a link that has next to none.
-const SOFT_LIMIT: usize = 256;
+/// Beyond this many buffers besides the receives, the pool grows only for a link that has next to none.
+const SOFT_LIMIT: usize = 225;
 
 /// What comes before each buffer.
 #[repr(C, align(64))]
 struct Prefix {
-    context: sys::fi_context2,
+    context: Context,
     id: RequestId,
 }
 
@@ -102,7 +102,8 @@ impl Pool {
     #[inline]
     pub(crate) fn take(&mut self, endpoint: &FiEndpoint, held: usize) -> Option<RequestId> {
         self.free.pop().or_else(|| {
-            (self.requests.len() < SOFT_LIMIT || held < 4).then(|| self.demand(endpoint).ok())?
+            (self.requests.len() < endpoint.attrs.receives + SOFT_LIMIT || held < 4)
+                .then(|| self.demand(endpoint).ok())?
         })
     }
 

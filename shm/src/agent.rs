@@ -9,7 +9,9 @@ use std::{
 use hashbrown::HashSet;
 use matchwire_transport::{
     Capabilities, Connection, Fence, LinkId, Mapping,
-    wireup::{Agent, ConnId, Connections, Departure, End, Meeting, Message, Opening, Readiness},
+    wireup::{
+        Agent, ConnId, Connections, Departure, End, Meeting, Message, Opening, Readiness, Setback,
+    },
 };
 use slab::Slab;
 
@@ -184,7 +186,7 @@ impl Agent for ShmAgent {
         is_unix
     }
 
-    fn offer(&mut self, meeting: &Meeting) -> Result<(LinkId, Message), String> {
+    fn offer(&mut self, meeting: &Meeting) -> Result<(LinkId, Message), Setback> {
         let link = self.next_link();
         let (memory, offer) =
             handshake::offer(&self.shared, meeting, link).map_err(|error| error.to_string())?;
@@ -192,7 +194,7 @@ impl Agent for ShmAgent {
         Ok((link, offer))
     }
 
-    fn answer(&mut self, meeting: &Meeting, offer: Message) -> Result<(LinkId, Message), String> {
+    fn answer(&mut self, meeting: &Meeting, offer: Message) -> Result<(LinkId, Message), Setback> {
         let link = self.next_link();
         let (made, answer) = handshake::answer(&self.shared, meeting, link, offer)
             .map_err(|error| error.to_string())?;
@@ -200,7 +202,7 @@ impl Agent for ShmAgent {
         Ok((link, answer))
     }
 
-    fn complete(&mut self, link: LinkId, answer: Message) -> Result<Readiness, String> {
+    fn complete(&mut self, link: LinkId, answer: Message) -> Result<Readiness, Setback> {
         let Stage::Offered(memory) = self.take_stage(link) else {
             unreachable!("only an offer is answered")
         };

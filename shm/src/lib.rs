@@ -60,11 +60,11 @@ pub struct Shm {
 impl Shm {
     /// Attaches the provider to a control thread, which had best not have started.
     ///
-    /// An endpoint that `sleeps_often` has its peers use a fence for
+    /// An endpoint that `is_fenced` has its peers use a fence for
     /// each frame, which spares it a heavy barrier for each sleep.
-    pub fn open(control: &Control, sleeps_often: bool) -> Result<Self> {
+    pub fn open(control: &Control, is_fenced: bool) -> Result<Self> {
         let (mailbox, orders) = control.mailbox();
-        let shared = Arc::new(Shared::create(mailbox, sleeps_often)?);
+        let shared = Arc::new(Shared::create(mailbox, is_fenced)?);
         let (outbox, events) = mpsc::channel();
         control.attach(ShmAgent::new(shared.clone(), orders, outbox));
         Ok(Self { shared, events, lately_exported: [0; _], registered: 0, links: HashMap::new() })

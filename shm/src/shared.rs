@@ -39,14 +39,14 @@ fn heavy_barrier() -> bool {
 impl Shared {
     /// Registering for barriers is instant only while the process has one thread, so this comes
     /// before the control thread is started.
-    pub(crate) fn create(agent: Mailbox<Order>, sleeps_often: bool) -> Result<Self> {
+    pub(crate) fn create(agent: Mailbox<Order>, is_fenced: bool) -> Result<Self> {
         let SharedFile { file, mapping } =
             SharedFile::create("matchwire-home", ControlSegment::BYTES)?;
         Ok(Self {
             file,
             segment: ControlSegment::mapped(mapping),
             event_fd: EventFd::new()?,
-            has_barrier: !sleeps_often
+            has_barrier: !is_fenced
                 && membarrier(MembarrierCommand::RegisterGlobalExpedited).is_ok()
                 && heavy_barrier(),
             agent,

@@ -8,6 +8,8 @@
 //!
 //! A map that is shorter than the job repeats, and one that is longer is cut.
 
+use matchwire_transport::LocalRanks;
+
 use super::{Placement, failure};
 use crate::Result;
 
@@ -80,7 +82,11 @@ fn nodes(map: &str, size: u32) -> Option<Vec<u32>> {
 pub(super) fn placement(map: &str, rank: u32, size: u32) -> Result<Placement> {
     match nodes(map, size) {
         Some(nodes) if nodes.iter().all(|&node| node == nodes[0]) => Ok(Placement::Together),
-        Some(nodes) => Ok(Placement::Node(nodes[rank as usize % nodes.len()])),
+        Some(nodes) => {
+            let own = nodes[rank as usize % nodes.len()];
+            let are_local = nodes.iter().cycle().take(size as usize).map(|&node| node == own);
+            Ok(Placement::Node(own, LocalRanks::among(rank as usize, are_local)))
+        }
         None if map.is_empty() => Ok(Placement::Unknown),
         None => Err(failure(format_args!(
             "cannot read the launcher's PMI_process_mapping, {map:?}; \
@@ -106,7 +112,10 @@ mod tests {
         ] {
             for (rank, &node) in expected.iter().enumerate() {
                 let found = placement(map, rank as u32, expected.len() as u32);
-                assert_eq!(found.unwrap(), Placement::Node(node), "rank {rank} of {map}");
+                let count =
+                    |ranks: &[u32]| ranks.iter().filter(|&&other| other == node).count() as u32;
+                let local = LocalRanks { index: count(&expected[..rank]), count: count(expected) };
+                assert_eq!(found.unwrap(), Placement::Node(node, local), "rank {rank} of {map}");
             }
         }
     }

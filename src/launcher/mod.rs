@@ -26,6 +26,8 @@ pub(crate) use rounds::Seed;
 pub(crate) use session::Session;
 pub(crate) use variables::spare_store;
 
+use matchwire_transport::LocalRanks;
+
 use crate::{
     Error, ErrorKind, Result,
     settings::{PMIX_LIBRARY, Values},
@@ -39,8 +41,24 @@ pub(crate) enum Placement {
     /// On the job's only node.
     Together,
     /// On this one of several.
-    Node(u32),
+    Node(u32, LocalRanks),
     Unknown,
+}
+
+impl Placement {
+    /// The ranks of this machine. If nothing tells, there is taken to be one for each of its cores.
+    pub(crate) fn local_ranks(self, rank: u32, size: u32) -> LocalRanks {
+        let number = |name| std::env::var(name).ok()?.trim().parse().ok();
+        match self {
+            Self::Together => LocalRanks { index: rank, count: size },
+            Self::Node(_, local) => local,
+            Self::Unknown => {
+                let cores = std::fs::read_dir("/sys/bus/cpu/devices").map_or(1, Iterator::count);
+                let count = number("LOCAL_WORLD_SIZE").unwrap_or(size.min(cores as u32)).max(1);
+                LocalRanks { index: number("LOCAL_RANK").unwrap_or(rank), count }
+            }
+        }
+    }
 }
 
 /// A connection with a launcher, which keeps values for the ranks of a job.

@@ -271,6 +271,47 @@ pub const SETTINGS: &[Setting] = &[
         apply: |values, text| text.parse().ok().map(|class| values.network.traffic_class = class),
     },
     Setting {
+        name: "service_level",
+        default: "0",
+        accepts: "a number from 0 to 15",
+        meaning: "The service level (SL) of RDMA packets, which chooses their virtual lane or their VLAN priority.",
+        apply: |values, text| {
+            text.parse()
+                .ok()
+                .filter(|&level| level < 16)
+                .map(|level| values.network.service_level = level)
+        },
+    },
+    Setting {
+        name: "partition_key",
+        default: "auto",
+        accepts: "auto, or a P_Key in hexadecimal, such as 0x8001",
+        meaning: "The InfiniBand partition to use. auto takes the default one if it can, or else the lowest.",
+        apply: |values, text| {
+            let pkey = |text: String| {
+                let pkey = u16::from_str_radix(text.to_lowercase().strip_prefix("0x")?, 16).ok();
+                pkey.filter(|pkey| pkey & 0x7fff != 0)
+            };
+            values.network.partition_key =
+                or_auto(text)?.map_or(Some(None), |text| pkey(text).map(Some))?;
+            Some(())
+        },
+    },
+    Setting {
+        name: "gid_index",
+        default: "auto",
+        accepts: "auto, or a number from 0 to 255",
+        meaning: "The entry of a RoCE port's GID table to send from.",
+        apply: |values, text| or_auto(text).map(|index| values.network.gid_index = index),
+    },
+    Setting {
+        name: "relaxed_ordering",
+        default: "yes",
+        accepts: "yes or no",
+        meaning: "Whether an RDMA device may reorder its writes of a message to memory. It never may for a segment.",
+        apply: |values, text| switch(text).map(|on| values.network.relaxes_ordering = on),
+    },
+    Setting {
         name: "verbs_inline",
         default: "256",
         accepts: "a size from 0 to 4k",

@@ -10,6 +10,7 @@ use matchwire_transport::{
     LinkId, NAP, nap_after,
     wireup::{
         Agent, ConnId, Connections, Departure, End, Exit, Meeting, Message, Opening, Readiness,
+        Setback,
     },
 };
 
@@ -79,22 +80,22 @@ impl Agent for TcpAgent {
         !is_unix
     }
 
-    fn offer(&mut self, meeting: &Meeting) -> Result<(LinkId, Message), String> {
+    fn offer(&mut self, meeting: &Meeting) -> Result<(LinkId, Message), Setback> {
         Ok(self.draft(meeting))
     }
 
-    fn answer(&mut self, meeting: &Meeting, _: Message) -> Result<(LinkId, Message), String> {
+    fn answer(&mut self, meeting: &Meeting, _: Message) -> Result<(LinkId, Message), Setback> {
         Ok(self.draft(meeting))
     }
 
-    fn complete(&mut self, _: LinkId, _: Message) -> Result<Readiness, String> {
+    fn complete(&mut self, _: LinkId, _: Message) -> Result<Readiness, Setback> {
         Ok(Readiness::Ready)
     }
 
     fn open(&mut self, conns: &mut Connections, opening: Opening) {
         let conn = self.drafts.remove(&opening.link).expect("the link has been named");
         let stream = conns.take_stream(conn).expect("a link is opened over a socket");
-        socket::limit_backoff(&stream, self.keepalive / 2);
+        socket::limit_backoff(&stream, self.keepalive / 10);
         socket::spare_pacing(&stream);
         let is_rank = opening.peer.job == self.job;
         self.shared.lock().open(opening.connection(CAPABILITIES), conn, is_rank, stream);
@@ -127,7 +128,7 @@ impl Agent for TcpAgent {
         let period = REVIEW.min(self.keepalive / 4);
         if now - self.last_review >= period {
             self.last_review = now;
-            links.review(self.keepalive);
+            links.review(self.keepalive, period);
         }
         if let Some(exit) = &self.exit {
             exit.keep_waiting();

@@ -76,6 +76,8 @@ pub(crate) struct Link {
     pub(crate) was_used: Option<bool>,
     /// Whether the last review found its peer's machine silent.
     pub(crate) was_silent: bool,
+    /// For how long reviews have found a retransmission or a probe awaiting its answer.
+    pub(crate) unanswered: std::time::Duration,
 }
 
 impl Link {
@@ -111,6 +113,7 @@ impl Link {
             is_readable: false,
             was_used: None,
             was_silent: false,
+            unanswered: std::time::Duration::ZERO,
         }
     }
 
@@ -230,6 +233,7 @@ impl Link {
                 "its process ended without closing its endpoint".to_owned()
             }
             Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::NETUNREACH => {
+                self.stream.note_silence();
                 format!("its machine does not answer: {}", std::io::Error::from(cause))
             }
             _ => matchwire_transport::Error::system("use its socket", cause).to_string(),

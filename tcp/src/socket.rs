@@ -65,7 +65,7 @@ pub(crate) fn unacknowledged(stream: &Stream) -> u64 {
     count as u64
 }
 
-/// Keeps the probes of a closed window, which otherwise grow two minutes apart, within `pause` of each other. Linux
+/// Keeps retransmissions and the probes of a closed window, which otherwise grow two minutes apart, within `pause` of each other. Linux
 /// has `TCP_RTO_MAX_MS` from 6.15.
 pub(crate) fn limit_backoff(stream: &Stream, pause: Duration) {
     const TCP_RTO_MAX_MS: libc::c_int = 44;
@@ -83,14 +83,24 @@ pub(crate) fn limit_backoff(stream: &Stream, pause: Duration) {
     };
 }
 
-/// For how long the peer's machine has acknowledged nothing, if a retransmission or a probe awaits its answer.
+/// A spell in which the peer's machine has acknowledged nothing.
+pub(crate) struct Silence {
+    pub(crate) length: Duration,
+    /// How long ago data was last sent again, unless the window is closed.
+    pub(crate) last_try: Duration,
+}
+
+/// That spell, if a retransmission or a probe awaits its answer.
 ///
 /// `TCP_USER_TIMEOUT` would also end the connection with a peer that has only stopped reading, whose machine
 /// goes on answering the probes of its closed window.
-pub(crate) fn silence(stream: &Stream) -> Option<Duration> {
+pub(crate) fn silence(stream: &Stream) -> Option<Silence> {
     let info = info(stream);
-    (info.tcpi_retransmits > 0 || info.tcpi_probes > 0)
-        .then(|| Duration::from_millis(info.tcpi_last_ack_recv.into()))
+    let last_try = if info.tcpi_retransmits > 0 { info.tcpi_last_data_sent } else { 0 };
+    (info.tcpi_retransmits > 0 || info.tcpi_probes > 0).then(|| Silence {
+        length: Duration::from_millis(info.tcpi_last_ack_recv.into()),
+        last_try: Duration::from_millis(last_try.into()),
+    })
 }
 
 /// Takes a connection with a near peer off BBR. That paces its packets with timers so as to keep queues short on a long

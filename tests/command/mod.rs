@@ -7,6 +7,7 @@ mod joining;
 mod launchers;
 mod observing;
 mod operating;
+mod report;
 mod run;
 mod tuning;
 

@@ -56,6 +56,9 @@ fn the_segment_of_a_peer_that_is_stopped_while_it_writes_comes_back(mut r: Rank)
     let Some(segment) = write_without_end(&mut r) else { return r.stage.raise("cut off") };
     stop(pids[1]);
     r.ep.disconnect(r.other).unwrap();
+    if devices::needs_peer_to_fence(&r) {
+        resume(pids[1]);
+    }
     let buf = reclaim_and_clear(&mut r, segment);
     resume(pids[1]);
     r.progress_until("cut off");

@@ -9,7 +9,7 @@ use crate::harness::{processes::eventually, *};
 on_networks! {
     a_forked_child_neither_breaks_its_parent_nor_hides_its_death: Job::of(2).losing(1),
     a_forged_place_costs_only_its_own_connection: with_fabric_keepalive(Job::of(3), "2s"),
-    whichever_system_call_fails_both_sides_hear_and_nothing_leaks: with_fabric_keepalive(Job::of(4), "1s"),
+    whichever_system_call_fails_both_sides_hear_and_nothing_leaks: with_fabric_keepalive(Job::of(4), "1s").needs(Need::ClosingMidRead),
 }
 
 /// Only libfabric needs a short `keepalive` to notice these faults.

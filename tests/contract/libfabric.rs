@@ -91,6 +91,9 @@ fn only_the_sink_of_a_read_from_a_cut_off_peer_is_withheld(mut r: Rank) {
         (done.take_buf().unwrap().is_empty(), done.result().is_err()),
         (is_withheld, is_withheld)
     );
+    if devices::needs_peer_to_fence(&r) {
+        kill_process(pid, Signal::CONT).unwrap();
+    }
     assert_eq!(r.ep.reclaim_timeout(segment, PATIENCE).unwrap().len(), LONG);
     kill_process(pid, Signal::CONT).unwrap();
     r.stage.raise("cut");

@@ -99,8 +99,9 @@ pub struct Job {
     pub victim: Option<usize>,
     /// Runs in each real process before it joins.
     pub prelude: fn(usize),
-    /// Where real processes look for libraries first.
-    pub libraries: Option<&'static std::path::Path>,
+    /// What real processes find in place of a provider's library, and their further variables.
+    stand_in: Option<devices::StandIn>,
+    variables: Vec<(&'static str, &'static str)>,
     /// How many simulations to run.
     pub seeds: u64,
     /// The seed of real processes.
@@ -122,7 +123,8 @@ impl Job {
             needs: Vec::new(),
             victim: None,
             prelude: |_| {},
-            libraries: None,
+            stand_in: None,
+            variables: Vec::new(),
             seeds: 24,
             round: 0,
             header_limit: matchwire_core::setup::HEADER_LIMIT,
@@ -148,6 +150,20 @@ impl Job {
     /// The test does not apply to a variant of a provider that lacks this, and passes there without running.
     pub fn needs(mut self, need: Need) -> Self {
         self.needs.push(need);
+        self
+    }
+
+    /// Puts a stand-in with this profile, or with none, in front of its library. The first to be given counts.
+    pub fn behind(self, stand_in: devices::StandIn, profile: &'static str) -> Self {
+        if self.stand_in.is_some() {
+            return self;
+        }
+        let job = Self { stand_in: Some(stand_in), ..self };
+        if profile.is_empty() { job } else { job.with_variable("STAND_IN", profile) }
+    }
+
+    pub fn with_variable(mut self, name: &'static str, value: &'static str) -> Self {
+        self.variables.push((name, value));
         self
     }
 

@@ -15,6 +15,8 @@ pub enum Need {
     PromptFabric,
     /// The provider has MRs, or makes its system calls through a C library. `tcp` does neither.
     Device,
+    /// An endpoint can be closed halfway through a read. A stand-in for a device cannot close the `tcp` beneath it then.
+    ClosingMidRead,
     /// Every seed of a simulation runs on the network. The test says why beside it.
     NoSimulatedShm,
 }
@@ -36,6 +38,9 @@ impl Variant<'_> {
                 matches!(self, Self::Fabric { name: "verbs" }) && devices::is_guest()
             }
             Need::Device => matches!(self, Self::Tcp),
+            Need::ClosingMidRead => {
+                matches!(self, Self::Fabric { name } if name.starts_with("strict:"))
+            }
             Need::NoSimulatedShm => false,
         }
     }

@@ -137,7 +137,8 @@ pub fn run(path: &str, job: Job, body: fn(Rank)) {
         "--test-threads=1",
     ]);
     command.env("SUITE_SEED", job.round.to_string());
-    command.envs(job.libraries.map(|path| ("LD_LIBRARY_PATH", path)));
+    command.envs(job.stand_in.map(|stand_in| ("LD_LIBRARY_PATH", stand_in.directory())));
+    command.envs(job.variables.iter().copied());
     let ended = Running::start(command.env(STAGE, directory.path()).stdin(Stdio::null())).finish();
     let flags = Flags(directory.path().into());
     let as_meant = |rank| flags.is_raised(&format!("passed-{rank}")) != (job.victim == Some(rank));

@@ -9,7 +9,7 @@ use std::{
 use matchwire::{Endpoint, ErrorKind, Level, Match, Op, Peer};
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::lab::{Hosts, PROMPTLY, SINK_PLACE, builder, failure};
+use super::lab::{Hosts, PROMPTLY, SINK_PLACE, builder, failure, greet};
 use crate::harness::processes::{Running, eventually};
 
 on_hosts! {
@@ -20,6 +20,8 @@ on_hosts! {
     a_machine_that_goes_silent_in_a_transfer_is_lost: 2,
     a_machine_that_goes_silent_in_the_handshake_is_lost: 2,
     a_stopped_peer_is_not_lost: 2,
+    busy_and_idle_links_outlive_a_flap: 2,
+    all_of_many_idle_links_with_a_silent_machine_are_lost: 2,
 }
 
 const BRIEF: (&str, &str) = ("keepalive", "1s");
@@ -128,6 +130,50 @@ fn a_machine_that_goes_silent_in_the_handshake_is_lost(hosts: &Hosts) {
     assert!(error.to_string().contains("no answer came"), "{error}");
     stream.set_nonblocking(true).unwrap();
     assert!(stream.read(&mut [0]).is_err(), "the hello has arrived");
+}
+
+/// Endpoints on the second host, each with its handle at the hub on the first.
+fn spokes(hosts: &Hosts, hub: &mut Endpoint, count: usize) -> Vec<(Endpoint, Peer)> {
+    let spoke = |_| {
+        let mut spoke = hosts.open(1, &[("keepalive", "30s")]);
+        let peer = hub.connect(&spoke.address());
+        greet(hub, peer, &mut spoke);
+        (spoke, peer)
+    };
+    (0..count).map(spoke).collect()
+}
+
+fn busy_and_idle_links_outlive_a_flap(hosts: &Hosts) {
+    hosts.build("lan");
+    let mut hub = hosts.open(0, &[("keepalive", "10s")]);
+    let mut spokes = spokes(hosts, &mut hub, 2);
+    // A link is weakest just before its next probe.
+    assert_eq!(
+        hub.probe_timeout(Match::any(), Duration::from_millis(4500)).unwrap_err().kind(),
+        ErrorKind::TimedOut
+    );
+    hosts.sh(SILENCE);
+    hub.send(spokes[0].1, 9, "during").unwrap();
+    let silence = hub.probe_timeout(Match::any(), Duration::from_millis(6500));
+    hosts.sh("ip -n n0 neighbour del 10.9.0.2 dev eth0; ip -n n1 neighbour del 10.9.0.1 dev eth0");
+    assert_eq!(silence.unwrap_err().kind(), ErrorKind::TimedOut);
+    assert_eq!(spokes[0].0.recv_vec::<u8>(Match::tag(9)).unwrap().0, b"during");
+    for (spoke, peer) in &mut spokes {
+        greet(&mut hub, *peer, spoke);
+    }
+}
+
+/// Only one of them is probed every second.
+fn all_of_many_idle_links_with_a_silent_machine_are_lost(hosts: &Hosts) {
+    hosts.build("lan");
+    let mut hub = hosts.open(0, &[("keepalive", "3s")]);
+    let spokes = spokes(hosts, &mut hub, 70);
+    hosts.sh(SILENCE);
+    for (_, peer) in &spokes {
+        let error = hub.probe_timeout(Match::any().from(*peer), PROMPTLY).unwrap_err();
+        assert!(error.to_string().contains("its machine does not answer"), "{error}");
+    }
+    hosts.sh("ip -n n0 neighbour del 10.9.0.2 dev eth0; ip -n n1 neighbour del 10.9.0.1 dev eth0");
 }
 
 /// It reads nothing for several times `keepalive`.

@@ -25,6 +25,7 @@ in_processes! {
     a_handshake_that_runs_out_of_descriptors_fails_on_both_sides: Job::of(12),
     an_arena_that_cannot_be_mapped_is_sent_in_frames: Job::of(2),
     a_rank_without_membarrier_sleeps_too: Job::of(2).after(|_| forbid_on_even_ranks(0)),
+    many_ranks_on_a_machine_sleep_without_interrupting_each_other: Job::of(9).after(|_| die_of_membarrier()),
     forbidden_system_calls_are_done_without: Job::of(3).after(forbid_on_even_ranks),
     eight_ranks_on_one_core_pass_barriers: Job::of(8).after(crowd),
     a_blocked_rank_sleeps_until_it_is_sent_something: Job::of(2),
@@ -263,6 +264,26 @@ fn a_blocked_rank_sleeps_until_it_is_sent_something(mut r: Rank) {
         (before.iter().all(|thread| thread.0.starts_with('S')) && threads() == before).then_some(())
     });
     r.ep.send(r.other, 1, &pattern(8, 1)).unwrap();
+}
+
+fn die_of_membarrier() {
+    use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+    let rules = [(libc::SYS_membarrier, vec![])].into();
+    let architecture = std::env::consts::ARCH.try_into().unwrap();
+    let filter =
+        SeccompFilter::new(rules, SeccompAction::Allow, SeccompAction::KillProcess, architecture);
+    seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+}
+
+fn many_ranks_on_a_machine_sleep_without_interrupting_each_other(mut r: Rank) {
+    for _ in 0..3 {
+        r.barrier();
+        assert_eq!(
+            kind_of(r.ep.probe_timeout(Match::tag(1), Duration::from_millis(20))),
+            ErrorKind::TimedOut
+        );
+    }
+    r.barrier();
 }
 
 fn a_rank_without_membarrier_sleeps_too(r: Rank) {

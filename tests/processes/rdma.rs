@@ -249,6 +249,32 @@ mod impaired {
 
     #[test]
     #[ignore = "it changes the network, so ci/test-rdma runs it alone"]
+    fn busy_idle_and_new_links_outlive_a_flap_over_verbs() {
+        if !is_in_guest("busy_idle_and_new_links_outlive_a_flap_over_verbs") {
+            return;
+        }
+        let [mut caller, mut busy] = two_nodes(Builder::new());
+        let [[_, mut idle], [_, mut new]] = [(); 2].map(|()| two_nodes(Builder::new()));
+        let [to_busy, to_idle] = [&mut busy, &mut idle].map(|listener| {
+            let peer = caller.connect(&listener.address());
+            round_trip(&mut caller, peer, listener);
+            peer
+        });
+        let flap = Netem::new("eth0", "loss 100%");
+        caller.send(to_busy, 2, &NOTHING).unwrap();
+        let to_new = caller.connect(&new.address());
+        let silence = caller.probe_timeout(Match::any(), Duration::from_secs(6));
+        drop(flap);
+        assert_eq!(kind_of(silence), ErrorKind::TimedOut);
+        busy.recv(Match::tag(2), &mut [0u8; 0]).unwrap();
+        for (peer, listener) in [(to_busy, &mut busy), (to_idle, &mut idle), (to_new, &mut new)] {
+            round_trip(&mut caller, peer, listener);
+            assert_eq!(caller.provider(peer), Some("verbs"));
+        }
+    }
+
+    #[test]
+    #[ignore = "it changes the network, so ci/test-rdma runs it alone"]
     fn a_link_outlives_its_control_connection_over_verbs() {
         if !is_in_guest("a_link_outlives_its_control_connection_over_verbs") {
             return;

@@ -29,7 +29,7 @@ pub use budget::{Budget, InitialCredit};
 pub use connector::{Connector, ConnectorEvent};
 pub use error::{Error, ErrorKind, Result, unavailable};
 pub use fence::{Fence, Unfenced};
-pub use id::{EndpointId, LinkId};
+pub use id::{EndpointId, LinkId, LocalRanks};
 pub use info::ProviderInfo;
 pub use log::contain;
 pub use memory::{
@@ -44,6 +44,6 @@ pub use rdma::{
 pub use sleep::{LONGEST_NAP, NAP, Sleep, nap_after};
 pub use stream::{Bulk, Replies, Responder, Responders};
 pub use system::{
-    ParentOnly, line_rate, raise_descriptor_limit, random, registration_failed, with_descriptor,
-    with_file_size,
+    ParentOnly, is_on_this_numa_node, line_rate, raise_descriptor_limit, random,
+    registration_failed, with_descriptor, with_file_size,
 };

@@ -8,7 +8,9 @@ use std::{
     ptr::null_mut,
 };
 
-use matchwire_transport::{Error, ParentOnly, Result, line_rate, wireup::Interface};
+use matchwire_transport::{
+    Error, ParentOnly, Result, is_on_this_numa_node, line_rate, wireup::Interface,
+};
 
 use crate::{
     path::PARTITION,
@@ -35,6 +37,8 @@ pub(crate) enum AsyncEvent {
     Fatal,
     /// A port's state, LID, GIDs or P_Keys have changed.
     PortChanged,
+    /// The QP with this number has gone to the error state.
+    QpFailed(u32),
     Other,
 }
 
@@ -44,8 +48,8 @@ fn read(path: impl AsRef<Path>) -> String {
 }
 
 impl Context {
-    /// Opens each of the machine's devices.
-    pub(crate) fn open_all() -> Result<Vec<Result<Self>>> {
+    /// Opens each of the machine's devices, or only the one with a name.
+    pub(crate) fn open_all(only: Option<&str>) -> Result<Vec<Result<Self>>> {
         sys::load()?;
         // SAFETY: the count is optional.
         let list = unsafe { ibverbs().ibv_get_device_list(null_mut()) };
@@ -58,6 +62,11 @@ impl Context {
         let devices = (0..).map(|place| unsafe { *list.ptr().add(place) });
         let devices = devices.take_while(|device| !device.is_null());
         // SAFETY: the list keeps its devices alive.
+        let name_of = |device| unsafe { CStr::from_ptr(ibverbs().ibv_get_device_name(device)) };
+        let devices = devices.filter(|&device| {
+            only.is_none_or(|only| name_of(device).to_bytes() == only.as_bytes())
+        });
+        // SAFETY: as above.
         Ok(devices.map(|device| unsafe { Self::open(device) }).collect())
     }
 
@@ -93,14 +102,15 @@ impl Context {
     /// Takes and acknowledges the next asynchronous event, if there is one.
     pub(crate) fn next_async_event(&self) -> Option<AsyncEvent> {
         let mut event = sys::ibv_async_event::default();
-        // SAFETY: the context is open, and only an event that was filled in is acknowledged.
-        unsafe {
-            if ibverbs().ibv_get_async_event(self.ptr(), &mut event) != 0 {
-                return None;
-            }
-            ibverbs().ibv_ack_async_event(&mut event);
+        // SAFETY: the context is open.
+        if unsafe { ibverbs().ibv_get_async_event(self.ptr(), &mut event) } != 0 {
+            return None;
         }
-        Some(match event.event_type {
+        let meaning = match event.event_type {
+            sys::IBV_EVENT_QP_FATAL | sys::IBV_EVENT_QP_REQ_ERR | sys::IBV_EVENT_QP_ACCESS_ERR => {
+                // SAFETY: these name a QP, which cannot be destroyed until they have been acknowledged.
+                AsyncEvent::QpFailed(unsafe { (*event.element.qp).qp_num })
+            }
             sys::IBV_EVENT_CQ_ERR | sys::IBV_EVENT_SRQ_ERR | sys::IBV_EVENT_DEVICE_FATAL => {
                 AsyncEvent::Fatal
             }
@@ -111,7 +121,10 @@ impl Context {
             | sys::IBV_EVENT_GID_CHANGE
             | sys::IBV_EVENT_CLIENT_REREGISTER => AsyncEvent::PortChanged,
             _ => AsyncEvent::Other,
-        })
+        };
+        // SAFETY: the event has been filled in.
+        unsafe { ibverbs().ibv_ack_async_event(&mut event) };
+        Some(meaning)
     }
 
     fn sysfs(&self) -> PathBuf {
@@ -134,11 +147,10 @@ impl Context {
             sys::IBV_TRANSPORT_IWARP => LinkLayer::Unsupported(
                 "iWARP, which connects only through rdma_cm and so needs the fabric provider",
             ),
-            _ => LinkLayer::Unsupported("neither InfiniBand nor RoCE"),
+            _ => LinkLayer::Unsupported(
+                "neither InfiniBand nor RoCE, and so needs the fabric provider",
+            ),
         };
-        let numa_node = read(self.sysfs().join("device/numa_node"));
-        let core = rustix::thread::sched_getcpu();
-        let core_on_node = format!("/sys/devices/system/cpu/cpu{core}/node{numa_node}");
         Ok(Port {
             device: self.name.clone(),
             number,
@@ -146,7 +158,7 @@ impl Context {
             mtu: port.active_mtu,
             max_msg_sz: port.max_msg_sz,
             line_rate: line_rate(&self.name, number),
-            is_on_this_numa_node: Path::new(&core_on_node).exists(),
+            is_on_this_numa_node: is_on_this_numa_node(&self.sysfs()),
             link_layer,
         })
     }
@@ -202,6 +214,6 @@ impl Context {
                 && read(netdev.path().join("dev_port")).parse() == Ok(number - 1)
         });
         let ipoib = ipoib.map(|netdev| netdev.file_name().to_string_lossy().into_owned()).collect();
-        LinkLayer::InfiniBand { address, pkey_indices, ipoib }
+        LinkLayer::InfiniBand { address, pkey_indices, ipoib, sm_lid: port.sm_lid }
     }
 }

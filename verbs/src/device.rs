@@ -7,38 +7,31 @@ use std::{
 };
 
 use matchwire_transport::{
-    Bytes, Capabilities, Error, ErrorKind, Mapping, RemoteAddr, Result, SharedFile,
+    Bytes, Capabilities, Error, ErrorKind, Mapping, RemoteAddr, Result, SharedFile, log,
     wireup::interfaces,
 };
 
 use crate::{
     Options,
+    capacity::{Capacity, SLAB},
     choice::Criteria,
     completions::Completions,
     context::Context,
     memory::{Buffer, FRAME, MemoryRegion, Slab},
     port::Port,
     qp::SPARE_WQES,
+    rails::are_joined,
     sys::{self, Owned, check, fast, ibverbs, own},
 };
 
-/// The SRQ grows by this many buffers.
-const SLAB: usize = 32;
-/// The SRQ grows to give busy peers more credits only up to this many buffers.
-const SRQ_SOFT_LIMIT: usize = 384;
 /// The longest RDMA read or write. A few in flight fill any link. A longer one is a longer burst,
 /// which overflows the buffers on a lossy path, and holds up the frames behind it.
 const LONGEST_TRANSFER: usize = 256 << 10;
-const LONGEST_SRQ: usize = 16384;
 
-/// How much of the CQ and the SRQ connections have reserved, so that neither can overflow.
-#[derive(Default)]
+/// What connections have reserved, so that neither the CQ nor the SRQ can overflow.
 pub(crate) struct Reservations {
     slabs: Vec<Slab>,
-    /// Buffers in the SRQ that no peer has credit for.
-    pub(crate) spare: usize,
-    /// The CQEs that could be outstanding at once.
-    pub(crate) completions: usize,
+    pub(crate) capacity: Capacity,
 }
 
 pub(crate) struct Device {
@@ -53,13 +46,15 @@ pub(crate) struct Device {
     /// With only the GIDs that the settings allow.
     port: Mutex<Arc<Port>>,
     max_transfer: usize,
+    /// The flag for relaxed ordering, or 0 if that is not wanted or not understood.
+    pub(crate) relaxed: u32,
     /// With `depth` cut to the device's limit.
     pub(crate) options: Options,
 }
 
 /// Finds the best port that the settings allow, and leaves only its device open. The others are the further rails.
 fn choose(options: &Options) -> Result<(Context, Port, Vec<Port>)> {
-    let opened = Context::open_all()?;
+    let opened = Context::open_all(None)?;
     if opened.is_empty() {
         return Err(sys::unavailable("there is no RDMA device"));
     }
@@ -81,8 +76,9 @@ fn choose(options: &Options) -> Result<(Context, Port, Vec<Port>)> {
             }
         }
     }
-    let (port, further) =
-        Criteria { options, interfaces: &interfaces }.choose(&ports).map_err(|more| {
+    let (port, further) = Criteria { options, interfaces: &interfaces }
+        .choose(&ports, |a, b| are_joined(a, b, options))
+        .map_err(|more| {
             let reasons = [more, obstacles].concat().join(", ");
             sys::unavailable(format_args!("no port can be used: {reasons}"))
         })?;
@@ -92,10 +88,23 @@ fn choose(options: &Options) -> Result<(Context, Port, Vec<Port>)> {
 
 impl Device {
     /// Also returns the ports of the further rails.
-    pub(crate) fn open(mut options: Options) -> Result<(Self, Vec<Port>)> {
+    pub(crate) fn open(options: Options) -> Result<(Self, Vec<Port>)> {
         let (opened, port, further) = choose(&options)?;
+        Ok((Self::on(opened, port, options)?, further))
+    }
+
+    /// Opens a port that has been described, for QPs that have CQs of their own.
+    pub(crate) fn open_for_lanes(port: &Port, options: &Options) -> Result<Self> {
+        let opened = Context::open_all(Some(&port.device))?.pop();
+        let opened = opened.ok_or_else(|| sys::unavailable(format_args!("{port} has gone")))??;
+        Self::on(opened, port.clone(), Options { uses_srq: false, ranks: 1, ..options.clone() })
+    }
+
+    fn on(opened: Context, port: Port, mut options: Options) -> Result<Self> {
         let context = opened.ptr();
         let attributes = opened.attributes;
+        options.depth = options.depth.min(attributes.max_qp_wr as usize - SPARE_WQES);
+        let mut capacity = Capacity::new(&attributes, &options);
         // SAFETY: the context is open, and each object outlives those made from it.
         let device = unsafe {
             let pd = own!(
@@ -118,24 +127,38 @@ impl Device {
             };
             // The CQ grows with the connections, on a device that can resize one.
             let small = create(127)?;
-            let cq =
-                if ibverbs().ibv_resize_cq(small.ptr(), 255) == 0 { small } else { create(32767)? };
-            let max_wr = (attributes.max_srq_wr as usize).min(LONGEST_SRQ) as u32;
+            let can_grow = ibverbs().ibv_resize_cq(small.ptr(), attributes.max_cqe.min(255)) == 0;
+            let cq = if can_grow { small } else { create(capacity.fix_cq(&options) as i32)? };
             let mut wanted = sys::ibv_srq_init_attr {
                 srq_context: null_mut(),
-                attr: sys::ibv_srq_attr { max_wr, max_sge: 1, srq_limit: 0 },
+                attr: sys::ibv_srq_attr {
+                    max_wr: capacity.most_buffers as u32,
+                    max_sge: 1,
+                    srq_limit: 0,
+                },
             };
-            let srq = (options.uses_srq && attributes.max_srq > 0).then(|| {
+            let srq = (capacity.most_buffers > 0).then(|| {
                 own!(
                     ibverbs().ibv_create_srq(pd.ptr(), &mut wanted),
                     ibv_destroy_srq,
                     "create a shared receive queue"
                 )
             });
-            options.depth = options.depth.min(attributes.max_qp_wr as usize - SPARE_WQES);
-            let srq = srq.transpose()?;
-            let reservations = Mutex::default();
+            // Without one, each QP has receives of its own.
+            let srq = srq.and_then(|srq| srq.inspect_err(|error| log!(info, "{error}")).ok());
+            if srq.is_none() {
+                capacity.most_buffers = 0;
+            }
+            let reservations = Mutex::new(Reservations { slabs: Vec::new(), capacity });
+            // An old library passes the flag on to a kernel that refuses it.
+            let mut word = [0u8; 8];
+            let flag = sys::IBV_ACCESS_RELAXED_ORDERING;
+            let access = sys::IBV_ACCESS_LOCAL_WRITE | flag;
+            let bytes = Bytes { ptr: word.as_mut_ptr(), len: word.len() };
+            let is_relaxed =
+                options.relaxes_ordering && MemoryRegion::new(pd.ptr(), bytes, access).is_ok();
             Self {
+                relaxed: if is_relaxed { flag } else { 0 },
                 srq,
                 reservations,
                 completions: Completions::new(cq),
@@ -151,7 +174,7 @@ impl Device {
         };
         rustix::io::ioctl_fionbio(device.comp_channel_file(), true)
             .map_err(|cause| Error::system("open the device", cause))?;
-        Ok((device, further))
+        Ok(device)
     }
 
     /// A byte that peers may read, behind their writes on a lane.
@@ -236,53 +259,44 @@ impl Device {
     }
 
     /// Reserves `count` entries of the CQ, which is resized if need be.
-    pub(crate) fn reserve_cqes(&self, count: usize) -> Result<()> {
-        let mut reservations = self.reservations();
-        let most = self.context.attributes.max_cqe as usize;
-        let needed = reservations.completions + count;
+    pub(crate) fn reserve_cqes(&self, capacity: &mut Capacity, count: usize) -> Result<()> {
+        let most = capacity.most_cqes;
+        let needed = capacity.cqes + count;
         if needed > most {
             let text = format_args!(
                 "the device's completion queue holds {most} entries; lower MATCHWIRE_VERBS_DEPTH for more peers"
             );
             return Err(Error::new(ErrorKind::Limit, text));
         }
-        // SAFETY: the CQ is alive, and only the holder of the lock resizes it.
+        let cq = self.completions.cq();
+        // SAFETY: the CQ is alive, and only the holder of `capacity` resizes it.
         unsafe {
-            if needed > (*self.completions.cq()).cqe as usize {
-                check(
-                    ibverbs().ibv_resize_cq(self.completions.cq(), (2 * needed).min(most) as i32),
-                    "enlarge the completion queue",
-                )?;
+            // A resize stalls the thread that polls, so each makes room for many links.
+            if needed > (*cq).cqe as usize {
+                let entries = ((2 * needed).next_power_of_two() - 1).min(most);
+                check(ibverbs().ibv_resize_cq(cq, entries as i32), "enlarge the completion queue")?;
             }
         }
-        reservations.completions = needed;
+        capacity.cqes = needed;
         Ok(())
     }
 
-    /// Sets aside `count` buffers of the SRQ. One that is not `essential` is refused
-    /// once the queue is large.
-    pub(crate) fn reserve_srq_buffers(&self, count: usize, essential: bool) -> Result<()> {
-        let mut reservations = self.reservations();
-        let most = (self.context.attributes.max_srq_wr as usize).min(if essential {
-            LONGEST_SRQ
-        } else {
-            SRQ_SOFT_LIMIT
-        });
-        while reservations.spare < count {
-            if (reservations.slabs.len() + 1) * SLAB > most {
+    /// Sees that the SRQ has `count` buffers for which no peer has credit.
+    pub(crate) fn fill_srq(&self, reservations: &mut Reservations, count: usize) -> Result<()> {
+        let Reservations { slabs, capacity } = reservations;
+        while slabs.len() * SLAB < capacity.granted + capacity.lent + count {
+            if (slabs.len() + 1) * SLAB > capacity.most_buffers {
                 return Err(Error::new(
                     ErrorKind::Limit,
                     "the shared receive queue is too short for another peer",
                 ));
             }
-            let slab = Slab::new(self.pd.ptr(), SLAB)?;
+            let slab = Slab::new(self, SLAB)?;
             let mut buffers = slab.buffers();
-            reservations.slabs.push(slab);
+            slabs.push(slab);
             // SAFETY: the slab lasts as long as the queue.
             buffers.try_for_each(|buffer| unsafe { self.post_receive(null_mut(), buffer) })?;
-            reservations.spare += SLAB;
         }
-        reservations.spare -= count;
         Ok(())
     }
 

@@ -3,12 +3,15 @@
 //! Each link is one RC queue pair (QP). All of an endpoint's QPs share a protection domain (PD), a
 //! completion queue (CQ) and, if possible, a shared receive queue (SRQ). On the control thread, `agent`
 //! swaps addresses and QP numbers with a peer, and connects the QP. On the application's, `data_path`
-//! posts work requests (WRs) and polls the CQ. `rails` adds further QPs, for long transfers.
+//! posts work requests (WRs) and polls the CQ. `rails` adds further QPs, for long transfers, and
+//! `parking` takes those of idle links away when the device runs short.
 
 mod agent;
 mod batch;
+mod capacity;
 mod choice;
 mod completions;
+mod connecting;
 mod context;
 mod data_path;
 mod device;
@@ -17,11 +20,13 @@ mod link;
 mod loopback;
 mod memory;
 mod offer;
+mod parking;
 mod path;
 mod port;
 mod qp;
 mod rails;
 mod rdma;
+mod retries;
 #[doc(hidden)]
 pub mod sys;
 
@@ -37,11 +42,11 @@ use batch::{LocalData, WrKind};
 use data_path::DataPath;
 use device::Device;
 use hashbrown::HashMap;
-use inbox::{Inbox, Signals};
+use inbox::{Inbox, Reporter, Signals};
 use loopback::Loopback;
 use matchwire_transport::{
-    Bytes, Capabilities, Event, LinkId, Network, PinCosts, Provider, ProviderInfo, Rdma,
-    Registrations, Result, Room, Sleep, Unfenced,
+    Bytes, Capabilities, Event, LinkId, LocalRanks, Network, PinCosts, Provider, ProviderInfo,
+    Rdma, Registrations, Result, Room, Sleep, Unfenced,
     wireup::{Control, EventFd, Selection},
 };
 use memory::{FRAME, MemoryRegion};
@@ -53,8 +58,9 @@ use rails::{Rails, Region};
 pub struct Options {
     /// Empty if any will do.
     pub devices: Vec<String>,
-    /// The endpoint's rank, by which those of a node take turns among its ports.
-    pub rank: u32,
+    /// The size of the job.
+    pub ranks: u32,
+    pub local_ranks: LocalRanks,
     pub port: Option<u8>,
     pub selection: Selection,
     /// The address to prefer.
@@ -64,6 +70,17 @@ pub struct Options {
     pub inline: usize,
     pub depth: usize,
     pub uses_srq: bool,
+    pub service_level: u8,
+    pub partition_key: Option<u16>,
+    pub gid_index: Option<u8>,
+    pub relaxes_ordering: bool,
+}
+
+impl Options {
+    /// How often the links are looked at for silence.
+    fn tick(&self) -> Duration {
+        Duration::from_secs(1).min(self.keepalive / 8)
+    }
 }
 
 /// One endpoint's verbs provider.
@@ -98,18 +115,14 @@ impl Verbs {
         let signals = Arc::new(Signals {
             application: EventFd::new()?,
             has_cm_events: false.into(),
+            has_chores: false.into(),
             has_ticked: false.into(),
+            must_sweep: false.into(),
         });
         let (outbox, cm_events) = mpsc::channel();
         let job = control.admission().id.job;
-        control.attach(VerbsAgent::new(
-            device.clone(),
-            rails.clone(),
-            job,
-            signals.clone(),
-            orders,
-            outbox,
-        ));
+        let reporter = Reporter { cm_events: outbox, signals: signals.clone() };
+        control.attach(VerbsAgent::new(device.clone(), rails.clone(), job, orders, reporter));
         Ok(Self {
             data_path,
             loopback: Arc::new(Loopback::new(device.clone())),
@@ -141,18 +154,21 @@ impl Provider for Verbs {
         let Device { context, srq, .. } = &*self.device;
         let attributes = &context.attributes;
         let port = self.device.port();
+        let most_qps = self.device.reservations().capacity.most_qps;
         let properties: [(_, &dyn std::fmt::Display); _] = [
             ("address", &port.address_text()),
             ("mtu", &(128u64 << port.mtu.min(32))),
             ("longest message", &port.max_msg_sz),
             ("longest registration", &attributes.max_mr_size),
             ("queue pairs", &attributes.max_qp),
+            ("queue pairs of a rank", &most_qps),
             ("queue length", &attributes.max_qp_wr),
             ("completions", &attributes.max_cqe),
             ("gathered pieces", &attributes.max_sge),
             ("shared receive queue", &srq.is_some()),
             ("atomics", &self.device.has_atomics()),
             ("on-demand paging", &self.device.implicit_lkey().is_some()),
+            ("relaxed ordering", &(self.device.relaxed != 0)),
             ("further rails", &self.rails.describe()),
         ];
         ProviderInfo::new(
@@ -176,10 +192,8 @@ impl Provider for Verbs {
     }
 
     fn poll(&mut self) -> Option<Event<'_>> {
-        if self.inbox.signals.has_ticked.load(Ordering::Relaxed) {
-            self.inbox.signals.has_ticked.store(false, Ordering::Relaxed);
-            self.data_path.post_keepalives();
-            self.data_path.recover_buffers();
+        if self.inbox.signals.has_chores.load(Ordering::Relaxed) {
+            self.inbox.do_chores(&mut self.data_path);
         }
         self.arenas.sweep();
         self.sinks.sweep();
@@ -203,7 +217,11 @@ impl Provider for Verbs {
     fn sleep_on<'a>(&'a self, watch: &mut dyn FnMut(BorrowedFd<'a>)) -> Sleep {
         watch(self.device.comp_channel_file());
         watch(self.inbox.signals.application.as_fd());
-        if self.data_path.has_active_lanes() { Sleep::Lightly } else { Sleep::Soundly }
+        if self.data_path.has_active_lanes() || self.data_path.is_parking() {
+            Sleep::Lightly
+        } else {
+            Sleep::Soundly
+        }
     }
 
     fn statistics(&self) -> Vec<(&'static str, u64)> {
@@ -214,6 +232,7 @@ impl Provider for Verbs {
             ("registrations", self.arenas.registered + self.sinks.registered + self.pins),
             ("bytes_on_further_rails", self.data_path.lane_counts.striped),
             ("transfers_on_failed_lanes", self.data_path.lane_counts.broken),
+            ("parked_connections", self.data_path.parking.count),
         ]
     }
 }
@@ -230,7 +249,7 @@ impl Network for Verbs {
     fn reserve(&mut self, link: LinkId, len: usize) -> Option<Room<'_>> {
         assert!(len <= FRAME);
         // The last credit is kept for the send that returns credits.
-        self.data_path.link(link).filter(|link| link.recv_credits > 1)?;
+        self.data_path.wanted_link(link).filter(|link| link.recv_credits > 1)?;
         let ptr = self.data_path.next_buffer(link)?.ptr();
         // SAFETY: the buffer holds any frame, and stays free until `commit`.
         Some(unsafe { Room::from_raw(Bytes { ptr, len }) })
@@ -242,7 +261,7 @@ impl Network for Verbs {
     }
 
     fn expect_frames(&mut self, link: LinkId, count: usize) {
-        let Some(link) = self.data_path.link(link) else { return };
+        let Some(link) = self.data_path.wanted_link(link) else { return };
         while link.resources.rx_depth() < qp::INITIAL_RX_DEPTH + count
             && let more @ 1.. = link.resources.grow_rx_depth()
         {

@@ -3,11 +3,21 @@
 //! A frame needs a credit, which stands for a posted receive at the peer. Credits go back in the
 //! immediate data of frames, or of an empty send, for which the last credit is kept.
 
-use std::{collections::VecDeque, sync::Arc, time::Instant};
+use std::{
+    collections::VecDeque,
+    hash::{DefaultHasher, Hash, Hasher},
+    sync::{Arc, atomic::AtomicBool},
+    time::Instant,
+};
 
 use matchwire_transport::WrId;
 
-use crate::{memory::Buffer, qp::QpResources, rails::Lanes};
+use crate::{
+    device::Device,
+    memory::Buffer,
+    qp::{QpResources, tx_depth},
+    rails::Lanes,
+};
 
 /// Set in the `wr_id` of a WR on the send queue, whose other bits count the link's WRs. The `wr_id`
 /// of a receive is its buffer's address.
@@ -64,7 +74,7 @@ pub(crate) struct Link {
     pub(crate) signalled: u64,
     /// The number of the first WR that is not known to have completed.
     pub(crate) completed: u64,
-    /// The most WRs in flight.
+    /// The most WRs in flight. It is 0 while the link is blocked, on its way to or from being parked.
     pub(crate) depth: u64,
     /// The receives that the peer is known to have posted for this side.
     pub(crate) recv_credits: usize,
@@ -74,6 +84,24 @@ pub(crate) struct Link {
     pub(crate) frames_received: usize,
     /// Whether the peer has shown that it is there since the last tick.
     pub(crate) has_answered: bool,
+    /// For how many ticks in a row it has not, while a WR waited for that.
+    pub(crate) silent_ticks: u32,
+    /// The tick at which it last got a keepalive for being idle.
+    pub(crate) probed_at: u64,
+    /// Sums up the peer's LID or GID. Links that have the same are taken to fail together.
+    pub(crate) destination: u64,
+    /// Whether it must not be parked, since it may have no control connection.
+    pub(crate) is_doubted: bool,
+    /// Its [`activity`](Self::activity) when it was last considered for parking.
+    pub(crate) mark: Option<u64>,
+    /// Whether it has been resumed for the core, which may have yet to use it.
+    pub(crate) is_awaited: bool,
+    /// When it was last blocked.
+    pub(crate) blocked_at: Instant,
+    /// How many times it has been unblocked.
+    pub(crate) unblocks: u32,
+    /// Tells the agent to give the link no other QP.
+    pub(crate) is_ending: Arc<AtomicBool>,
     pub(crate) failure: Option<String>,
     /// Whether the QP has been told to enter the error state.
     pub(crate) is_stopped: bool,
@@ -88,7 +116,15 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub(crate) fn new(resources: Arc<QpResources>, credits: usize, depth: usize) -> Self {
+    pub(crate) fn new(
+        resources: Arc<QpResources>,
+        credits: usize,
+        device: &Device,
+        destination: &str,
+    ) -> Self {
+        let depth = tx_depth(device);
+        let mut hasher = DefaultHasher::new();
+        destination.hash(&mut hasher);
         Self {
             inline: resources.qp.inline,
             resources,
@@ -102,6 +138,15 @@ impl Link {
             owed: 0,
             frames_received: 0,
             has_answered: true,
+            silent_ticks: 0,
+            probed_at: 0,
+            destination: hasher.finish(),
+            is_doubted: false,
+            mark: None,
+            is_awaited: false,
+            blocked_at: Instant::now(),
+            unblocks: 0,
+            is_ending: Arc::default(),
             failure: None,
             is_stopped: false,
             has_flushed: false,
@@ -134,6 +179,11 @@ impl Link {
             lanes.must_drain = (lanes.must_drain || is_flush) && lanes.is_busy();
             !lanes.must_drain
         })
+    }
+
+    /// A number that changes when it sends or receives.
+    pub(crate) fn activity(&self) -> u64 {
+        self.posted << 20 ^ self.frames_received as u64
     }
 
     pub(crate) fn is_idle(&self) -> bool {

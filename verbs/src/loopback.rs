@@ -15,6 +15,7 @@ use crate::{
     memory::{Buffer, Slab},
     path::{Path, PortAddress},
     qp::QueuePair,
+    retries::Retries,
     sys::{self, Owned, check, fast, ibverbs, own},
 };
 
@@ -74,14 +75,14 @@ impl LoopbackQp {
         let path = path.map_err(|why| {
             Error::new(ErrorKind::System, format_args!("cannot connect {port} to itself: {why}"))
         })?;
-        let slab = Slab::new(device.pd.ptr(), 1)?;
+        let slab = Slab::new(device, 1)?;
         // SAFETY: the context is open.
         let cq =
             unsafe { ibverbs().ibv_create_cq(device.context.ptr(), 4, null_mut(), null_mut(), 0) };
         let cq = own!(cq, ibv_destroy_cq, "create a completion queue")?;
         let qp = QueuePair::new(device, cq.ptr(), null_mut(), 1)?;
         let parameters = qp.parameters(device, 0)?;
-        qp.connect(device, path, &parameters, &parameters)?;
+        qp.connect(device, path, &parameters, &parameters, Retries::brief(device))?;
         let result = slab.buffers().next().expect("the slab has a buffer");
         Ok(Self { qp, cq, result, _slab: slab })
     }

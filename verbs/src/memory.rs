@@ -2,7 +2,10 @@
 
 use matchwire_transport::{Bytes, Mapping, RemoteAddr, Result, SharedFile, registration_failed};
 
-use crate::sys::{self, Owned, ibverbs, own};
+use crate::{
+    device::Device,
+    sys::{self, Owned, ibverbs, own},
+};
 
 /// The longest frame.
 pub(crate) const FRAME: usize = 8 << 10;
@@ -58,9 +61,11 @@ pub(crate) struct Slab {
 }
 
 impl Slab {
-    pub(crate) fn new(pd: *mut sys::ibv_pd, buffers: usize) -> Result<Self> {
+    /// They are read only after a CQE, which relaxed ordering keeps behind their bytes.
+    pub(crate) fn new(device: &Device, buffers: usize) -> Result<Self> {
         let mapping = SharedFile::create("matchwire-frames", buffers * (PREFIX + FRAME))?.mapping;
-        let mr = MemoryRegion::new(pd, mapping.bytes(), sys::IBV_ACCESS_LOCAL_WRITE)?;
+        let access = sys::IBV_ACCESS_LOCAL_WRITE | device.relaxed;
+        let mr = MemoryRegion::new(device.pd.ptr(), mapping.bytes(), access)?;
         let key = mr.lkey();
         let slab = Self { _mr: mr, mapping };
         // SAFETY: each buffer has its prefix, which is aligned.

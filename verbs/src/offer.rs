@@ -25,6 +25,7 @@ pub(crate) struct QpParameters {
     pub(crate) max_rd_atomic: u8,
     /// The frames that it has receives for.
     pub(crate) rx_depth: u32,
+    pub(crate) has_atomics: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -77,7 +78,14 @@ mod tests {
 
     #[test]
     fn each_field_that_is_out_of_range_is_named() {
-        let valid = QpParameters { qp_num: 17, psn: 0, mtu: 3, max_rd_atomic: 1, rx_depth: 4 };
+        let valid = QpParameters {
+            qp_num: 17,
+            psn: 0,
+            mtu: 3,
+            max_rd_atomic: 1,
+            rx_depth: 4,
+            has_atomics: true,
+        };
         assert_eq!(valid.check(), Ok(()));
         for (invalid, name) in [
             (QpParameters { qp_num: 1, ..valid }, "QP number"),

@@ -32,6 +32,8 @@ pub(crate) enum LinkLayer {
         pkey_indices: Vec<u16>,
         /// The names of its IPoIB interfaces.
         ipoib: Vec<String>,
+        /// The LID of its subnet manager.
+        sm_lid: u16,
     },
     /// With the entries of its GID table that are in use.
     Roce(Vec<GidEntry>),
@@ -115,6 +117,17 @@ impl Port {
         }
     }
 
+    /// Whether two InfiniBand ports look as if they were on one fabric, which only a packet can prove.
+    pub(crate) fn may_share_fabric_with(&self, other: &Self) -> bool {
+        let marks = |port: &Self| match &port.link_layer {
+            LinkLayer::InfiniBand { address, sm_lid, .. } => {
+                Some((address.gid[..8].to_vec(), *sm_lid))
+            }
+            LinkLayer::Roce(_) | LinkLayer::Unsupported(_) => None,
+        };
+        marks(self).is_some() && marks(self) == marks(other)
+    }
+
     /// Its LID or its first GID, for a person.
     pub(crate) fn address_text(&self) -> String {
         match &self.link_layer {
@@ -159,7 +172,7 @@ pub(crate) mod examples {
     pub(crate) fn infiniband(device: &str, address: IbAddress, ipoib: &[&str]) -> Port {
         let pkey_indices = (0..address.pkeys.len() as u16).collect();
         let ipoib = ipoib.iter().map(|&name| name.to_owned()).collect();
-        port(device, LinkLayer::InfiniBand { address, pkey_indices, ipoib })
+        port(device, LinkLayer::InfiniBand { address, pkey_indices, ipoib, sm_lid: 1 })
     }
 
     /// As on a ConnectX, each address has a RoCE v1 entry and then a RoCE v2 one.

@@ -8,7 +8,7 @@ use std::{
     },
 };
 
-use matchwire_transport::{Fence, Result, random};
+use matchwire_transport::{Error, ErrorKind, Fence, Result, random};
 
 use crate::{
     device::Device,
@@ -16,13 +16,12 @@ use crate::{
     offer::{MAX_24_BITS, QpParameters},
     path::Path,
     rails::Ends,
+    retries::Retries,
     sys::{self, Owned, ibverbs, own},
 };
 
-/// `retry_cnt` and `rnr_retry`. With 7, some devices retry for ever.
-const RETRIES: u8 = 6;
-/// The longest wait for an acknowledgement: 4.096 µs times 2 to this power, which is 134 ms.
-const ACK_TIMEOUT: u8 = 15;
+/// With 7, a device would retry for ever.
+const RNR_RETRIES: u8 = 6;
 /// 0.64 ms. Credits should prevent RNR NAKs.
 const RNR_TIMER: u8 = 12;
 /// The most routers that a packet with a GRH may cross.
@@ -33,11 +32,15 @@ pub(crate) const INITIAL_RX_DEPTH: usize = 8;
 /// flush in the error state, and for a probe of the control thread's.
 pub(crate) const SPARE_WQES: usize = 2;
 
-/// The QP's `timeout`, such that all the retries fit in half of `keepalive`, even on a device that
-/// stretches it fourfold.
-fn ack_timeout(keepalive: std::time::Duration) -> u8 {
-    let units = keepalive.as_nanos() / (2 * 4 * (u128::from(RETRIES) + 1) * 4096);
-    ACK_TIMEOUT.min(units.max(2).ilog2() as u8)
+/// Without an SRQ, a link that finds this many QPs before it gets few receives of its own.
+const MANY_QPS: usize = 64;
+const FEW_RECEIVES: usize = 16;
+
+/// The most WRs that the data path has in flight on a link. Drivers round a send queue's length up to a power of
+/// two, so the spare WQEs of a long one are taken out of its depth.
+pub(crate) fn tx_depth(device: &Device) -> usize {
+    let depth = device.options.depth;
+    if depth >= 32 { depth - SPARE_WQES } else { depth }
 }
 
 fn address_vector(device: &Device, path: Path) -> sys::ibv_ah_attr {
@@ -56,6 +59,7 @@ fn address_vector(device: &Device, path: Path) -> sys::ibv_ah_attr {
         is_global: grh.is_some().into(),
         grh: grh.unwrap_or_default(),
         dlid,
+        sl: device.options.service_level,
         port_num: device.port().number,
         ..Default::default()
     }
@@ -105,9 +109,18 @@ impl QueuePair {
             };
             // SAFETY: the queues and the PD outlast it.
             let raw = unsafe { ibverbs().ibv_create_qp(device.pd.ptr(), &mut wanted) };
-            if raw.is_null() && inline > 0 {
-                inline /= 2;
-                continue;
+            // The cause is read before anything else can change it.
+            match raw.is_null().then(|| std::io::Error::last_os_error().kind()) {
+                Some(std::io::ErrorKind::OutOfMemory) => {
+                    let text = "cannot create a queue pair: the device has none to spare, or locked memory has run out; \
+                        see `rdma resource` and `ulimit -l`";
+                    return Err(Error::new(ErrorKind::Limit, text));
+                }
+                Some(_) if inline > 0 => {
+                    inline /= 2;
+                    continue;
+                }
+                Some(_) | None => {}
             }
             let raw = own!(raw, ibv_destroy_qp, "create a queue pair")?;
             // SAFETY: it has just been created.
@@ -129,6 +142,7 @@ impl QueuePair {
             mtu: device.port().mtu,
             max_rd_atomic: device.max_rd_atomic(),
             rx_depth: rx_depth as u32,
+            has_atomics: device.has_atomics(),
         })
     }
 
@@ -140,6 +154,7 @@ impl QueuePair {
         path: Path,
         ours: &QpParameters,
         theirs: &QpParameters,
+        retries: Retries,
     ) -> Result<()> {
         use sys::*;
         let atomics = if device.has_atomics() { IBV_ACCESS_REMOTE_ATOMIC } else { 0 };
@@ -159,9 +174,9 @@ impl QueuePair {
             max_dest_rd_atomic: max_rd_atomic,
             min_rnr_timer: RNR_TIMER,
             sq_psn: ours.psn,
-            timeout: ack_timeout(device.options.keepalive),
-            retry_cnt: RETRIES,
-            rnr_retry: RETRIES,
+            timeout: retries.timeout,
+            retry_cnt: retries.count,
+            rnr_retry: RNR_RETRIES,
             max_rd_atomic,
             ..Default::default()
         };
@@ -200,19 +215,58 @@ impl QueuePair {
     }
 }
 
+/// Counts a QP against the endpoint's share of its device's, until this is dropped.
+pub(crate) struct CountedQp(Arc<Device>);
+
+impl CountedQp {
+    pub(crate) fn new(device: &Arc<Device>) -> Self {
+        device.reservations().capacity.qps += 1;
+        Self(device.clone())
+    }
+}
+
+impl Drop for CountedQp {
+    fn drop(&mut self) {
+        self.0.reservations().capacity.qps -= 1;
+    }
+}
+
 /// A connection's part of the CQ and the SRQ, which is given back when this is dropped.
 struct Reservation {
     device: Arc<Device>,
-    completions: usize,
-    /// The receives that its peer may fill.
+    cqes: usize,
+    /// The receives that its peer may fill at first, and by now.
+    granted: usize,
     rx_depth: AtomicUsize,
+}
+
+impl Reservation {
+    fn new(device: &Arc<Device>) -> Result<Self> {
+        let reservations = &mut *device.reservations();
+        let depth = device.options.depth;
+        let has_srq = device.srq.is_some();
+        let granted = match () {
+            _ if has_srq => depth.min(INITIAL_RX_DEPTH),
+            _ if reservations.capacity.qps < MANY_QPS => depth,
+            _ => depth.min(FEW_RECEIVES),
+        };
+        if has_srq {
+            device.fill_srq(reservations, granted)?;
+        }
+        let cqes = tx_depth(device) + SPARE_WQES + granted;
+        device.reserve_cqes(&mut reservations.capacity, cqes)?;
+        reservations.capacity.granted += if has_srq { granted } else { 0 };
+        Ok(Self { device: device.clone(), cqes, granted, rx_depth: granted.into() })
+    }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        let mut reservations = self.device.reservations();
-        reservations.completions -= self.completions;
-        reservations.spare += if self.device.srq.is_some() { *self.rx_depth.get_mut() } else { 0 };
+        let capacity = &mut self.device.reservations().capacity;
+        let lent = *self.rx_depth.get_mut() - self.granted;
+        capacity.cqes -= self.cqes + lent;
+        capacity.lent -= lent;
+        capacity.granted -= if self.device.srq.is_some() { self.granted } else { 0 };
     }
 }
 
@@ -224,31 +278,23 @@ pub(crate) struct QpResources {
     /// The QP's own receive buffers, if there is no SRQ.
     receives: Option<Slab>,
     reservation: Reservation,
+    _counted: CountedQp,
 }
 
 impl QpResources {
     /// Creates a QP in the RESET state.
     pub(crate) fn new(device: &Arc<Device>) -> Result<Arc<Self>> {
-        let depth = device.options.depth;
-        device.reserve_cqes(2 * depth + SPARE_WQES)?;
-        let reservation = Reservation {
-            device: device.clone(),
-            completions: 2 * depth + SPARE_WQES,
-            rx_depth: 0.into(),
-        };
-        let rx_depth = if device.srq.is_some() { INITIAL_RX_DEPTH.min(depth) } else { depth };
-        let receives = match device.srq {
-            Some(_) => device.reserve_srq_buffers(rx_depth, true).map(|()| None)?,
-            None => Some(Slab::new(device.pd.ptr(), rx_depth)?),
-        };
-        reservation.rx_depth.store(rx_depth, Ordering::Relaxed);
+        let reservation = Reservation::new(device)?;
+        let receives =
+            device.srq.is_none().then(|| Slab::new(device, reservation.granted)).transpose()?;
         let qp = QueuePair::new(
             device,
             device.completions.cq(),
             device.srq.as_ref().map_or(null_mut(), Owned::ptr),
-            depth + SPARE_WQES,
+            tx_depth(device) + SPARE_WQES,
         )?;
-        Ok(Arc::new(Self { qp, ends: Ends::default(), receives, reservation }))
+        let _counted = CountedQp::new(device);
+        Ok(Arc::new(Self { qp, ends: Ends::default(), receives, reservation, _counted }))
     }
 
     pub(crate) fn parameters(&self) -> Result<QpParameters> {
@@ -263,7 +309,7 @@ impl QpResources {
         theirs: &QpParameters,
     ) -> Result<()> {
         let device = &self.reservation.device;
-        self.qp.connect(device, path, ours, theirs)?;
+        self.qp.connect(device, path, ours, theirs, Retries::lasting(device.options.keepalive))?;
         self.receives
             .iter()
             .flat_map(Slab::buffers)
@@ -281,29 +327,18 @@ impl QpResources {
     pub(crate) fn grow_rx_depth(&self) -> usize {
         let device = &self.reservation.device;
         let more = self.rx_depth().min(device.options.depth - self.rx_depth());
-        if more == 0 || device.reserve_srq_buffers(more, false).is_err() {
+        if more == 0 || device.srq.is_none() {
             return 0;
         }
+        let reservations = &mut *device.reservations();
+        let is_lent = reservations.capacity.can_lend(more)
+            && device.fill_srq(reservations, more).is_ok()
+            && device.reserve_cqes(&mut reservations.capacity, more).is_ok();
+        if !is_lent {
+            return 0;
+        }
+        reservations.capacity.lent += more;
         self.reservation.rx_depth.fetch_add(more, Ordering::Relaxed);
         more
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::time::Duration;
-
-    use super::*;
-
-    #[test]
-    fn the_tries_of_the_slowest_device_fit_in_half_of_keepalive() {
-        for keepalive in [1, 2, 7, 8, 3600].map(Duration::from_secs) {
-            let all =
-                Duration::from_nanos(4096 << ack_timeout(keepalive)) * 4 * (u32::from(RETRIES) + 1);
-            assert!(
-                all <= keepalive / 2
-                    && (all > keepalive / 4 || ack_timeout(keepalive) == ACK_TIMEOUT)
-            );
-        }
     }
 }

@@ -16,7 +16,10 @@ use crate::{
 
 /// A shorter transfer stays on the main rail, unless it must take a lane.
 const SHORTEST_STRIPE: usize = 64 << 10;
-const FOR_PEERS_TO_WRITE: u32 = sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_REMOTE_WRITE;
+/// A message's bytes may land in any order, since a CQE or a read always comes between them and their use. Those of a
+/// segment may not, since its owner can watch it for a flag that follows data.
+const FOR_MESSAGES: u32 = sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_RELAXED_ORDERING;
+const FOR_PEERS_TO_WRITE: u32 = FOR_MESSAGES | sys::IBV_ACCESS_REMOTE_WRITE;
 
 #[inline]
 fn sges(pieces: &[Bytes], lkey: u32) -> [sys::ibv_sge; MAX_SGE] {
@@ -33,11 +36,8 @@ fn sges(pieces: &[Bytes], lkey: u32) -> [sys::ibv_sge; MAX_SGE] {
 
 impl Verbs {
     fn register(&mut self, arena: &Arc<Arena>) -> Option<&Region> {
-        let access = if arena.is_private() {
-            0
-        } else {
-            sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_REMOTE_READ
-        };
+        let access =
+            if arena.is_private() { 0 } else { FOR_MESSAGES | sys::IBV_ACCESS_REMOTE_READ };
         self.arenas
             .get(arena, || Region::lasting(&self.rails, arena.bytes(), access, Some(arena)).ok())
     }
@@ -85,7 +85,7 @@ unsafe impl Rdma for Verbs {
     ) -> Option<Pin> {
         let access = match right {
             PinRight::LocalRead => 0,
-            PinRight::LocalWrite => sys::IBV_ACCESS_LOCAL_WRITE,
+            PinRight::LocalWrite => FOR_MESSAGES,
             PinRight::RemoteWrite => FOR_PEERS_TO_WRITE,
         };
         let region = match (link, toward) {
@@ -93,17 +93,16 @@ unsafe impl Rdma for Verbs {
             (Some(link), Some(toward)) => {
                 let rail = match self.rails.count() {
                     1 => 0,
+                    _ if self.data_path.wanted_link(link).is_none() => 0,
                     _ => self.data_path.lanes(link)?.choose_rail(toward.rkey, bytes.len, false)?,
                 };
                 Region::on_rail(&self.rails, bytes, access, (rail, Reach::MainRail), is_revocable)
             }
             (Some(link), None) => {
-                let (lane, rail) = self
-                    .data_path
-                    .link(link)?
-                    .resources
-                    .ends
-                    .choose(bytes.len, self.rails.speed(0));
+                let speed = self.rails.speed(0);
+                let link = self.data_path.wanted_link(link);
+                let (lane, rail) =
+                    link.map_or((0, 0), |link| link.resources.ends.choose(bytes.len, speed));
                 let reach =
                     if lane == 0 && !is_revocable { Reach::MainRail } else { Reach::Lane(lane) };
                 Region::on_rail(&self.rails, bytes, access, (rail, reach), is_revocable)

@@ -22,7 +22,7 @@ mod verify;
 use std::{ffi::OsString, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
-use matchwire::{Endpoint, ErrorKind, Group, Match};
+use matchwire::{Endpoint, ErrorKind, Group, Match, Peer};
 
 use crate::run;
 use case::{Case, Test};
@@ -30,6 +30,7 @@ use collective::Team;
 use crew::{Crew, Seat};
 pub use options::{EXAMPLES, Options};
 use report::Report;
+pub use units::time;
 
 const FINISHED_TAG: u64 = 9;
 /// How long a rank gives the first to turn out to be the cause of an error.
@@ -57,18 +58,33 @@ pub fn main(options: &Options) -> Result<u8> {
     // A bad setting or file is reported once here, and not by every rank.
     options.builder().check()?;
     judge::Judge::new(options, &cases)?;
+    relaunch(options.ranks.unwrap_or(2 * options.pairs), judge::MISSED)
+}
+
+/// Runs this command again as a job. A rank that exits with the status `explained` has said why.
+pub fn relaunch(ranks: u32, explained: u8) -> Result<u8> {
     let program = std::env::current_exe().context("cannot find this program's own file")?;
     let command: Vec<OsString> =
         [program.into()].into_iter().chain(std::env::args_os().skip(1)).collect();
-    let ranks = options.ranks.unwrap_or(2 * options.pairs);
     run::launch(&run::Options {
         ranks,
         label: false,
         keep_going: false,
         no_bind: false,
-        explained: Some(judge::MISSED),
+        explained: Some(explained),
         command,
     })
+}
+
+/// Takes one side of the tests that `options` name, and returns each result's JSON.
+pub fn between(
+    options: &Options,
+    ep: &mut Endpoint,
+    other: Peer,
+    leads: bool,
+) -> Result<Vec<serde_json::Value>> {
+    let mut pair = pair::Pair::new(ep, other, leads, options);
+    options.cases()?.into_iter().map(|case| Ok(pair.measure(case)?.to_json(options, 2))).collect()
 }
 
 /// Whether the first rank has gone, in which case that or its launcher says why.

@@ -89,7 +89,7 @@ pub(super) fn sizes(text: &str) -> Result<Vec<usize>> {
     Ok(sizes)
 }
 
-pub(super) fn time(text: &str) -> Result<Duration> {
+pub fn time(text: &str) -> Result<Duration> {
     let time = humantime::parse_duration(&text.trim().to_lowercase().replace(['µ', 'μ'], "u")).ok();
     time.filter(|time| !time.is_zero()).context("give a time with its unit, such as 1.5us or 2s")
 }

@@ -20,8 +20,9 @@ use crate::table::align;
 
 /// Below the first, an endpoint cannot register its own buffers. Below the second, few of a program's.
 const LOCKED_MEMORY: [u64; 2] = [4 << 20, 1 << 30];
-/// Below the first, a job of a few ranks runs out. Below the second, one of a few hundred on a node.
-const DESCRIPTORS: [u64; 2] = [128, 1024];
+/// Below the first, a job of a few ranks runs out. Below the second, one that has 128 ranks on a
+/// node and thousands of peers for each.
+const DESCRIPTORS: [u64; 2] = [128, 4096];
 /// Shared memory counts as a file, and an endpoint needs just over 1 MiB of it.
 const FILE_SIZE: [u64; 2] = [2 << 20, 1 << 30];
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -78,7 +79,7 @@ fn check_limits(findings: &mut Findings, has_rdma: bool) {
     let cure = "run `ulimit -l unlimited`; allow it with memlock in /etc/security/limits.conf, LimitMEMLOCK in slurmd's unit, or --ulimit memlock=-1 for a container";
     findings.add(verdict, "locked memory", text, cure);
     let text = descriptors.map_or("unlimited".to_owned(), |count| {
-        format!("the limit is {count}, and each peer on the node takes 3")
+        format!("the limit is {count}, and each peer takes 1, or 3 if it is on the node")
     });
     findings.add(
         grade(descriptors, DESCRIPTORS),
@@ -161,6 +162,16 @@ fn check_ports(findings: &mut Findings, ports: &[Port]) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Slingshot's NICs match messages in hardware, and by default cannot go on when they run out of room for that.
+fn check_slingshot(findings: &mut Findings) {
+    if std::path::Path::new("/sys/class/cxi").exists()
+        && std::env::var_os("FI_CXI_RX_MATCH_MODE").is_none()
+    {
+        let text = "many senders at once can exhaust the NIC's room for unexpected messages";
+        findings.add(Verdict::Warning, "Slingshot", text, "set FI_CXI_RX_MATCH_MODE=hybrid");
+    }
 }
 
 fn check_addresses(findings: &mut Findings, plan: &Plan) {
@@ -250,6 +261,7 @@ pub(super) fn run() -> Result<(Value, String, u8)> {
     check_limits(&mut findings, !ports.is_empty());
     check_calls(&mut findings);
     check_ports(&mut findings, &ports)?;
+    check_slingshot(&mut findings);
     check_addresses(&mut findings, &plan);
     let working = check_providers(&mut findings, !ports.is_empty())?;
     let (tried, tried_text) = plan::describe(&plan, &working)?;

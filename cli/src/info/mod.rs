@@ -48,6 +48,17 @@ pub fn main(options: &Options) -> Result<u8> {
     print(if options.json { format!("{value:#}\n") } else { text }).map(|()| status)
 }
 
+/// What `info` and `info --check` say of this machine, and the settings that are not at their defaults.
+pub fn for_report() -> Result<Value> {
+    let mut value = overview()?.0;
+    value["check"] = check::run()?.0;
+    let changed =
+        Builder::new().settings()?.into_iter().filter(|choice| choice.origin() != Origin::Default);
+    let pairs = changed.map(|choice| (choice.setting().variable(), choice.value().into()));
+    value["settings"] = Map::from_iter(pairs).into();
+    Ok(value)
+}
+
 fn setting(name: &str) -> Result<String> {
     let found =
         Builder::new().settings()?.into_iter().find(|choice| choice.setting().name() == name);

@@ -14,6 +14,10 @@ pub(super) struct Port {
     pub(super) link_layer: String,
     rate: String,
     numa_node: Option<u32>,
+    driver: String,
+    firmware: String,
+    /// The speed and width of its PCI Express link.
+    pcie: String,
     /// Each with its kind and its interface.
     gids: Vec<[String; 3]>,
     /// Known only for a port that can be opened.
@@ -57,7 +61,13 @@ impl Port {
         let opened =
             super::describe(super::builder("verbs").set("device", &device).set("port", &number))
                 .ok();
+        let driver = path.join("device/driver").read_link().unwrap_or_default();
+        let [speed, width] =
+            ["speed", "width"].map(|name| read(path.join(format!("device/current_link_{name}"))));
         Self {
+            driver: driver.file_name().unwrap_or_default().to_string_lossy().into_owned(),
+            firmware: read(path.join("fw_ver")),
+            pcie: if speed.is_empty() { speed } else { format!("{speed} x{width}") },
             state: read(port.join("state")).rsplit(' ').next().unwrap_or_default().to_lowercase(),
             link_layer: read(port.join("link_layer")),
             rate: read(port.join("rate")),
@@ -98,7 +108,17 @@ impl Port {
             ("NUMA node", or_unknown(self.numa_node)),
         ];
         let gids = self.gids.iter().map(|gid| ("GID", gid.join("  ")));
-        rows.into_iter().chain(gids).map(|(name, value)| [name.to_owned(), value]).collect()
+        let hardware =
+            [("driver", &self.driver), ("firmware", &self.firmware), ("PCIe", &self.pcie)];
+        let hardware = hardware
+            .into_iter()
+            .filter(|(_, text)| !text.is_empty())
+            .map(|(name, text)| (name, text.clone()));
+        rows.into_iter()
+            .chain(hardware)
+            .chain(gids)
+            .map(|(name, value)| [name.to_owned(), value])
+            .collect()
     }
 
     pub(super) fn to_json(&self) -> Value {
@@ -108,6 +128,7 @@ impl Port {
         json!({
             "device": self.device, "port": self.number.parse::<u32>().ok(), "state": self.state,
             "link_layer": self.link_layer, "rate": self.rate, "mtu": self.mtu, "numa_node": self.numa_node,
+            "driver": self.driver, "firmware": self.firmware, "pcie": self.pcie,
             "gids": Vec::from_iter(gids),
         })
     }

@@ -8,6 +8,8 @@ impl Case {
     pub(super) fn default_algorithm(&self, has_shm: bool) -> Algorithm {
         use Algorithm::*;
         const SHORT: usize = 16 << 10;
+        // Among more ranks, no algorithm is taken that connects each to all.
+        const MANY: usize = 256;
         let is_short = self.bytes <= SHORT;
         let block = self.bytes / self.ranks;
         // Ranks of one node may be sharing cores, and then each round of messages costs a turn on one.
@@ -29,6 +31,9 @@ impl Case {
             Kind::Broadcast if self.ranks > 2 => &[Direct, TwoLevel],
             Kind::Allreduce if self.ranks <= 32 => &[Direct, TwoLevel, ReduceScatterAllgather],
             Kind::Allreduce => &[TwoLevel, ReduceScatterAllgather],
+            Kind::Reduce | Kind::ReduceScatter if self.ranks > MANY && self.bytes > 16 * SHORT => {
+                &[Halving]
+            }
             Kind::Reduce if block > SHORT && self.ranks > 2 => &[Pairwise],
             Kind::ReduceScatter if block > 1024 || self.ranks <= 4 => &[Pairwise],
             Kind::Gather | Kind::Scatter if is_close || block > SHORT => &[Flat],
@@ -36,6 +41,8 @@ impl Case {
             Kind::Allgather if block > SHORT => &[Ring],
             Kind::Alltoall if block <= 256 && self.ranks > 16 => &[Bruck, Flat],
             Kind::Alltoall if self.ranks <= 32 => &[Flat],
+            // A longer block takes more time to send twice than a connection takes to make.
+            Kind::Alltoall if self.ranks > MANY && block < 1 << 20 => &[Radix],
             Kind::Broadcast
             | Kind::Reduce
             | Kind::ReduceScatter

@@ -97,7 +97,7 @@ impl ConnectionManager {
         let Stage::Probing(capabilities, _) = link.stage else { return };
         let outcome = match paths.data_path.link(id).map(|link| &link.phase) {
             Some(Phase::Proven) => Ok(()),
-            Some(Phase::Failed(reason)) => Err(reason.to_string()),
+            Some(Phase::Failed(reason)) => Err(reason.to_string().into()),
             Some(
                 Phase::Unproven | Phase::Open | Phase::Ending(_) | Phase::Lost | Phase::Closed,
             )

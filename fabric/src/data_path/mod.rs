@@ -25,9 +25,6 @@ use crate::{
     sys,
 };
 
-/// The receives that all links share. A provider buffers a message that finds none posted.
-const RECEIVES: usize = 31;
-
 /// Where the bytes of an event are.
 pub(crate) enum Store {
     Nowhere,
@@ -107,9 +104,8 @@ impl DataPath {
     pub(crate) fn new(endpoint: FiEndpoint, agent: Mailbox<Order>) -> Result<Self> {
         let seals = Seals::new(&endpoint)?;
         let mut pool = Pool::default();
-        let unposted = (0..endpoint.attrs.receives.clamp(2, RECEIVES))
-            .map(|_| pool.demand(&endpoint))
-            .collect::<Result<_>>()?;
+        let unposted =
+            (0..endpoint.attrs.receives).map(|_| pool.demand(&endpoint)).collect::<Result<_>>()?;
         let draft = pool.demand(&endpoint)?;
         let mut data_path = Self {
             links: Vec::new(),

@@ -70,11 +70,15 @@ pub(crate) fn check(status: i32, action: &str) -> Result<()> {
     }
 }
 
-/// Calls an entry of one of an object's tables, as the headers' inline functions do.
+/// Calls an entry of one of an object's tables, as the headers' inline functions do. One that the provider has left
+/// out gives `-FI_ENOSYS`.
 macro_rules! call {
     ($object:expr, $($table:ident).+ : $function:ident($($argument:expr),*)) => {{
         let object = $object;
-        (*(*object).$($table).+).$function.expect("the provider has it")(object.cast() $(, $argument)*)
+        match (*object).$($table).+.as_ref().and_then(|table| table.$function) {
+            Some(function) => function(object.cast() $(, $argument)*),
+            None => -($crate::sys::FI_ENOSYS as i32) as _,
+        }
     }};
 }
 pub(crate) use call;

@@ -2,11 +2,13 @@
 
 pub const PMIX_NODEID: &[u8; 12usize] = b"pmix.nodeid\0";
 pub const PMIX_JOB_SIZE: &[u8; 14usize] = b"pmix.job.size\0";
+pub const PMIX_LOCAL_RANK: &[u8; 11usize] = b"pmix.lrank\0";
 pub const PMIX_LOCAL_SIZE: &[u8; 16usize] = b"pmix.local.size\0";
 pub const PMIX_COLLECT_DATA: &[u8; 13usize] = b"pmix.collect\0";
 pub const PMIX_IMMEDIATE: &[u8; 15usize] = b"pmix.immediate\0";
 pub const PMIX_SUCCESS: u32 = 0;
 pub const PMIX_BOOL: u32 = 1;
+pub const PMIX_UINT16: u32 = 13;
 pub const PMIX_UINT32: u32 = 14;
 pub const PMIX_BYTE_OBJECT: u32 = 27;
 pub const PMIX_GLOBAL: u32 = 3;

@@ -50,7 +50,11 @@ impl Value {
         // SAFETY: the value is live, and its type says which field of the union is set.
         unsafe {
             let value = self.0.as_ref();
-            if u32::from(value.type_) == PMIX_UINT32 { Some(value.data.uint32) } else { None }
+            match u32::from(value.type_) {
+                PMIX_UINT32 => Some(value.data.uint32),
+                PMIX_UINT16 => Some(value.data.uint16.into()),
+                _ => None,
+            }
         }
     }
 
@@ -194,11 +198,15 @@ impl Launcher for Pmix {
     }
 
     fn placement(&self) -> Result<Placement> {
-        let number = |rank, key| self.fetch(rank, standard(key)).ok()?.number();
-        if number(PMIX_RANK_WILDCARD, PMIX_LOCAL_SIZE) == Some(self.size) {
+        let number = |rank, key: &'static [u8]| self.fetch(rank, standard(key)).ok()?.number();
+        let count = number(PMIX_RANK_WILDCARD, PMIX_LOCAL_SIZE);
+        if count == Some(self.size) {
             return Ok(Placement::Together);
         }
-        Ok(number(self.me.rank, PMIX_NODEID).map_or(Placement::Unknown, Placement::Node))
+        let index = number(self.me.rank, PMIX_LOCAL_RANK).unwrap_or(self.me.rank);
+        let local = matchwire_transport::LocalRanks { index, count: count.unwrap_or(1).max(1) };
+        let node = number(self.me.rank, PMIX_NODEID);
+        Ok(node.map_or(Placement::Unknown, |node| Placement::Node(node, local)))
     }
 
     fn put(&self, key: &str, bytes: &[u8]) -> Result<()> {

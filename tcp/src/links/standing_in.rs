@@ -105,17 +105,25 @@ impl Links {
 
     /// Ends the links whose machines have been silent for `keepalive`, and frees the buffers of those that are idle.
     /// The kernel's own keepalive watches a link only while nothing waits to be acknowledged.
-    pub(crate) fn review(&mut self, keepalive: Duration) {
+    pub(crate) fn review(&mut self, keepalive: Duration, period: Duration) {
         for id in std::mem::take(&mut self.under_review) {
             let is_lent = self.lent == Some(id);
             let is_current = self.current == Some(id);
             let Some(link) = self.link(id).filter(|link| link.was_used.is_some()) else { continue };
             let is_delivered = !link.is_writable()
                 || link.outbox.len() == 0 && socket::unacknowledged(&link.stream) == 0;
-            let is_silent = !is_delivered
-                && socket::silence(&link.stream).is_some_and(|silence| silence >= keepalive);
+            let silence = (!is_delivered).then(|| socket::silence(&link.stream)).flatten();
+            link.unanswered =
+                if silence.is_some() { link.unanswered + period } else { Duration::ZERO };
+            let is_silent = silence.is_some_and(|silence| {
+                // The last acknowledgement may be older than the wait, on a link that was idle.
+                let length = silence.length.min(link.unanswered + period);
+                // Retransmissions grow rare, and only one that came late shows that the fault has lasted.
+                length >= keepalive && length.saturating_sub(silence.last_try) >= keepalive * 3 / 4
+            });
             // One look may have come between a probe, after a long pause, and its answer.
             if std::mem::replace(&mut link.was_silent, is_silent) && is_silent && !is_current {
+                link.stream.note_silence();
                 link.fail(format!(
                     "its machine does not answer: it has acknowledged nothing for {keepalive:?}"
                 ));

@@ -25,6 +25,13 @@ pub fn line_rate(device: &str, port: u8) -> Option<u64> {
         .or_else(|| read(format!("/sys/class/net/{device}/speed"), 1e6))
 }
 
+/// Whether the PCI device behind this folder of sysfs is on the NUMA node of the calling core.
+pub fn is_on_this_numa_node(folder: &std::path::Path) -> bool {
+    let node = std::fs::read_to_string(folder.join("device/numa_node")).unwrap_or_default();
+    let core = rustix::thread::sched_getcpu();
+    std::path::Path::new(&format!("/sys/devices/system/cpu/cpu{core}/node{}", node.trim())).exists()
+}
+
 /// The error for a registration of `len` bytes that failed, with the cure if it met the limit.
 pub fn registration_failed(len: usize, cause: std::io::Error) -> Error {
     let is_short = matches!(Errno::from_io_error(&cause), Some(Errno::NOMEM | Errno::PERM));

@@ -9,4 +9,4 @@ pub(crate) use cgroup::MemoryLimits;
 pub use fork::ParentOnly;
 pub(crate) use limits::{has_descriptors_to_spare, largest_file};
 pub use limits::{raise_descriptor_limit, with_descriptor, with_file_size};
-pub use machine::{line_rate, random, registration_failed};
+pub use machine::{is_on_this_numa_node, line_rate, random, registration_failed};

@@ -146,7 +146,7 @@ impl Accepting {
             Ok(conn) => conn,
             Err((socket, cause)) => {
                 return refuse(
-                    socket,
+                    *socket,
                     Refusal::Shortage(cx.note_shortage("watch a socket", cause)),
                 );
             }

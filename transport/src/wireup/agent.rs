@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use serde::{Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{ConnId, Connections, Exit};
 use crate::{Capabilities, Connection, EndpointId, InitialCredit, LinkId};
@@ -54,6 +54,30 @@ pub enum Readiness {
     Probing,
 }
 
+/// Why a link cannot be made, in words that read well at either end.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Setback {
+    /// The words.
+    pub reason: String,
+    /// Whether the cause may be gone in a moment, so that the same provider is worth offering again.
+    pub may_pass: bool,
+    /// Whether it is sure to, once a program that is computing lets its idle links give way.
+    pub awaits_room: bool,
+}
+
+impl Setback {
+    /// One that may pass.
+    pub fn passing(reason: String) -> Self {
+        Self { reason, may_pass: true, awaits_room: false }
+    }
+}
+
+impl From<String> for Setback {
+    fn from(reason: String) -> Self {
+        Self { reason, may_pass: false, awaits_room: false }
+    }
+}
+
 /// A link that both sides have agreed on.
 pub struct Opening {
     /// The agent's name for it.
@@ -96,8 +120,7 @@ pub enum Departure {
     Gone,
 }
 
-/// A provider's part in the wire-up. No method waits for a peer, and each error is a reason that reads well at
-/// either end.
+/// A provider's part in the wire-up. No method waits for a peer.
 ///
 /// The caller's agent makes an [`offer`](Self::offer), the other one gives its [`answer`](Self::answer), and the
 /// caller's [`complete`](Self::complete)s the link. Each side that has named a link then gets either
@@ -113,13 +136,13 @@ pub trait Agent: Send {
     }
 
     /// Starts a link, and returns its name and what the other side needs.
-    fn offer(&mut self, meeting: &Meeting) -> Result<(LinkId, Message), String>;
+    fn offer(&mut self, meeting: &Meeting) -> Result<(LinkId, Message), Setback>;
 
     /// Makes the other end of a link that has been offered.
-    fn answer(&mut self, meeting: &Meeting, offer: Message) -> Result<(LinkId, Message), String>;
+    fn answer(&mut self, meeting: &Meeting, offer: Message) -> Result<(LinkId, Message), Setback>;
 
     /// Finishes the caller's end. If this fails, or its probe does, `abandon` follows.
-    fn complete(&mut self, link: LinkId, answer: Message) -> Result<Readiness, String>;
+    fn complete(&mut self, link: LinkId, answer: Message) -> Result<Readiness, Setback>;
 
     /// Reports a link to the core. Its connection is the agent's from now on, which must in the end
     /// [`disown`](Connections::disown) it and see that it is hung up.

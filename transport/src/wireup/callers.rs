@@ -7,7 +7,7 @@
 use hashbrown::HashMap;
 
 use super::{
-    ConnId, Message,
+    ConnId, Message, Setback,
     context::{Context, Draft, Failures},
     packet::{Packet, printable},
     socket::Attached,
@@ -68,7 +68,7 @@ impl Callers {
                 return Some(peer);
             }
             (Packet::Decline(why), Stage::Answered(draft)) => {
-                caller.note_failure(cx.agents[draft.agent].name(), &why);
+                caller.note_failure(cx.agents[draft.agent].name(), &why.reason);
                 cx.abandon(draft);
             }
             (Packet::Message(body), Stage::Answered(draft)) => {
@@ -107,15 +107,16 @@ impl Callers {
         let is_unix = cx.conns.socket(conn).is_some_and(|socket| socket.is_unix);
         let agent =
             cx.agent_named(&offer.provider).filter(|&agent| cx.agents[agent].suits(is_unix));
-        let answered =
-            agent.ok_or_else(|| "it has no such provider".to_owned()).and_then(|agent| {
+        let answered = agent
+            .ok_or_else(|| Setback::from("it has no such provider".to_owned()))
+            .and_then(|agent| {
                 let message = cx.message(offer.body, offer.attached)?;
                 cx.answer(agent, &meeting, message, offer.credit)
             });
         match answered {
             Ok(draft) => caller.stage = Stage::Answered(draft),
             Err(why) => {
-                caller.note_failure(&offer.provider, &why);
+                caller.note_failure(&offer.provider, &why.reason);
                 cx.conns.send_packet(conn, &Packet::Decline(why), Vec::new());
             }
         }
@@ -148,6 +149,9 @@ impl Callers {
 
 impl Caller {
     fn note_failure(&mut self, provider: &str, why: &str) {
-        self.failures.push((printable(provider), printable(why)));
+        let provider = printable(provider);
+        // A provider that is offered again counts once.
+        self.failures.retain(|(other, _)| *other != provider);
+        self.failures.push((provider, printable(why)));
     }
 }

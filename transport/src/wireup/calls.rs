@@ -1,7 +1,7 @@
 //! This endpoint's calls: each finds its peer, and then agrees on a provider with it.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeSet, VecDeque},
     net::{IpAddr, SocketAddr},
     sync::{Arc, mpsc},
     time::{Duration, Instant},
@@ -10,12 +10,13 @@ use std::{
 use hashbrown::HashMap;
 
 use super::{
-    ConnId, Control, End, LookUpError, Opener, Route,
+    ConnId, Control, End, LookUpError, Opener, Route, Setback,
     candidates::{Candidate, Path, Planner, Standing},
     connections::{Notice, Role},
     context::{Context, Failures, describe},
     control::{Command, Found},
     negotiation::{Negotiation, Step},
+    pacing::Window,
     packet::Packet,
     socket::Attached,
     spawn,
@@ -54,6 +55,9 @@ pub(super) struct Calls {
     next: u64,
     by_peer: HashMap<EndpointId, u64>,
     timers: BTreeSet<(Instant, u64)>,
+    window: Window,
+    /// The peers whose calls wait for room in the window, oldest first.
+    waiting: VecDeque<(EndpointId, Route)>,
     planner: Planner,
     /// By the provider's name.
     loading: HashMap<String, Loading>,
@@ -72,6 +76,8 @@ impl Calls {
             next: 0,
             by_peer: HashMap::new(),
             timers: BTreeSet::new(),
+            window: Window::default(),
+            waiting: VecDeque::new(),
             planner,
             loading: HashMap::new(),
             failed_loads: HashMap::new(),
@@ -81,7 +87,30 @@ impl Calls {
         }
     }
 
-    pub(super) fn connect(&mut self, cx: &mut Context, peer: EndpointId, route: &Route) {
+    pub(super) fn connect(&mut self, cx: &mut Context, peer: EndpointId, route: Route) {
+        if cx.conns.is_served(peer) {
+            return;
+        }
+        if route.network == self.planner.network() {
+            return self.call(cx, peer, &route);
+        }
+        self.waiting.push_back((peer, route));
+        self.start_waiting(cx, Instant::now());
+    }
+
+    fn start_waiting(&mut self, cx: &mut Context, now: Instant) {
+        while self.window.shut_until(now).is_none()
+            && let Some((peer, route)) = self.waiting.pop_front()
+        {
+            let number = self.next;
+            self.call(cx, peer, &route);
+            if self.calls.contains_key(&number) {
+                self.window.enter(number, now);
+            }
+        }
+    }
+
+    fn call(&mut self, cx: &mut Context, peer: EndpointId, route: &Route) {
         if !self.by_peer.contains_key(&peer) && !cx.conns.is_served(peer) {
             let (candidates, useless) = self.planner.plan(route);
             self.by_peer.insert(peer, self.next);
@@ -124,13 +153,18 @@ impl Calls {
 
     /// Lets the call to a peer go on, wait or end, as the peer's own call has fared.
     pub(super) fn review(&mut self, cx: &mut Context, peer: EndpointId) {
+        if cx.conns.is_served(peer) {
+            self.waiting.retain(|(other, _)| *other != peer);
+        }
         if let Some(&number) = self.by_peer.get(&peer) {
             self.advance(cx, number);
         }
     }
 
     pub(super) fn due(&self) -> Option<Instant> {
-        self.timers.first().map(|&(due, _)| due)
+        let now = Instant::now();
+        let start = self.waiting.front().map(|_| self.window.shut_until(now).unwrap_or(now));
+        self.timers.first().map(|&(due, _)| due).into_iter().chain(start).min()
     }
 
     pub(super) fn expire(&mut self, cx: &mut Context, now: Instant) {
@@ -138,6 +172,7 @@ impl Calls {
         for number in Vec::from_iter(due.map(|&(_, number)| number)) {
             self.advance(cx, number);
         }
+        self.start_waiting(cx, now);
     }
 
     /// Takes a call as far as it can go now.
@@ -157,6 +192,11 @@ impl Calls {
         while let Some(negotiation) = &mut call.negotiation {
             match negotiation.advance(cx, &mut call.failures) {
                 Step::Wait => return,
+                Step::Rest(until) => {
+                    call.due = Some(until);
+                    self.timers.insert((until, number));
+                    return;
+                }
                 Step::Load(name) => {
                     let near = negotiation.meeting.near;
                     let failed = self
@@ -194,6 +234,7 @@ impl Calls {
     fn remove(&mut self, cx: &mut Context, number: u64) -> Option<Call> {
         let mut call = self.calls.remove(&number)?;
         call.suspend(cx);
+        self.window.leave(number);
         if let Some(due) = call.due {
             self.timers.remove(&(due, number));
         }
@@ -266,7 +307,7 @@ impl Calls {
         self.advance(cx, number);
     }
 
-    pub(super) fn settled(&mut self, cx: &mut Context, conn: ConnId, outcome: Result<(), String>) {
+    pub(super) fn settled(&mut self, cx: &mut Context, conn: ConnId, outcome: Result<(), Setback>) {
         if let Some((_, Role::Calling(number))) = cx.conns.reader(conn)
             && let Some(Call { negotiation: Some(negotiation), failures, .. }) =
                 self.calls.get_mut(&number)
@@ -294,6 +335,7 @@ impl Calls {
     }
 
     pub(super) fn close(&mut self, cx: &mut Context) {
+        self.waiting.clear();
         for number in Vec::from_iter(self.calls.keys().copied()) {
             self.remove(cx, number);
         }

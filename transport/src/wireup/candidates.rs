@@ -210,6 +210,11 @@ pub(super) struct Planner {
 }
 
 impl Planner {
+    /// This machine's `network_id`.
+    pub(super) fn network(&self) -> u64 {
+        self.network
+    }
+
     pub(super) fn new(options: &Options) -> Self {
         let node = options.takes_unix.then(|| node_id(&options.node));
         Self {

@@ -13,7 +13,7 @@ use rustix::event::{
 };
 
 use super::{
-    Meeting, Message, Stream,
+    Meeting, Message, Setback, Stream,
     packet::Packet,
     socket::{Congestion, Socket},
 };
@@ -58,7 +58,7 @@ struct Conn {
 /// What has happened to the connections, for the parts of the wire-up that wait for it.
 pub(super) enum Notice {
     Released(EndpointId),
-    Settled(ConnId, Result<(), String>),
+    Settled(ConnId, Result<(), Setback>),
 }
 
 /// An endpoint's control connections. A call that names one which has gone does nothing.
@@ -86,7 +86,7 @@ impl Connections {
     }
 
     /// Tells what has come of the probe of a link that was [`Probing`](super::Readiness::Probing).
-    pub fn settle(&mut self, id: ConnId, outcome: Result<(), String>) {
+    pub fn settle(&mut self, id: ConnId, outcome: Result<(), Setback>) {
         self.notices.push_back(Notice::Settled(id, outcome));
     }
 
@@ -155,7 +155,7 @@ impl Connections {
         &mut self,
         socket: Socket,
         role: Role,
-    ) -> Result<ConnId, (Socket, rustix::io::Errno)> {
+    ) -> Result<ConnId, (Box<Socket>, rustix::io::Errno)> {
         self.next += 1;
         let id = ConnId(self.next);
         let watch = |file: BorrowedFd<'_>, key| {
@@ -166,7 +166,7 @@ impl Connections {
         });
         if let Err(cause) = watched {
             self.unwatch(&socket);
-            return Err((socket, cause));
+            return Err((socket.into(), cause));
         }
         self.conns.insert(
             id,

@@ -2,11 +2,12 @@
 
 use std::time::{Duration, Instant};
 
+use hashbrown::HashSet;
 use rustix::io::Errno;
 
 use super::{
-    Admission, Agent, ConnId, Connections, Meeting, Message, OnOpen, Opening, packet::Packet,
-    socket::Attached,
+    Admission, Agent, ConnId, Connections, Meeting, Message, OnOpen, Opening, Setback,
+    keepalive::Keepalives, packet::Packet, socket::Attached,
 };
 use crate::{EndpointId, Error, InitialCredit, LinkId};
 
@@ -19,6 +20,9 @@ pub(super) struct Context {
     /// Best first.
     pub(super) agents: Vec<Box<dyn Agent>>,
     pub(super) keepalive: Duration,
+    pub(super) keepalives: Keepalives,
+    /// The names of the providers that have opened a link.
+    pub(super) proven: HashSet<&'static str>,
     pub(super) on_open: OnOpen,
     /// When a peer was last turned away for a shortage here, and what it was told.
     pub(super) shortage: Option<(Instant, String)>,
@@ -46,7 +50,7 @@ impl Context {
     }
 
     /// Has the agent at this place make an offer, and sends it.
-    pub(super) fn offer(&mut self, agent: usize, meeting: &Meeting) -> Result<Draft, String> {
+    pub(super) fn offer(&mut self, agent: usize, meeting: &Meeting) -> Result<Draft, Setback> {
         let (link, Message { body, files }) = self.agents[agent].offer(meeting)?;
         let granted = self.admission.budget.initial_credit();
         let provider = self.agents[agent].name().to_owned();
@@ -65,7 +69,7 @@ impl Context {
         meeting: &Meeting,
         offer: Message,
         credit: u64,
-    ) -> Result<Draft, String> {
+    ) -> Result<Draft, Setback> {
         let (link, Message { body, files }) = self.agents[agent].answer(meeting, offer)?;
         let granted = self.admission.budget.initial_credit();
         self.conns.send_packet(
@@ -88,6 +92,7 @@ impl Context {
         mut failures: Failures,
     ) {
         let Draft { agent, link, granted, credit } = draft;
+        failures.retain(|(provider, _)| provider != self.agents[agent].name());
         let is_unix = self.conns.socket(conn).is_some_and(|socket| socket.is_unix);
         for better in self.agents[..agent].iter().filter(|better| better.suits(is_unix)) {
             if failures.iter().all(|(provider, _)| provider != better.name()) {
@@ -95,6 +100,10 @@ impl Context {
             }
         }
         (self.on_open)(self.agents[agent].name(), &describe(&failures));
+        self.proven.insert(self.agents[agent].name());
+        if let Some((socket, _)) = self.conns.reader(conn) {
+            socket.share_keepalive(&self.keepalives);
+        }
         self.conns.open(conn, peer, agent, link);
         self.agents[agent].open(&mut self.conns, Opening { link, peer, granted, credit });
     }

@@ -133,6 +133,7 @@ impl ControlThread {
         let now = Instant::now();
         self.accepting.expire(&mut self.cx, now);
         self.calls.expire(&mut self.cx, now);
+        self.cx.keepalives.settle(now);
         let mut has_news = self.pass_notices() || has_commands;
         while has_news {
             // They may have opened links, or been told to leave.
@@ -176,7 +177,7 @@ impl ControlThread {
         let cx = &mut self.cx;
         match command {
             Command::Attach(agent) if is_serving => cx.agents.push(agent),
-            Command::Connect(peer, route) if is_serving => self.calls.connect(cx, peer, &route),
+            Command::Connect(peer, route) if is_serving => self.calls.connect(cx, peer, route),
             Command::LookUp(addresses, reply) if is_serving => {
                 self.calls.look_up(cx, &addresses, reply)
             }

@@ -1,21 +1,33 @@
 //! The caller's side of choosing a provider: it offers each that the listener has, until one connects.
 
-use std::collections::VecDeque;
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
 
 use super::{
-    ConnId, Meeting, Message, Readiness,
+    ConnId, Meeting, Message, Readiness, Setback,
     candidates::Candidate,
     context::{Context, Draft, Failures},
+    jitter,
     packet::{Packet, printable},
     socket::Attached,
     tries::Reached,
 };
+
+/// The pause before a provider is offered again after a setback that may pass. It doubles up to the second.
+const RETRY: Duration = Duration::from_millis(10);
+const LONGEST_RETRY: Duration = Duration::from_millis(320);
+/// For how long that goes on if the provider has never worked, and another is waiting. Otherwise it is `keepalive`.
+const SHORT_PATIENCE: Duration = Duration::from_millis(2500);
 
 enum Stage {
     /// The next provider is to be offered.
     Choosing,
     /// It is being opened here.
     Loading,
+    /// It is offered again at this time.
+    Resting(Instant),
     Offered(Draft),
     Probing(Draft),
     Ready(Draft),
@@ -24,6 +36,8 @@ enum Stage {
 /// What a negotiation needs of its call.
 pub(super) enum Step {
     Wait,
+    /// It must be advanced again at this time.
+    Rest(Instant),
     /// This endpoint lacks the provider with this name, and [`loaded`](Negotiation::loaded) must tell what came of
     /// opening it.
     Load(String),
@@ -39,6 +53,9 @@ pub(super) struct Negotiation {
     /// The listener's providers that have not failed. The first is being tried.
     providers: VecDeque<String>,
     stage: Stage,
+    /// When the first of them was first offered, and the pause before its next offer.
+    since: Instant,
+    retry: Duration,
 }
 
 impl Negotiation {
@@ -52,6 +69,8 @@ impl Negotiation {
             candidate,
             providers,
             stage: Stage::Choosing,
+            since: Instant::now(),
+            retry: RETRY,
         }
     }
 
@@ -71,8 +90,13 @@ impl Negotiation {
                     };
                     match cx.offer(agent, &self.meeting) {
                         Ok(draft) => self.stage = Stage::Offered(draft),
-                        Err(why) => self.pass_over(why, failures),
+                        Err(setback) => self.set_back(cx, setback, failures),
                     }
+                }
+                Stage::Resting(until) if until <= Instant::now() => {}
+                Stage::Resting(until) => {
+                    self.stage = Stage::Resting(until);
+                    return Step::Rest(until);
                 }
                 Stage::Ready(draft) => {
                     cx.conns.send_packet(self.conn(), &Packet::Confirm, Vec::new());
@@ -89,14 +113,34 @@ impl Negotiation {
 
     fn pass_over(&mut self, why: String, failures: &mut Failures) {
         self.stage = Stage::Choosing;
+        self.since = Instant::now();
+        self.retry = RETRY;
         failures.extend(self.providers.pop_front().map(|provider| (provider, why)));
     }
 
+    /// Has the provider offered again soon, or else passes it over.
+    fn set_back(&mut self, cx: &Context, setback: Setback, failures: &mut Failures) {
+        let is_proven = self.providers.front().is_some_and(|name| cx.proven.contains(&**name));
+        // A program that computes is waited for only if there is no other way.
+        if setback.awaits_room && self.providers.len() == 1 {
+            self.since = Instant::now();
+        }
+        let is_worth_waiting = is_proven || self.providers.len() == 1;
+        let patience =
+            if is_worth_waiting { cx.keepalive } else { SHORT_PATIENCE.min(cx.keepalive) };
+        if setback.may_pass && self.since.elapsed() < patience {
+            self.stage = Stage::Resting(Instant::now() + jitter(self.retry));
+            self.retry = LONGEST_RETRY.min(2 * self.retry);
+        } else {
+            self.pass_over(setback.reason, failures);
+        }
+    }
+
     /// Gives up a link that the listener has answered for.
-    fn decline(&mut self, cx: &mut Context, draft: Draft, why: String, failures: &mut Failures) {
+    fn decline(&mut self, cx: &mut Context, draft: Draft, why: Setback, failures: &mut Failures) {
         cx.abandon(draft);
         cx.conns.send_packet(self.conn(), &Packet::Decline(why.clone()), Vec::new());
-        self.pass_over(why, failures);
+        self.set_back(cx, why, failures);
     }
 
     /// Hears what has come of opening the provider with this name.
@@ -120,7 +164,7 @@ impl Negotiation {
     pub(super) fn settled(
         &mut self,
         cx: &mut Context,
-        outcome: Result<(), String>,
+        outcome: Result<(), Setback>,
         failures: &mut Failures,
     ) {
         match (std::mem::replace(&mut self.stage, Stage::Choosing), outcome) {
@@ -141,7 +185,7 @@ impl Negotiation {
         match (packet, std::mem::replace(&mut self.stage, Stage::Choosing)) {
             (Packet::Answer { credit, body }, Stage::Offered(mut draft)) => {
                 draft.credit = credit;
-                let answer = cx.message(body, attached);
+                let answer = cx.message(body, attached).map_err(Setback::from);
                 match answer.and_then(|answer| cx.agents[draft.agent].complete(draft.link, answer))
                 {
                     Ok(Readiness::Ready) => self.stage = Stage::Ready(draft),
@@ -151,7 +195,8 @@ impl Negotiation {
             }
             (Packet::Decline(why), Stage::Offered(draft)) => {
                 cx.abandon(draft);
-                self.pass_over(format!("it refused: {}", printable(&why)), failures);
+                let reason = format!("it refused: {}", printable(&why.reason));
+                self.set_back(cx, Setback { reason, ..why }, failures);
             }
             (Packet::Message(body), stage) => {
                 // At any other stage it is about a link that has been declined.
@@ -172,7 +217,7 @@ impl Negotiation {
     pub(super) fn hang_up(self, cx: &mut Context) {
         cx.conns.hang_up(self.conn());
         match self.stage {
-            Stage::Choosing | Stage::Loading => {}
+            Stage::Choosing | Stage::Loading | Stage::Resting(_) => {}
             Stage::Offered(draft) | Stage::Probing(draft) | Stage::Ready(draft) => {
                 cx.abandon(draft)
             }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    WIRE_VERSION,
+    Setback, WIRE_VERSION,
     handshake::{Hello, Nonce, Welcome},
 };
 
@@ -32,7 +32,7 @@ pub(super) enum Packet {
         body: Vec<u8>,
     },
     /// The listener cannot make the link that was offered, or the caller cannot finish it, for this reason.
-    Decline(String),
+    Decline(Setback),
     /// The caller has opened the link.
     Confirm,
     /// From one agent to the other, while their link is being probed and once it is open.
@@ -102,8 +102,8 @@ mod tests {
 
     #[test]
     fn only_a_whole_packet_is_decoded() {
-        let bytes = Packet::Decline("no".to_owned()).encode();
-        assert!(matches!(Packet::decode(&bytes), Ok(Packet::Decline(why)) if why == "no"));
+        let bytes = Packet::Decline("no".to_owned().into()).encode();
+        assert!(matches!(Packet::decode(&bytes), Ok(Packet::Decline(why)) if why.reason == "no"));
         for end in 0..bytes.len() {
             assert!(length(&bytes[..end]).unwrap() > end && Packet::decode(&bytes[..end]).is_err());
         }

@@ -6,6 +6,7 @@ use std::{
     mem::MaybeUninit,
     net::{IpAddr, SocketAddr},
     os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::Arc,
     time::Duration,
 };
 
@@ -25,6 +26,7 @@ use rustix::{
 
 use super::{
     End,
+    keepalive::{self, Keepalives, Membership},
     packet::{self, Packet},
     route::UnixName,
 };
@@ -33,18 +35,18 @@ use crate::{ParentOnly, raise_descriptor_limit, with_descriptor};
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 pub(super) const NO_ANSWER: &str = "no answer came, and that timed out";
 const MAX_FILES: usize = 3;
-/// The most that the kernel takes for `TCP_KEEPCNT`.
-const MOST_PROBES: u64 = 127;
 
 /// A socket that never blocks, and that no forked child keeps open.
 pub struct Stream {
     _parent_only: ParentOnly,
-    file: OwnedFd,
+    /// Present once a link has been opened over TCP.
+    keepalive: Option<Membership>,
+    file: Arc<OwnedFd>,
 }
 
 impl Stream {
     fn own(file: OwnedFd) -> Self {
-        Self { _parent_only: ParentOnly::new(file.as_fd()), file }
+        Self { _parent_only: ParentOnly::new(file.as_fd()), keepalive: None, file: file.into() }
     }
 
     pub(super) fn unix() -> Result<Self> {
@@ -77,16 +79,11 @@ impl Stream {
         net::getsockname(self).ok()?.try_into().ok()
     }
 
-    /// Has the kernel end an idle connection whose other machine has been silent for `keepalive`. A process that is
-    /// only stopped does not count, since its kernel answers for it.
-    fn keep_alive(&self, keepalive: Duration) -> Result<()> {
-        let idle = (keepalive.as_secs() / 2).max(1);
-        let probing = keepalive.as_secs().saturating_sub(idle).max(1);
-        let interval = probing.div_ceil(MOST_PROBES);
-        sockopt::set_socket_keepalive(self, true)?;
-        sockopt::set_tcp_keepidle(self, Duration::from_secs(idle))?;
-        sockopt::set_tcp_keepintvl(self, Duration::from_secs(interval))?;
-        sockopt::set_tcp_keepcnt(self, (probing / interval) as u32)
+    /// Notes that the other machine has stopped answering, so that the other connections with it are probed now.
+    pub fn note_silence(&self) {
+        if let Some(membership) = &self.keepalive {
+            membership.note_silence();
+        }
     }
 }
 
@@ -175,9 +172,8 @@ impl Socket {
 
     pub(super) fn over_tcp(stream: Stream, keepalive: Duration) -> Result<Self> {
         sockopt::set_tcp_nodelay(&stream, true)?;
-        stream.keep_alive(keepalive)?;
-        // The kernel sends no keepalive while a packet is unacknowledged.
-        sockopt::set_tcp_user_timeout(&stream, keepalive.as_millis() as u32)?;
+        keepalive::set(stream.as_fd(), keepalive, 1, true)?;
+        sockopt::set_socket_keepalive(&stream, true)?;
         Ok(Self::new(stream, false))
     }
 
@@ -223,10 +219,19 @@ impl Socket {
         Some(address.ip().to_canonical())
     }
 
+    /// Has the probes of a TCP connection shared out with those of the endpoint's other links.
+    pub(super) fn share_keepalive(&mut self, all: &Keepalives) {
+        if !self.is_unix {
+            self.stream.keepalive = Some(all.add(&self.stream.file, (self.near(), self.far())));
+        }
+    }
+
     /// The stream, of which nothing has been read beyond the last packet.
     pub(super) fn into_stream(self) -> Stream {
         // Data can close a stopped peer's window, which the limit on unacknowledged bytes would take for silence.
-        let _ = sockopt::set_tcp_user_timeout(&self, 0);
+        if let Some(membership) = &self.stream.keepalive {
+            membership.lift_data_limit();
+        }
         self.stream
     }
 
@@ -296,7 +301,13 @@ impl Socket {
                 Ok((0, _)) => return Err(End::HungUp),
                 Ok(_) => {}
                 Err(Errno::AGAIN) => return Ok(None),
-                Err(cause) => return Err(end_of(cause)),
+                Err(cause) => {
+                    let end = end_of(cause);
+                    if matches!(end, End::Silent(_)) {
+                        self.stream.note_silence();
+                    }
+                    return Err(end);
+                }
             }
         }
     }

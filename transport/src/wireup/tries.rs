@@ -14,6 +14,7 @@ use super::{
     context::Context,
     failed_tries::FailedTries,
     handshake::{Hello, Introduction, Nonces},
+    jitter,
     packet::{Packet, Refusal},
     socket::{NO_ANSWER, Socket},
 };
@@ -241,7 +242,7 @@ impl Tries {
             Candidate::Unix(_) => self.untried.push_front(candidate),
             Candidate::Tcp(_) => self.untried.push_back(candidate),
         }
-        self.next_start = Instant::now() + self.retry;
+        self.next_start = Instant::now() + jitter(self.retry);
         self.retry = LONGEST_RETRY.min(2 * self.retry);
     }
 

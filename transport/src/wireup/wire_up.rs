@@ -144,6 +144,8 @@ impl WireUp {
         let admission = self.control.admission().clone();
         let thread = ControlThread {
             cx: Context {
+                keepalives: super::keepalive::Keepalives::new(options.keepalive),
+                proven: Default::default(),
                 admission,
                 conns,
                 agents: Vec::new(),

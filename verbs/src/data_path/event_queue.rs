@@ -19,6 +19,8 @@ pub(super) struct Ready {
 
 pub(super) enum ReadyKind {
     Frame,
+    /// One that came on a QP which its link has given up.
+    LateFrame,
     Done(WrId),
     Other(Box<Event<'static>>),
 }
@@ -59,6 +61,15 @@ impl EventQueue {
     #[inline(always)]
     pub(super) fn was_discarded(&self, link: LinkId) -> bool {
         self.removed_at.get(link.0 as usize).is_some_and(|&count| count >= self.popped)
+    }
+
+    /// Makes the frames now queued for `link` late ones.
+    pub(super) fn make_late(&mut self, link: LinkId) {
+        for ready in &mut self.entries {
+            if ready.link == link && matches!(ready.kind, ReadyKind::Frame) {
+                ready.kind = ReadyKind::LateFrame;
+            }
+        }
     }
 
     /// Discards the entries now queued for `link`, whose id is below `link_count`.

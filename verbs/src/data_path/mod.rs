@@ -1,9 +1,12 @@
 //! The data path, on the application's thread: the table of links, and the buffers that they share.
 //!
 //! `posting` fills the send queues, `polling` turns CQEs into the core's events, and `teardown` stops a
-//! QP before its memory is used again. `striping` does the first two for the further QPs of rails.
+//! QP before its memory is used again. `striping` does the first two for the further QPs of rails. `keepalive`
+//! finds silent peers, and `parking` frees the QPs of idle ones.
 
 mod event_queue;
+mod keepalive;
+mod parking;
 mod polling;
 mod posting;
 mod qp_index;
@@ -38,6 +41,14 @@ struct EventBuffer {
     is_receive: bool,
 }
 
+/// A QP that no link has any more, which is kept while CQEs may still come for it.
+struct Lingering {
+    until: Instant,
+    /// The link that has given it up, and lives on.
+    parked: Option<LinkId>,
+    resources: Arc<QpResources>,
+}
+
 pub(crate) struct DataPath {
     links: Vec<Option<Link>>,
     qp_index: QpIndex,
@@ -51,8 +62,9 @@ pub(crate) struct DataPath {
     completions: [sys::ibv_wc; CQE_BATCH],
     /// Links that have failed or been abandoned, and are not yet stopped.
     failed: Vec<LinkId>,
-    /// The QPs of removed links, and when each was removed.
-    lingering: VecDeque<(Instant, Arc<QpResources>)>,
+    lingering: VecDeque<Lingering>,
+    pub(crate) parking: parking::ParkingState,
+    rota: keepalive::Rota,
     /// The links whose lanes may have something under way.
     striping: Vec<LinkId>,
     lane_outcomes: Vec<Outcome>,
@@ -75,7 +87,7 @@ impl DataPath {
         rails: Arc<Rails>,
         agent: Mailbox<Order>,
     ) -> Result<Self> {
-        let sends = Slab::new(device.pd.ptr(), SEND_BUFFERS)?;
+        let sends = Slab::new(&device, SEND_BUFFERS)?;
         let free = sends.buffers().collect();
         Ok(Self {
             links: Vec::new(),
@@ -87,6 +99,8 @@ impl DataPath {
             completions: Default::default(),
             failed: Vec::new(),
             lingering: VecDeque::new(),
+            parking: parking::ParkingState::default(),
+            rota: keepalive::Rota::default(),
             striping: Vec::new(),
             lane_outcomes: Vec::new(),
             lane_counts: striping::LaneCounts::default(),
@@ -143,6 +157,9 @@ impl DataPath {
     pub(crate) fn fail(&mut self, id: LinkId, reason: String) {
         if let Some(link) = self.link(id).filter(|link| link.failure.is_none()) {
             link.failure = Some(reason);
+            self.failed.push(id);
+        } else if let Some(parked) = self.parking.parked.get_mut(&id) {
+            parked.failure = Some(reason);
             self.failed.push(id);
         }
     }

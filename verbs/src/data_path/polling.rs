@@ -1,6 +1,6 @@
 //! Polling the CQ: CQEs become the core's events, and their buffers are posted again or freed.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use matchwire_transport::{Bytes, Event, LinkId, Payload};
 
@@ -16,10 +16,6 @@ use crate::{
     sys,
 };
 
-/// How long a QP is kept after its flush, since destroying it would erase the CQE of an SRQ receive
-/// that it was still filling.
-const QP_LINGER: Duration = Duration::from_millis(20);
-
 impl DataPath {
     /// The next event. `add_new_links` is called before completions are handled, to add new links.
     #[inline(always)]
@@ -34,8 +30,7 @@ impl DataPath {
                 self.poll_lanes();
             }
             if let Some(now) = now.filter(|_| self.ready.is_empty()) {
-                while self.lingering.pop_front_if(|(since, _)| *since + QP_LINGER < now).is_some() {
-                }
+                while self.lingering.pop_front_if(|former| former.until < now).is_some() {}
             }
             while let Some(id) = self.failed.pop() {
                 self.lose(id, &mut add_new_links);
@@ -52,6 +47,12 @@ impl DataPath {
         });
         match kind {
             ReadyKind::Frame => bytes.map(|bytes| Event::Frame(link, bytes)),
+            ReadyKind::LateFrame => {
+                std::hint::cold_path();
+                self.lent =
+                    buffer.map(|buffer| EventBuffer { link: NO_LINK, buffer, is_receive: true });
+                bytes.map(|bytes| Event::Frame(link, bytes))
+            }
             ReadyKind::Done(wr_id) => Some(Event::Completed(link, wr_id, bytes)),
             ReadyKind::Other(event) => Some(*event),
         }
@@ -66,7 +67,7 @@ impl DataPath {
                 return Some(ready);
             }
             if let Some(buffer) = ready.buffer {
-                let is_receive = matches!(ready.kind, ReadyKind::Frame);
+                let is_receive = matches!(ready.kind, ReadyKind::Frame | ReadyKind::LateFrame);
                 self.recycle(EventBuffer { link: NO_LINK, buffer, is_receive });
             }
         }
@@ -79,7 +80,7 @@ impl DataPath {
 
     /// Posts a receive buffer again, and owes the link's peer a credit for it.
     #[inline]
-    fn repost(&mut self, id: Option<LinkId>, buffer: Buffer) {
+    pub(super) fn repost(&mut self, id: Option<LinkId>, buffer: Buffer) {
         let link = id
             .and_then(|id| self.links.get_mut(id.0 as usize)?.as_mut())
             .filter(|link| !link.is_stopped);
@@ -103,7 +104,7 @@ impl DataPath {
     }
 
     #[inline]
-    fn return_credits(&mut self, id: LinkId) {
+    pub(super) fn return_credits(&mut self, id: LinkId) {
         if self.link(id).is_some_and(|link| link.must_return_credits()) {
             self.submit_empty(id, WrKind::Frame);
         }
@@ -130,6 +131,15 @@ impl DataPath {
         }
     }
 
+    /// Takes completions until there are none. Credits bound the frames that can come meanwhile.
+    #[cold]
+    pub(super) fn take_all_completions(&mut self, add_new_links: &mut impl FnMut(&mut Self)) {
+        let mut count = None;
+        while count.replace(self.ready.len()) != Some(self.ready.len()) {
+            self.take_completions(add_new_links);
+        }
+    }
+
     /// Handles one CQE. If it has an error, only its `wr_id`, `status` and `qp_num` are valid.
     #[inline(always)]
     fn handle_cqe(&mut self, index: usize) {
@@ -141,6 +151,7 @@ impl DataPath {
             Some(id) if wc.wr_id & SQ_BIT != 0 => {
                 self.sq_completed(id, wc.wr_id & !SQ_BIT, succeeded)
             }
+            None if succeeded && wc.wr_id & SQ_BIT == 0 => self.late_recv_completed(&wc),
             _ if wc.wr_id & SQ_BIT == 0 => self.repost(None, Buffer(wc.wr_id)),
             _ => {}
         }
@@ -152,6 +163,9 @@ impl DataPath {
     #[cold]
     fn fail_for(&mut self, id: LinkId, status: sys::ibv_wc_status) {
         self.fail(id, format!("its connection failed: {}", sys::status_text(status)));
+        if status == sys::IBV_WC_RETRY_EXC_ERR {
+            self.suspect_neighbours(id);
+        }
     }
 
     #[inline]

@@ -7,7 +7,7 @@ use matchwire_transport::{LinkId, WrId};
 use super::DataPath;
 use crate::{
     batch::{LocalData, WrCounts, WrKind},
-    link::{Link, LivenessProbe},
+    link::LivenessProbe,
     memory::Buffer,
 };
 
@@ -24,7 +24,7 @@ impl DataPath {
             self.post();
         }
         let is_scarce = self.free.len() <= RESERVED_BUFFERS;
-        self.link(id)
+        self.wanted_link(id)
             .filter(|link| link.has_room() && (!is_scarce || link.outstanding.len() < 2))?;
         self.free.last().copied()
     }
@@ -75,19 +75,6 @@ impl DataPath {
         }
     }
 
-    /// Posts a keepalive on each link that has been silent for a tick, since an idle QP would not
-    /// notice that its peer's machine, or the path to it, has gone.
-    pub(crate) fn post_keepalives(&mut self) {
-        let is_silent = |link: &mut Link| {
-            !std::mem::take(&mut link.has_answered) && link.completed >= link.signalled
-        };
-        for id in (0..self.links.len() as u32).map(LinkId) {
-            if self.link(id).is_some_and(is_silent) {
-                self.post_keepalive(id);
-            }
-        }
-    }
-
     /// Whether a link has WRs under way. If so, a completion will report the last of them.
     pub(super) fn has_wrs_in_flight(&mut self, id: LinkId) -> bool {
         if self.link(id).is_some_and(|link| link.signalled < link.posted && link.has_room()) {
@@ -111,7 +98,9 @@ impl DataPath {
 
     /// Whether the peer's QP has acknowledged a keepalive that was posted after `since`.
     pub(crate) fn is_confirmed(&mut self, id: LinkId, since: Instant) -> bool {
-        let Some(link) = self.link(id).filter(|link| link.failure.is_none()) else { return false };
+        let Some(link) = self.wanted_link(id).filter(|link| link.failure.is_none()) else {
+            return false;
+        };
         if let Some(check) = link.probe.filter(|check| check.asked >= since) {
             return link.completed > check.number;
         }

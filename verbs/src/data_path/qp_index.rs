@@ -31,6 +31,11 @@ impl QpIndex {
         self.latest = NO_QP;
     }
 
+    /// The links that have a QP, in no order.
+    pub(super) fn links(&self) -> impl Iterator<Item = LinkId> {
+        self.links.values().copied()
+    }
+
     #[inline(always)]
     pub(super) fn find(&mut self, qp_num: u32) -> Option<LinkId> {
         if self.latest.qp_num != qp_num {

@@ -1,26 +1,44 @@
 //! Ending a link: its QP is drained and flushed, or else the memory that it can reach is quarantined.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::atomic::{Ordering, fence},
+    time::{Duration, Instant},
+};
 
 use matchwire_transport::{Event, Fence, LinkId};
 
-use super::{DataPath, EventBuffer, event_queue::NO_LINK};
-use crate::{agent::Order, batch::WrKind, link::Link};
+use super::{DataPath, EventBuffer, Lingering, event_queue::NO_LINK};
+use crate::{agent::Order, batch::WrKind, link::Link, retries::Retries};
 
-/// How long a QP that is being disconnected may go without an acknowledgement, before its sends are
-/// given up. That allows for one lost packet.
-const DRAIN_TIMEOUT: Duration = Duration::from_millis(200);
+/// The longest that a QP which is being disconnected may go without an acknowledgement, before its sends are given
+/// up. Within that, it is allowed one lost packet.
+const LONGEST_DRAIN: Duration = Duration::from_secs(5);
+/// How long a QP is kept after its flush, since destroying it would erase the CQE of an SRQ receive
+/// that it was still filling.
+const QP_LINGER: Duration = Duration::from_millis(20);
 /// How long a QP in the error state may take to flush, before its memory is quarantined.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl DataPath {
+    /// Has the agent tell the peer of no further QP, and takes any that it has been told of.
+    fn begin_ending(&mut self, id: LinkId, add_new_links: &mut impl FnMut(&mut Self)) {
+        let parked = self.parking.parked.get(&id).map(|parked| parked.is_ending.clone());
+        if let Some(is_ending) = parked.or_else(|| Some(self.link(id)?.is_ending.clone())) {
+            is_ending.store(true, Ordering::SeqCst);
+            fence(Ordering::SeqCst);
+            add_new_links(self);
+        }
+    }
+
     /// Waits for a link's sends to be acknowledged, since stopping its QP would discard them. The
     /// peer's device does that without its process.
     fn drain(&mut self, id: LinkId, add_new_links: &mut impl FnMut(&mut Self)) {
         self.post();
+        let timeout =
+            LONGEST_DRAIN.min(Retries::lasting(self.device.options.keepalive).pause() * 3 / 2);
         let mut completed = None;
         let mut since = Instant::now();
-        while self.has_wrs_in_flight(id) && since.elapsed() < DRAIN_TIMEOUT {
+        while self.has_wrs_in_flight(id) && since.elapsed() < timeout {
             self.take_completions(add_new_links);
             let now_completed = self.link(id).map(|link| link.completed);
             if std::mem::replace(&mut completed, now_completed) != now_completed {
@@ -57,6 +75,12 @@ impl DataPath {
     /// has been abandoned.
     #[cold]
     pub(super) fn lose(&mut self, id: LinkId, add_new_links: &mut impl FnMut(&mut Self)) {
+        if let Some(reason) =
+            self.parking.parked.get_mut(&id).and_then(|parked| parked.failure.take())
+        {
+            self.take_all_completions(add_new_links);
+            return self.report_on(id, Event::Lost(id, reason));
+        }
         let Some(link) = self.link(id).filter(|link| !link.is_stopped) else { return };
         if let Some(unopened) = &link.unopened {
             if unopened.is_abandoned {
@@ -65,6 +89,7 @@ impl DataPath {
             return;
         }
         let Some(reason) = link.failure.clone() else { return };
+        self.begin_ending(id, add_new_links);
         self.stop(id, add_new_links);
         self.report_on(id, Event::Lost(id, reason));
     }
@@ -76,10 +101,18 @@ impl DataPath {
         id: LinkId,
         add_new_links: &mut impl FnMut(&mut Self),
     ) -> Option<Fence> {
+        self.begin_ending(id, add_new_links);
         self.drain(id, add_new_links);
         self.stop(id, add_new_links);
         if let Some(lent) = self.lent.take_if(|lent| lent.link == id) {
             self.recycle(lent);
+        }
+        for former in &mut self.lingering {
+            former.parked.take_if(|parked| *parked == id);
+        }
+        if self.parking.parked.remove(&id).is_some() {
+            self.ready.discard(id, self.links.len());
+            self.agent.order(Order::Removed(id));
         }
         let link = self.links.get_mut(id.0 as usize)?.take()?;
         self.ready.discard(id, self.links.len());
@@ -95,7 +128,8 @@ impl DataPath {
     /// Lets a flushed QP linger, or else quarantines its send buffers until it has been destroyed.
     fn retire(&mut self, link: Link) -> Option<Fence> {
         if link.has_flushed {
-            self.lingering.push_back((Instant::now(), link.resources));
+            let until = Instant::now() + QP_LINGER;
+            self.lingering.push_back(Lingering { until, parked: None, resources: link.resources });
             return None;
         }
         let fence = link.resources.qp.destruction.clone();

@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, sync::Arc};
 
-use matchwire_transport::{RemoteAddr, log, wireup::Message};
+use matchwire_transport::{RemoteAddr, log};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -33,7 +33,7 @@ pub(crate) enum LaneEvent {
 }
 
 #[derive(Serialize, Deserialize)]
-enum Packet {
+pub(crate) enum LanePacket {
     Dial {
         lane: u8,
         offer: Offer,
@@ -53,7 +53,7 @@ enum Packet {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Accepted {
+pub(crate) struct Accepted {
     answer: Answer,
     rail: u8,
     /// That of the slower end.
@@ -63,10 +63,10 @@ struct Accepted {
 }
 
 /// What comes of a step: a message for the peer, news for the data path, or neither.
-type Step = (Option<Message>, Option<LaneEvent>);
+type Step = (Option<LanePacket>, Option<LaneEvent>);
 
-fn tell_peer(packet: &Packet) -> Step {
-    (Some(Message::new(packet)), None)
+fn tell_peer(packet: LanePacket) -> Step {
+    (Some(packet), None)
 }
 
 /// One link's lanes that await the peer's answer.
@@ -80,9 +80,9 @@ impl Dialler {
                 self.dial(rails, lane).unwrap_or((None, Some(LaneEvent::Dialled(lane, None))))
             }
             LaneOrder::Report(lane, is_up) => {
-                tell_peer(&Packet::Report { lane: lane as u8, is_up })
+                tell_peer(LanePacket::Report { lane: lane as u8, is_up })
             }
-            LaneOrder::AskKeys(serial) => tell_peer(&Packet::AskKeys(serial)),
+            LaneOrder::AskKeys(serial) => tell_peer(LanePacket::AskKeys(serial)),
         }
     }
 
@@ -96,17 +96,17 @@ impl Dialler {
         let qp = LaneQp::new(device, true).ok()?;
         let offer = Offer { qp: qp.parameters, address };
         self.0.push((lane, qp));
-        Some(tell_peer(&Packet::Dial { lane: lane as u8, offer, speed: rails.speed(lane) }))
+        Some(tell_peer(LanePacket::Dial { lane: lane as u8, offer, speed: rails.speed(lane) }))
     }
 
     /// Takes a message of the peer's. One that makes no sense is ignored, since the link does not depend on lanes.
-    pub(crate) fn receive(&mut self, rails: &Rails, ends: &Ends, message: &Message) -> Step {
-        match message.decode() {
-            Ok(Packet::Dial { lane, offer, speed }) => {
+    pub(crate) fn receive(&mut self, rails: &Rails, ends: &Ends, packet: LanePacket) -> Step {
+        match packet {
+            LanePacket::Dial { lane, offer, speed } => {
                 let accepted = accept(rails, ends, lane.into(), &offer, speed);
-                return tell_peer(&Packet::Answer { psn: offer.qp.psn, accepted });
+                return tell_peer(LanePacket::Answer { psn: offer.qp.psn, accepted });
             }
-            Ok(Packet::Answer { psn, accepted }) => {
+            LanePacket::Answer { psn, accepted } => {
                 if let Some(position) = self.0.iter().position(|(_, qp)| qp.parameters.psn == psn) {
                     let (lane, qp) = self.0.swap_remove(position);
                     return (
@@ -118,28 +118,28 @@ impl Dialler {
                     );
                 }
             }
-            Ok(Packet::Report { lane, is_up }) => {
+            LanePacket::Report { lane, is_up } => {
                 let ends = &mut ends.lock().ends;
                 ends.retain(|end| is_up || end.lane != lane.into());
                 ends.iter_mut()
                     .filter(|end| end.lane == lane.into())
                     .for_each(|end| end.is_up = true);
             }
-            Ok(Packet::AskKeys(serial)) => {
+            LanePacket::AskKeys(serial) => {
                 let mrs = lock(&rails.exported).get(&serial).cloned();
                 let used = Vec::from_iter(
                     ends.lock().ends.iter().map(|end| end.rail).filter(|&rail| rail > 0),
                 );
                 let key_on = |rail: usize| Some((rail as u8, mrs.as_ref()?.keys(rails, rail)?[1]));
-                return tell_peer(&Packet::Keys(
+                return tell_peer(LanePacket::Keys(
                     serial,
                     used.into_iter().filter_map(key_on).collect(),
                 ));
             }
-            Ok(Packet::Keys(serial, keys)) if keys.len() <= MAX_RAILS => {
+            LanePacket::Keys(serial, keys) if keys.len() <= MAX_RAILS => {
                 return (None, Some(LaneEvent::Keys(serial, keys)));
             }
-            Ok(Packet::Keys(..)) | Err(_) => {}
+            LanePacket::Keys(..) => {}
         }
         (None, None)
     }

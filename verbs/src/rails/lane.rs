@@ -15,7 +15,8 @@ use crate::{
     memory::{Buffer, Slab},
     offer::{MIN_RX_DEPTH, QpParameters},
     path::Path,
-    qp::QueuePair,
+    qp::{CountedQp, QueuePair},
+    retries::Retries,
     sys::{self, Owned, check, fast, ibverbs, own},
 };
 
@@ -28,6 +29,7 @@ pub(super) struct LaneQp {
     cq: Owned<sys::ibv_cq>,
     pub(super) parameters: QpParameters,
     pub(super) device: Arc<Device>,
+    _counted: CountedQp,
 }
 
 impl LaneQp {
@@ -41,11 +43,11 @@ impl LaneQp {
         let cq = own!(cq, ibv_destroy_cq, "create a completion queue")?;
         let qp = QueuePair::new(device, cq.ptr(), null_mut(), depth)?;
         let parameters = qp.parameters(device, MIN_RX_DEPTH as usize)?;
-        Ok(Self { qp, cq, parameters, device: device.clone() })
+        Ok(Self { qp, cq, parameters, device: device.clone(), _counted: CountedQp::new(device) })
     }
 
     pub(super) fn connect(&self, path: Path, theirs: &QpParameters) -> Result<()> {
-        self.qp.connect(&self.device, path, &self.parameters, theirs)
+        self.qp.connect(&self.device, path, &self.parameters, theirs, Retries::brief(&self.device))
     }
 }
 
@@ -131,7 +133,7 @@ pub(crate) struct Lane {
 
 impl Lane {
     pub(super) fn new(qp: LaneQp, their_rail: usize, speed: u64, seal: RemoteAddr) -> Result<Self> {
-        let slab = Slab::new(qp.device.pd.ptr(), 2)?;
+        let slab = Slab::new(&qp.device, 2)?;
         Ok(Self {
             _device: qp.device.clone(),
             qp,

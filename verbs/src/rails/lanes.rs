@@ -15,7 +15,7 @@ use crate::sys;
 const DIALLING: Duration = Duration::from_secs(3);
 /// How long a rail is left alone once it has failed. That doubles with each failure in a row, six times at most.
 const REST: Duration = Duration::from_secs(2);
-/// After this, no packet of a QP that has been destroyed is still in the network. It is the longest ACK timeout,
+/// After this, no packet of a QP that has been destroyed is still in the network. It is a lane's ACK timeout,
 /// which a packet's life must stay within.
 const PACKET_LIFE: Duration = Duration::from_millis(150);
 /// The most transfers under way on a rail, of those that could have taken another.

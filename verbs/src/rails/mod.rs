@@ -9,22 +9,25 @@
 //! | `region` | Memory with an MR on each rail that has needed one, and its 64-bit rkey |
 //! | `lane` | The QPs at a lane's two ends |
 //! | `dialling` | Makes lanes and answers for rkeys, on the control thread |
+//! | `joining` | Tries a lane between two of this machine's own ports |
 //! | `lanes` | What a link's own lanes are doing, on the application's thread |
 
 mod dialling;
+mod joining;
 mod lane;
 mod lanes;
 mod region;
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, atomic::AtomicU32};
 
-pub(crate) use dialling::{Dialler, LaneEvent, LaneOrder};
+pub(crate) use dialling::{Dialler, LaneEvent, LaneOrder, LanePacket};
 use hashbrown::HashMap;
+pub(crate) use joining::are_joined;
 pub(crate) use lane::{Ends, Work};
 pub(crate) use lanes::{Lanes, Outcome, Route};
 pub(crate) use region::{Reach, Region};
 
-use crate::{Options, device::Device, port::Port};
+use crate::{device::Device, port::Port};
 
 /// The most rails of one endpoint.
 pub(crate) const MAX_RAILS: usize = 16;
@@ -66,15 +69,7 @@ impl Rails {
     fn device(&self, rail: usize) -> Option<&Arc<Device>> {
         let Some(position) = rail.checked_sub(1) else { return Some(&self.main) };
         let Further { port, device } = self.further.get(position)?;
-        let open = || {
-            let options = Options {
-                devices: vec![port.device.clone()],
-                port: Some(port.number),
-                uses_srq: false,
-                ..self.main.options.clone()
-            };
-            Device::open(options).ok().map(|(device, _)| Arc::new(device))
-        };
+        let open = || Device::open_for_lanes(port, &self.main.options).ok().map(Arc::new);
         device.get_or_init(open).as_ref()
     }
 

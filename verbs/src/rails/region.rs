@@ -100,7 +100,8 @@ impl Mrs {
         let freed = || sys::unavailable("the memory has been freed");
         let _alive =
             self.arena.as_ref().map(|arena| arena.upgrade().ok_or_else(freed)).transpose()?;
-        MemoryRegion::at(device.pd.ptr(), bytes, self.access, self.iova)
+        let access = self.access & (device.relaxed | !sys::IBV_ACCESS_RELAXED_ORDERING);
+        MemoryRegion::at(device.pd.ptr(), bytes, access, self.iova)
     }
 
     fn implicit_lkey(&self, rails: &Rails, rail: usize) -> Option<u32> {
@@ -153,7 +154,8 @@ impl Region {
         access: u32,
         arena: Option<&Arc<Arena>>,
     ) -> Result<Self> {
-        let is_exported = rails.count() > 1 && access & !sys::IBV_ACCESS_LOCAL_WRITE != 0;
+        let is_exported = rails.count() > 1
+            && access & !(sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_RELAXED_ORDERING) != 0;
         let serial =
             is_exported.then(|| rails.serial.fetch_add(1, Ordering::Relaxed) % (SERIALS - 1) + 1);
         let reach = serial.map_or(Reach::MainRail, Reach::AllRails);

@@ -79,35 +79,74 @@ pub(super) fn alltoall(
     }
 }
 
-/// Bruck's: a block that has a distance to go travels by each of that distance's bits in turn.
-pub(super) fn alltoall_by_doubling(plan: &mut PlanBuilder<'_>, input: Extent, output: Extent) {
+/// The least radix with which distances have as few digits as they have in base 64. A rank has a partner on each side
+/// for every value of every digit, and a block is sent once for each digit.
+pub(super) fn radix_for(ranks: usize) -> usize {
+    const LARGEST: usize = 64;
+    let digits = (ranks.max(2) - 1).ilog(LARGEST).max(1) + 1;
+    (2..LARGEST).find(|radix| radix.pow(digits) >= ranks).unwrap_or(LARGEST)
+}
+
+/// Bruck's: a block that has a distance to go travels by each of that distance's digits in turn.
+pub(super) fn alltoall_by_digits(
+    plan: &mut PlanBuilder<'_>,
+    radix: usize,
+    input: Extent,
+    output: Extent,
+) {
     let size = plan.size;
     let block = output.len / size;
     let of =
         |all: Extent, first: usize, count: usize| all.part(first * block..(first + count) * block);
     let by_distance = plan.scratch(output.len);
-    let outgoing = plan.scratch(size / 2 * block);
-    let incoming = plan.scratch(size / 2 * block);
+    // The most distances that have a digit other than 0 in one place.
+    let travelling = if radix == 2 { size / 2 } else { size - 1 };
+    let outgoing = plan.scratch(travelling * block);
+    let incoming = plan.scratch(travelling * block);
     plan.copy(of(input, plan.me, size - plan.me), of(by_distance, 0, size - plan.me));
     plan.copy(of(input, 0, plan.me), of(by_distance, size - plan.me, plan.me));
-    for bit in plan.doublings() {
-        // The distances that have this bit come in ranges, which travel packed together.
-        let ranges = (bit..size).step_by(2 * bit).map(|first| first..size.min(first + bit));
-        let count = ranges.clone().map(|range| range.len()).sum();
-        for (place, range) in ranges.clone().enumerate() {
-            let packed = of(outgoing, place * bit, range.len());
-            plan.copy(of(by_distance, range.start, range.len()), packed);
+    for unit in
+        std::iter::successors(Some(1), |unit| Some(unit * radix)).take_while(|&unit| unit < size)
+    {
+        // The distances that have one value of this digit come in ranges, which travel packed together.
+        let steps = (unit..size.min(radix * unit)).step_by(unit);
+        let ranges = |step: usize| {
+            (step..size).step_by(radix * unit).map(move |first| first..size.min(first + unit))
+        };
+        let mut packed = 0;
+        for step in steps.clone() {
+            let first = packed;
+            for range in ranges(step) {
+                plan.copy(
+                    of(by_distance, range.start, range.len()),
+                    of(outgoing, packed, range.len()),
+                );
+                packed += range.len();
+            }
+            plan.send(plan.after(step), of(outgoing, first, packed - first));
+            plan.receive(plan.before(step), of(incoming, first, packed - first));
         }
-        plan.exchange(
-            (plan.after(bit), of(outgoing, 0, count)),
-            (plan.before(bit), of(incoming, 0, count)),
-        );
-        for (place, range) in ranges.enumerate() {
-            let packed = of(incoming, place * bit, range.len());
-            plan.copy(packed, of(by_distance, range.start, range.len()));
+        plan.wait();
+        let mut unpacked = 0;
+        for range in steps.flat_map(ranges) {
+            plan.copy(
+                of(incoming, unpacked, range.len()),
+                of(by_distance, range.start, range.len()),
+            );
+            unpacked += range.len();
         }
     }
     for distance in 0..size {
         plan.copy(of(by_distance, distance, 1), of(output, plan.before(distance), 1));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_job_has_two_or_three_digits_and_the_least_radix_for_those() {
+        assert_eq!([300, 4096, 4097, 12_800, 128_000].map(radix_for), [18, 64, 17, 24, 51]);
     }
 }

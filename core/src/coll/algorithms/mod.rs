@@ -66,6 +66,10 @@ pub(super) fn write(
             reductions::reduce_scatter(plan, blocks, input, own);
             Tree::flat(plan, root).gather(plan, blocks, own, output);
         }
+        (Kind::Reduce, Halving) => {
+            let own = reductions::reduce_scatter_by_halving(plan, blocks, input);
+            tree.gather(plan, blocks, own, output);
+        }
         (Kind::Reduce, _) => tree.reduce(plan, input, (plan.me == root).then_some(output)),
         (Kind::Barrier | Kind::Allreduce, TwoLevel) => {
             allreduce_by_nodes(plan, topology, unit, input, output)
@@ -81,6 +85,10 @@ pub(super) fn write(
             tree.broadcast(plan, output);
         }
         (Kind::ReduceScatter, Pairwise) => reductions::reduce_scatter(plan, blocks, input, output),
+        (Kind::ReduceScatter, Halving) => {
+            let own = reductions::reduce_scatter_by_halving(plan, blocks, input);
+            plan.copy(own, output);
+        }
         (Kind::ReduceScatter, _) => {
             let sum = (plan.me == root).then(|| plan.scratch(total));
             tree.reduce(plan, input, sum);
@@ -97,7 +105,10 @@ pub(super) fn write(
                 _ => exchanges::allgather_by_doubling(plan, blocks, output),
             }
         }
-        (Kind::Alltoall, Bruck) => exchanges::alltoall_by_doubling(plan, input, output),
+        (Kind::Alltoall, Bruck) => exchanges::alltoall_by_digits(plan, 2, input, output),
+        (Kind::Alltoall, Radix) => {
+            exchanges::alltoall_by_digits(plan, exchanges::radix_for(plan.size), input, output)
+        }
         (Kind::Alltoall, _) => {
             let sent = call.blocks(total, plan.size, Counts::Source);
             let width = if algorithm == Flat { plan.size } else { 8 };

@@ -145,6 +145,35 @@ pub(super) fn reduce_scatter(
     }
 }
 
+/// The same bytes in a logarithmic number of steps. Each rank answers for the blocks from its own on, and hands the far
+/// half of them to the rank whose own they start with. Returns where its block of the result is.
+pub(super) fn reduce_scatter_by_halving(
+    plan: &mut PlanBuilder<'_>,
+    blocks: Blocks<'_>,
+    input: Extent,
+) -> Extent {
+    let size = plan.size;
+    let own_start = blocks.start(plan.me);
+    let me = plan.me;
+    // Where the block of the rank at some distance starts, once the blocks have been rotated.
+    let start = |distance: usize| match (me + distance).checked_sub(size) {
+        None => blocks.start(me + distance) - own_start,
+        Some(wrapped) => input.len - own_start + blocks.start(wrapped),
+    };
+    let sums = plan.scratch(input.len);
+    let theirs = plan.scratch(start(size / 2));
+    plan.copy(input.part(own_start..input.len), sums.part(0..input.len - own_start));
+    plan.copy(input.part(0..own_start), sums.part(input.len - own_start..input.len));
+    for distance in plan.doublings().rev() {
+        let count = distance.min(size - distance);
+        let outgoing = sums.part(start(distance)..start(distance + count));
+        let incoming = theirs.part(0..start(count));
+        plan.exchange((plan.after(distance), outgoing), (plan.before(distance), incoming));
+        plan.merge(sums.part(0..incoming.len), incoming, false);
+    }
+    sums.part(0..start(1))
+}
+
 /// Each rank lays its values out in shared memory, combines its own block straight from the others', and
 /// lays the result out in turn. That goes a slice at a time, so that it stays in the caches.
 pub(super) fn direct(plan: &mut PlanBuilder<'_>, unit: usize, input: Extent, sum: Extent) {
