@@ -1,4 +1,4 @@
-//! What a long-running service costs: async latency, idle peers, the news of a death, and churn. The
+//! What a long-running service costs: async latency, threads on one handle, idle peers, the news of a death, and churn. The
 //! other side of each is this same program again.
 
 use std::{
@@ -66,15 +66,17 @@ fn main() -> Result<()> {
     let arguments: Vec<_> =
         std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
     match &Vec::from_iter(arguments.iter().map(String::as_str))[..] {
-        [] => {
-            [deaths, churn, idle, crowded, driven, threaded].iter().try_for_each(|figure| figure())
-        }
+        [] => [deaths, churn, idle, crowded, driven, threaded, threads]
+            .iter()
+            .try_for_each(|figure| figure()),
         ["deaths"] => deaths(),
         ["churn"] => churn(),
         ["idle"] => idle(),
         ["crowded"] => crowded(),
         ["driven"] => driven(),
         ["threaded"] => threaded(),
+        ["threads"] => threads(),
+        ["echo", place] => echo(place),
         ["wait", place] => stay(1, place),
         ["crowd", place] => stay(CROWD, place),
         ["churn", place] => (0..11_000).try_for_each(|_| {
@@ -284,4 +286,65 @@ fn threaded() -> Result<()> {
         "threaded",
         "between tasks that progress threads wake",
     )
+}
+
+/// Answers each message whose header data asks for that.
+fn echo(place: &str) -> Result<()> {
+    let mut ep = builder().open()?;
+    let peer = ep.dial(place)?;
+    while let Ok(envelope) = ep.recv(Match::any().from(peer), &mut [0u64]) {
+        if envelope.data() != 0 {
+            ep.send(peer, envelope.tag(), &[0u64])?;
+        }
+    }
+    Ok(())
+}
+
+/// The messages a second that some threads send through one handle, if each waits for an answer after every `window`.
+fn rate(handle: &Handle, peer: Peer, threads: u64, window: u64) -> Result<f64> {
+    let start = Instant::now();
+    let talk = |tag: u64| -> Result<u64> {
+        tokio::runtime::Builder::new_current_thread().build()?.block_on(async {
+            let mut word = vec![0u64];
+            let mut sent = 0;
+            while !(sent % (16 * window) == 0 && start.elapsed() > 4 * BATCH) {
+                for left in (0..window).rev() {
+                    handle.run(Op::send(peer, tag, &[0u64]).data((left == 0).into())).await.0?;
+                }
+                let outcome;
+                (outcome, word) = handle.run(Op::recv(Match::tag(tag).from(peer), word)).await;
+                outcome?;
+                sent += window;
+            }
+            Ok(sent)
+        })
+    };
+    let sent = std::thread::scope(|scope| {
+        let talkers = Vec::from_iter((0..threads).map(|tag| scope.spawn(move || talk(tag))));
+        talkers
+            .into_iter()
+            .map(|talker| talker.join().expect("no thread panics"))
+            .sum::<Result<u64>>()
+    })?;
+    Ok(sent as f64 / start.elapsed().as_secs_f64())
+}
+
+fn threads() -> Result<()> {
+    let mut server = listen(builder())?;
+    let _partner = Client::start("echo", &[&server])?;
+    let peer = joined(&mut server)?;
+    let handle = server.into_handle()?;
+    for (window, what) in [(1, "round trips"), (64, "messages, 64 at a time,")] {
+        for threads in [2, 4, 16] {
+            let turn =
+                |_| Ok([rate(&handle, peer, 1, window)?, rate(&handle, peer, threads, window)?]);
+            let turns = (0..TURNS / 4).map(turn).collect::<Result<Vec<_>>>()?;
+            let alone = median(turns.iter().map(|turn| turn[0] / 1e6).collect());
+            let ratio = median(turns.iter().map(|turn| turn[1] / turn[0]).collect());
+            println!(
+                "one thread does {alone:.2} million {what} a second, and {threads} on one handle {ratio:.2} times as many"
+            );
+        }
+    }
+    Ok(())
 }

@@ -30,15 +30,21 @@ spread() {
 
 # Measures the rows whose names start with $2 and on, or else all of them, $1 times each.
 compare() {
-    local rounds=$1 at round pairs
+    local rounds=$1 at round pairs status=0
     shift
     printf 'row\tmatchwire\tother\tmedian ratio\tleast\tgreatest\n'
     for at in "${!names[@]}"; do
         if (($#)) && ! grep -qE "^($(IFS='|' && echo "$*"))" <<<"${names[at]}"; then continue; fi
         pairs=$(for ((round = 0; round < rounds; round++)); do echo "$(${ours[at]}) $(${theirs[at]})"; done)
+        if awk '!($1 > 0 && $2 > 0) { is_missing = 1 } END { exit !is_missing }' <<<"$pairs"; then
+            echo "${names[at]}: one side gave no result" >&2
+            status=1
+            continue
+        fi
         printf '%s\t%s\t%s\t%s\n' "${names[at]}" \
             "$(cut -d' ' -f1 <<<"$pairs" | spread | cut -f1)" \
             "$(cut -d' ' -f2 <<<"$pairs" | spread | cut -f1)" \
             "$(awk '{ print $1 / $2 }' <<<"$pairs" | spread)"
     done
+    return "$status"
 }

@@ -5,14 +5,14 @@ use std::{
     io::Write,
     net::SocketAddr,
     sync::{
-        Once,
+        Arc, Once,
         atomic::{AtomicBool, Ordering},
     },
 };
 
 use matchwire_core::setup::{Config, Setup};
 use matchwire_transport::{
-    Budget, EndpointId, LocalRanks, random,
+    Access, Budget, EndpointId, Identity, LocalRanks, MAX_CREDENTIAL, random,
     wireup::{Admission, Secret, node_id},
 };
 
@@ -55,6 +55,7 @@ pub struct Builder {
     secret: Option<Option<Secret>>,
     place: Option<String>,
     index: u32,
+    access: Access,
 }
 
 impl Builder {
@@ -94,6 +95,44 @@ impl Builder {
     /// ```
     pub fn listen(self, place: impl fmt::Display) -> Self {
         Self { place: Some(place.to_string()), ..self }
+    }
+
+    /// What it presents to each endpoint that it calls, such as a name or a token: up to 4 KiB. That travels unencrypted.
+    pub fn credential(mut self, credential: impl Into<Vec<u8>>) -> Self {
+        self.access.credential = credential.into();
+        self
+    }
+
+    /// Has `policy` decide on each caller that knows the [`secret`](Self::secret), before that can send anything. A
+    /// caller that it refuses is told the reason, with [`Rejected`](ErrorKind::Rejected) if it has dialled.
+    ///
+    /// It runs on the endpoint's control thread, so it must not block, and may be asked more than once for one caller. The
+    /// ranks of the endpoint's own job are not put to it.
+    ///
+    /// ```
+    /// # use matchwire::*;
+    /// let builder = Builder::new().secret("long and random");
+    /// let policy = |caller: &Identity| match caller.credential() {
+    ///     b"ada" => Ok(()),
+    ///     _ => Err("this is Ada's".to_owned()),
+    /// };
+    /// let mut server = builder.clone().listen("127.0.0.1:0").admit(policy).open()?;
+    /// let place = server.listening().unwrap();
+    /// assert_eq!(builder.clone().open()?.dial(place).unwrap_err().kind(), ErrorKind::Rejected);
+    ///
+    /// let mut client = builder.credential("ada").open()?;
+    /// let peer = client.dial(place)?;
+    /// client.send(peer, 1, b"hello")?;
+    /// let caller = server.probe(Match::any())?.peer();
+    /// assert_eq!(server.identity(caller).unwrap().credential(), b"ada");
+    /// # Ok::<(), matchwire::Error>(())
+    /// ```
+    pub fn admit(
+        mut self,
+        policy: impl Fn(&Identity) -> Result<(), String> + Send + Sync + 'static,
+    ) -> Self {
+        self.access.policy = Some(Arc::new(policy));
+        self
     }
 
     /// Which of its rank's endpoints [`init`](Self::init) opens; by default, 0. The endpoints with
@@ -260,6 +299,13 @@ impl Builder {
         if let Some(secret) = &self.secret {
             values.override_secret(secret.clone());
         }
+        if self.access.credential.len() > MAX_CREDENTIAL {
+            let len = self.access.credential.len();
+            let text =
+                format_args!("the credential has {len} bytes, and the limit is {MAX_CREDENTIAL}");
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
+        values.access = self.access.clone();
         spare_store(&mut values.network.tcp_ports);
         providers::check(&values).map(|()| values)
     }

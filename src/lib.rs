@@ -20,11 +20,11 @@
 //! | Opening an endpoint | [`init`], [`Builder`] |
 //! | Running operations | [`Endpoint`], [`Op`], [`Scope`], [`Completion`], [`Counter`] |
 //! | Messages | [`Match`], [`Envelope`], [`Claim`], [`Level`] |
-//! | Memory | [`Buf`], [`Layout`], [`Cells`], [`buffer`] |
+//! | Memory | [`Buf`], [`Owner`], [`Layout`], [`Cells`], [`buffer`] |
 //! | One-sided operations | [`Segment`], [`Key`], [`Remote`], [`Window`] |
 //! | Collectives | [`Group`], [`Reduce`], [`Reduction`], [`Schedule`] |
 //! | Threads and async | [`Handle`], [`task`] |
-//! | Failures | [`Error`], [`ErrorKind`], [`PeerEvent`] |
+//! | Failures | [`Error`], [`ErrorKind`], [`PeerEvent`], [`Op::agree`], [`Op::shrink`] |
 
 #![deny(unsafe_code)]
 
@@ -49,19 +49,21 @@ pub use bytemuck;
 pub use launcher::fuzzing;
 pub use launcher::{abort, is_launched};
 pub use matchwire_core::{
-    Address, Atomics, Buf, Cells, Channel, Claim, Completion, Complex32, Complex64, Count,
-    CountUnit, Counter, Deadline, Endpoint, Envelope, Error, ErrorKind, Flush, Fresh, Group,
-    Handle, I32, Key, Layout, Level, LockGuard, LockMode, Match, Number, Op, OpId, Part, Peer,
-    PeerEvent, Prepared, Reduce, Reduction, Refused, Remote, Result, Rights, Schedule, Scope,
-    Segment, SegmentRange, SharedBuf, Sharing, Slices, SlicesMut, Tag, Target, Ticket, Undelivered,
-    Window, Word, action,
+    Address, Agreement, Atomics, Buf, Cells, Channel, Claim, Completion, Complex32, Complex64,
+    Count, CountUnit, Counter, Deadline, Endpoint, Envelope, Error, ErrorKind, Flush, Fresh, Group,
+    Handle, I32, Key, Layout, Level, LockGuard, LockMode, Match, Number, Op, OpId, Owner, OwnerMut,
+    Part, Peer, PeerEvent, Prepared, RawBuf, Reduce, Reduction, Refused, Remote, Result, Rights,
+    Schedule, Scope, Segment, SegmentRange, SharedBuf, Sharing, Slices, SlicesMut, Tag, Target,
+    Ticket, Undelivered, Window, Word, action,
 };
+
+pub use matchwire_transport::Identity;
 
 /// The traits that say which memory an operation can use, and the wrappers that options put on it.
 pub mod buffer {
     pub use matchwire_core::{
-        BorrowedSink, Buffer, Elements, NewGroup, OwnedBuffer, Shaped, Sink, Source, Typed, Values,
-        WithSource,
+        BorrowedSink, Buffer, Elements, NewAgreement, NewGroup, OwnedBuffer, Packable, Packed,
+        Shaped, Sink, Source, Typed, Values, WithSource,
     };
 }
 
@@ -73,7 +75,7 @@ pub mod insight {
 
 /// The futures, streams and driver of a [`Handle`].
 pub mod task {
-    pub use matchwire_core::{Driver, Messages, PeerEvents, Run};
+    pub use matchwire_core::{Driver, Messages, PackedMessages, PeerEvents, Run, WindowLock};
 }
 
 /// ```
@@ -109,5 +111,6 @@ struct Readme;
 #[doc = include_str!("../docs/long-messages.md")]
 #[doc = include_str!("../docs/one-sided.md")]
 #[doc = include_str!("../docs/collectives.md")]
+#[doc = include_str!("../docs/recovery.md")]
 #[doc = include_str!("../docs/services.md")]
 struct Manual;

@@ -210,3 +210,27 @@ case!(
     "ep.post(Op::compare_swap(word, 0, 1))?;",
     ""
 );
+
+case!(
+    a_posted_source_is_borrowed_for_ever_or_not_at_all,
+    "",
+    "ep.post(Op::send(peer, 1, &b\"static\"[..]))?;",
+    "ep.post(Op::send(peer, 1, &bytes[..]))?;",
+    ""
+);
+
+case!(
+    cells_are_never_posted,
+    "let cells = Cells::new(bytes.leak());",
+    "ep.run(Op::recv(any, cells)).0?;",
+    "ep.post(Op::recv(any, cells))?;",
+    ""
+);
+
+case!(
+    a_read_only_owner_is_no_sink,
+    "",
+    "ep.post(Op::recv(any, OwnerMut::new(bytes)))?;",
+    "ep.post(Op::recv(any, Owner::new(bytes)))?;",
+    ""
+);

@@ -161,6 +161,7 @@ pub(crate) fn start(
         ports: values.network.tcp_ports.clone(),
         keepalive: values.network.keepalive,
         linger: values.config.linger,
+        access: values.access.clone(),
     };
     let wire_up = WireUp::new(admission)?;
     let mut catalogue = Catalogue::new(values);

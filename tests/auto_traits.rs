@@ -24,8 +24,9 @@ fn public_types_are_send_and_sync() {
         Match, OpId, Part, Peer, PeerEvent, Reduce<f64>, Reduction<f64>, Remote, Rights, Schedule<f64>,
         Segment, SegmentRange, SharedBuf, Sharing, Tag, Target, Undelivered, Statistics, Traffic,
         ProviderInfo, Driver, Messages<u8>, PeerEvents, Shaped<Buf>, Typed<f64, Buf>, Refused<Endpoint>,
-        Op<action::Send, Vec<u8>>, Op<action::Put, Buf>, Prepared<action::Recv, Buf>);
-    all!(moves: Endpoint, Window, Run<'_, Buf>, Op<action::Collective, Vec<f64>>);
+        Op<action::Send, Vec<u8>>, Op<action::Put, Buf>, Prepared<action::Recv, Buf>,
+        Agreement, Identity, Owner<Vec<u8>>, OwnerMut<Vec<u8>>, RawBuf, Window, WindowLock, PackedMessages);
+    all!(moves: Endpoint, Run<'_, Buf>, Op<action::Collective, Vec<f64>>);
 }
 
 #[test]

@@ -46,6 +46,8 @@ bitflags::bitflags! {
         const HOLDERS = 16;
         /// A failed receive waits until its lost peer can no longer write to its buffer.
         const POLL_FENCES = 32;
+        /// An agreement has members to cut off, or a group has been revoked.
+        const RECOVERY = 64;
     }
 }
 

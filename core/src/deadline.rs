@@ -19,16 +19,6 @@ impl Deadline {
     /// Waits for as long as it takes.
     pub const NEVER: Self = Self(When::Never);
 
-    /// The same with a duration counted from now, to bound several waits together.
-    pub(crate) fn fixed(self, host: &dyn Host) -> Self {
-        self.moment(host).into()
-    }
-
-    /// Whether a deadline that has been fixed has passed.
-    pub(crate) fn has_passed(self, host: &dyn Host) -> bool {
-        matches!(self.0, When::At(moment) if host.now() >= moment)
-    }
-
     /// The moment itself, with a duration counted from now.
     #[inline]
     pub(crate) fn moment(self, host: &dyn Host) -> Option<Instant> {

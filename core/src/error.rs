@@ -27,7 +27,8 @@ pub enum ErrorKind {
     PeerLost,
     /// Nothing answered a [dial](crate::Endpoint::dial), or no provider connected. That may pass.
     Unreachable,
-    /// What answered a [dial](crate::Endpoint::dial) has another secret or version, or is no endpoint.
+    /// What answered a [dial](crate::Endpoint::dial) has another secret or version, is no endpoint, or does not
+    /// admit this one.
     Rejected,
     /// The endpoint has been closed, through another clone of its [`Handle`](crate::Handle).
     Closed,
@@ -64,6 +65,10 @@ pub enum ErrorKind {
     Launcher,
     /// The endpoint closed with sends that had not reached their peer.
     Undelivered,
+    /// A member has [revoked](crate::Op::revoke_group) the group.
+    GroupRevoked,
+    /// The other members of a group have gone on without this one, which is now cut off from them all.
+    Excluded,
 }
 
 /// An error that names what failed, with which peer, and where possible the cure. Its wording may
@@ -100,6 +105,28 @@ struct Detail {
     kept: usize,
     /// For a truncation, the whole message, if the receive may yet be dropped and give it back.
     whole: Option<Box<[u8]>>,
+    /// The ranks of a group that had not joined a collective by its deadline.
+    absent: Vec<usize>,
+    is_eviction: bool,
+}
+
+impl Detail {
+    fn new(kind: ErrorKind, text: String) -> Self {
+        Self {
+            kind,
+            text,
+            peer: None,
+            envelope: None,
+            kept: 0,
+            whole: None,
+            absent: Vec::new(),
+            is_eviction: false,
+        }
+    }
+
+    fn into_error(self) -> Error {
+        Error(Repr::Detailed(Arc::new(self)))
+    }
 }
 
 impl Error {
@@ -109,15 +136,20 @@ impl Error {
     #[doc(hidden)]
     #[cold]
     pub fn new(kind: ErrorKind, text: impl fmt::Display) -> Self {
-        let text = text.to_string();
-        Self(Repr::Detailed(Arc::new(Detail {
-            kind,
-            text,
-            peer: None,
-            envelope: None,
-            kept: 0,
-            whole: None,
-        })))
+        Detail::new(kind, text.to_string()).into_error()
+    }
+
+    /// The loss of the peer with this name, which has cut this endpoint off.
+    #[cold]
+    pub(crate) fn evicted(name: &str) -> Self {
+        let text = format!("{name} is lost: it disconnected this endpoint, which is evicted");
+        Detail { is_eviction: true, ..Detail::new(ErrorKind::PeerLost, text) }.into_error()
+    }
+
+    /// The failure of a collective that these ranks of its group had not joined.
+    #[cold]
+    pub(crate) fn of_absent(kind: ErrorKind, text: String, absent: Vec<usize>) -> Self {
+        Detail { absent, ..Detail::new(kind, text) }.into_error()
     }
 
     /// A failed system call, with the cure for the usual shortages.
@@ -137,14 +169,8 @@ impl Error {
         let text = format!(
             "the message from {source} with tag {tag} has {len} bytes, and the buffer took {kept}"
         );
-        Self(Repr::Detailed(Arc::new(Detail {
-            kind: ErrorKind::Truncated,
-            text,
-            peer: Some(peer),
-            envelope: Some(envelope),
-            kept,
-            whole: None,
-        })))
+        let detail = Detail::new(ErrorKind::Truncated, text);
+        Detail { peer: Some(peer), envelope: Some(envelope), kept, ..detail }.into_error()
     }
 
     /// The error of an operation that had left when its deadline passed. `name` is the peer's.
@@ -204,6 +230,17 @@ impl Error {
     pub fn lengths(&self) -> Option<(usize, usize)> {
         let detail = self.detail().filter(|detail| detail.kind == ErrorKind::Truncated)?;
         Some((detail.envelope?.len, detail.kept))
+    }
+
+    /// For a collective that has timed out, here or on another member, the ranks of its group that had not joined it.
+    pub fn absent(&self) -> &[usize] {
+        self.detail().map_or(&[], |detail| &detail.absent)
+    }
+
+    /// Whether the peer is lost because it has [disconnected](crate::Endpoint::disconnect) this endpoint, and not
+    /// because it has closed or died.
+    pub fn is_eviction(&self) -> bool {
+        self.detail().is_some_and(|detail| detail.is_eviction)
     }
 
     fn detail(&self) -> Option<&Detail> {

@@ -43,15 +43,15 @@ pub mod setup;
 
 pub use address::Address;
 pub use api::{
-    Claim, Completion, Driver, Endpoint, Handle, LockGuard, LockMode, Messages, Op, PeerEvents,
-    Prepared, Refused, Run, Scope, Ticket, Undelivered, Window, action,
+    Claim, Completion, Driver, Endpoint, Handle, LockGuard, LockMode, Messages, Op, PackedMessages,
+    PeerEvents, Prepared, Refused, Run, Scope, Ticket, Undelivered, Window, WindowLock, action,
 };
 pub use buffer::{
-    Atomics, BorrowedSink, Buf, Buffer, Cells, Elements, Fresh, Layout, OwnedBuffer, Segment,
-    SegmentRange, Shaped, SharedBuf, Sharing, Sink, Slices, SlicesMut, Source, Typed, Values,
-    WithSource,
+    Atomics, BorrowedSink, Buf, Buffer, Cells, Elements, Fresh, Layout, OwnedBuffer, Owner,
+    OwnerMut, Packable, Packed, RawBuf, Segment, SegmentRange, Shaped, SharedBuf, Sharing, Sink,
+    Slices, SlicesMut, Source, Typed, Values, WithSource,
 };
-pub use coll::{Group, MAX_GROUPS, NewGroup, Part, Reduction, Schedule};
+pub use coll::{Agreement, Group, MAX_GROUPS, NewAgreement, NewGroup, Part, Reduction, Schedule};
 pub use conn::{Protocol, Tally, Traffic};
 pub use deadline::Deadline;
 pub use error::{Error, ErrorKind, Result};

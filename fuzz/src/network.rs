@@ -88,6 +88,8 @@ impl Network {
                 }
                 let link = LinkId(other as u32);
                 let made = Connection {
+                    identity: Default::default(),
+                    eviction: Default::default(),
                     peer: ranks[other].id,
                     link,
                     capabilities: limits,

@@ -24,7 +24,7 @@ mod nodes {
 }
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let mut server = pmi::Server::new(&nodes::Layout, Some([7; 32]));
+    let mut server = pmi::Server::new(&nodes::Layout, Some([7; 32]), bytes.len() % 2 == 1);
     let mut unanswered = [0usize; SIZE];
     for (rank, line) in (0..SIZE).cycle().zip(String::from_utf8_lossy(bytes).lines()) {
         if line.is_empty() {

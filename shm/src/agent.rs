@@ -263,7 +263,7 @@ impl Agent for ShmAgent {
         match self.take_stage(link) {
             Stage::Open(mappings, _) => {
                 let fate = if mappings.mark_dead() {
-                    "it closed its endpoint, or disconnected this one"
+                    "it has closed its endpoint, or the connection"
                 } else {
                     "its process ended without closing its endpoint"
                 };

@@ -5,6 +5,9 @@
 //! seed that providers need before they can listen. Before the second, each rank's thread with that
 //! index publishes its address. The addresses of one round are its *book*.
 //!
+//! In a job that keeps going, the barriers do without a rank that has ended. If rank 0 has left no call, rank 1 makes one
+//! before another barrier, and so on.
+//!
 //! A launcher that has put every rank on one machine does not know whether they are in containers. So in such a
 //! job one more barrier comes first, after which rank 0 works out how far the ranks must listen.
 
@@ -181,32 +184,41 @@ impl Session {
         }
     }
 
-    /// How far apart the ranks are. Only rank 0 learns the truth.
-    fn survey(&self, round: u64, locality: Locality) -> Result<Reach> {
-        if !matches!(self.placement, Ok(Placement::Together)) {
-            return Ok(Reach::Network);
-        }
-        let key = format!("locality-{round}");
-        self.launcher.put(&key, bytemuck::bytes_of(&locality))?;
-        self.launcher.barrier()?;
-        let others = if self.rank == 0 { 1..self.size } else { 0..0 };
-        others.into_iter().try_fold(Reach::Node, |farthest, rank| {
-            let theirs = bytemuck::try_pod_read_unaligned(&self.launcher.get(rank, &key)?);
-            Ok(farthest.max(theirs.map_or(Reach::Network, |theirs| locality.reach(theirs))))
-        })
+    /// How far apart the ranks that have published their localities are.
+    fn survey(&self, key: &str, locality: Locality) -> Reach {
+        let others = (0..self.size).filter(|&rank| rank != self.rank);
+        let reaches = others.filter_map(|rank| self.launcher.get(rank, key).ok()).map(|theirs| {
+            bytemuck::try_pod_read_unaligned(&theirs)
+                .map_or(Reach::Network, |theirs| locality.reach(theirs))
+        });
+        reaches.max().unwrap_or(Reach::Node)
     }
 
-    /// Starts a round, which is for `index` if this is rank 0.
+    /// Starts a round, which is for `index` if this is the first rank that has not ended.
     fn call(&self, round: u64, index: u32, locality: Locality) -> Result<Turn> {
-        let reach = self.survey(round, locality)?;
-        let key = format!("call-{round}");
-        if self.rank == 0 {
-            let seed: Seed = random()?;
-            self.launcher.put(&key, &[&index.to_le_bytes()[..], &seed, &[reach as u8]].concat())?;
-            return self.launcher.barrier().map(|()| Turn::Called(index, seed, reach));
+        let localities =
+            matches!(self.placement, Ok(Placement::Together)).then(|| format!("locality-{round}"));
+        if let Some(key) = &localities {
+            self.launcher.put(key, bytemuck::bytes_of(&locality))?;
+            self.launcher.barrier()?;
         }
-        self.launcher.barrier()?;
-        let call = self.launcher.get(0, &key)?;
+        let key = format!("call-{round}");
+        let mut caller = 0;
+        let call = loop {
+            if self.rank == caller {
+                let reach = localities.map_or(Reach::Network, |key| self.survey(&key, locality));
+                let seed: Seed = random()?;
+                self.launcher
+                    .put(&key, &[&index.to_le_bytes()[..], &seed, &[reach as u8]].concat())?;
+                return self.launcher.barrier().map(|()| Turn::Called(index, seed, reach));
+            }
+            self.launcher.barrier()?;
+            match self.launcher.get(caller, &key) {
+                Ok(call) => break call,
+                Err(_) if self.launcher.is_built_in() => caller += 1,
+                Err(error) => return Err(error),
+            }
+        };
         let turn = call.split_first_chunk().and_then(|(index, rest)| {
             let (seed, &[reach]) = rest.split_first_chunk()? else { return None };
             let reach = *[Reach::Node, Reach::Machine, Reach::Network].get(usize::from(reach))?;

@@ -34,6 +34,8 @@ pub(crate) struct Values {
     pub(crate) join_timeout: Duration,
     pub(crate) join_port: Option<u16>,
     pub(crate) network: Network,
+    /// It comes from the builder alone.
+    pub(crate) access: matchwire_transport::Access,
 }
 
 /// One row of [`SETTINGS`].

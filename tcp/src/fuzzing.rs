@@ -50,6 +50,7 @@ impl Transcript {
                 }
                 Item::Ping => self.0.push((Some(Kind::Ping), Vec::new())),
                 Item::Pong => self.0.push((Some(Kind::Pong), Vec::new())),
+                Item::Evicted => self.0.push((Some(Kind::Evicted), Vec::new())),
                 Item::Goodbye => self.0.push((Some(Kind::Goodbye), Vec::new())),
                 Item::Malformed => {
                     self.0.push((None, Vec::new()));

@@ -28,6 +28,7 @@ pub(crate) enum Item {
     Ping,
     Pong,
     Goodbye,
+    Evicted,
     Malformed,
 }
 
@@ -117,6 +118,7 @@ impl Inbox {
             }
             Kind::Ping => Some(Item::Ping),
             Kind::Pong => Some(Item::Pong),
+            Kind::Evicted => Some(Item::Evicted),
             Kind::Goodbye => Some(Item::Goodbye),
         }
     }

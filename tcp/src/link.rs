@@ -1,9 +1,9 @@
 //! One link: its socket, what has been read from that and is to be written to it, and how it ends.
 
-use std::{ops::Range, os::fd::OwnedFd, time::Instant};
+use std::{ops::Range, os::fd::OwnedFd, sync::atomic::Ordering, time::Instant};
 
 use matchwire_transport::{
-    LinkId, Payload, Responder, Room,
+    Connection, EndpointId, Eviction, LinkId, Payload, Responder, Room,
     wireup::{ConnId, Stream},
 };
 use rustix::{
@@ -40,7 +40,9 @@ pub(crate) struct Pings {
 pub(crate) struct Link {
     pub(crate) id: LinkId,
     pub(crate) conn: ConnId,
+    pub(crate) peer: EndpointId,
     pub(crate) is_rank: bool,
+    pub(crate) eviction: Eviction,
     pub(crate) stream: Stream,
     pub(crate) inbox: Inbox,
     pub(crate) store: Store,
@@ -82,14 +84,16 @@ pub(crate) struct Link {
 
 impl Link {
     pub(crate) fn new(
-        id: LinkId,
+        connection: &Connection,
         conn: ConnId,
         is_rank: bool,
         stream: Stream,
         responder: Option<Box<dyn Responder>>,
     ) -> Self {
         Self {
-            id,
+            id: connection.link,
+            peer: connection.peer,
+            eviction: connection.eviction.clone(),
             conn,
             is_rank,
             stream,
@@ -262,7 +266,11 @@ impl Link {
                     self.pings.is_fresh = true;
                 }
                 Item::Goodbye => {
-                    self.fail("it closed its endpoint, or disconnected this one".to_owned())
+                    self.fail("it has closed its endpoint, or the connection".to_owned())
+                }
+                Item::Evicted => {
+                    self.eviction.by_peer.store(true, Ordering::Release);
+                    self.fail("it disconnected this one".to_owned());
                 }
                 Item::Malformed => self.fail("it sent a malformed record".to_owned()),
             }

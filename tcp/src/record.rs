@@ -17,6 +17,8 @@ pub(crate) enum Kind {
     Pong = 4,
     /// The sender has ended the link, and has not died.
     Goodbye = 5,
+    /// The same, because its program has cut the receiver off.
+    Evicted = 6,
 }
 
 #[inline]
@@ -33,7 +35,7 @@ pub(crate) fn parse(prefix: [u8; PREFIX]) -> Option<(Kind, usize)> {
     let is_possible = match kind {
         Kind::Frame => len <= MAX_FRAME,
         Kind::Bulk => len > HEADER,
-        Kind::Ping | Kind::Pong | Kind::Goodbye => len == 0,
+        Kind::Ping | Kind::Pong | Kind::Goodbye | Kind::Evicted => len == 0,
     };
     is_possible.then_some((kind, len))
 }

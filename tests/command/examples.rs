@@ -47,6 +47,7 @@ on_each_provider! {
     matmul_adds_every_tile_once,
     the_farm_outlives_a_worker,
     active_messages_refill_their_inbox_and_end,
+    the_solver_recovers_from_two_deaths,
 }
 
 fn example(name: &str) -> std::path::PathBuf {
@@ -54,7 +55,8 @@ fn example(name: &str) -> std::path::PathBuf {
 }
 
 fn on(path: &str, provider: &str, body: fn(&str)) {
-    let are_built = ["jacobi", "matmul", "farm", "active_messages"].map(|n| example(n).exists());
+    let are_built =
+        ["jacobi", "matmul", "farm", "active_messages", "recovery"].map(|n| example(n).exists());
     if devices::can_run(path, !are_built.contains(&false), "`cargo build --examples`") {
         body(provider);
     }
@@ -102,6 +104,11 @@ fn active_messages_refill_their_inbox_and_end(provider: &str) {
     assert!(!ended.stdout.contains("with 0 refills"), "{ended:?}");
 }
 
+fn the_solver_recovers_from_two_deaths(provider: &str) {
+    let ended = run(provider, &["-n", "6", "--keep-going"], "recovery", &[]);
+    expect(&ended, 134, "on 4 of 6 ranks are equal to the serial result");
+}
+
 #[test]
 fn each_works_as_a_job_of_one_rank() {
     on("each_works_as_a_job_of_one_rank", "shm", |provider| {
@@ -109,6 +116,7 @@ fn each_works_as_a_job_of_one_rank() {
         expect(&run(provider, &["-n", "1"], "matmul", &["2"]), 0, "elements are right");
         expect(&run(provider, &["-n", "1"], "farm", &["3"]), 0, "answers are right");
         expect(&run(provider, &["-n", "1"], "active_messages", &["6"]), 0, "4 solutions");
+        expect(&run(provider, &["-n", "1"], "recovery", &[]), 0, "equal to the serial result");
     });
 }
 

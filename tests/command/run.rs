@@ -130,7 +130,7 @@ fn the_rank_that_left_first_is_blamed_although_it_exits_last() {
 fn the_others_go_on_when_asked_to() {
     let script = r#"[ $PMI_RANK = 0 ] && exit 5; echo cmd=barrier_in >&$PMI_FD; head -n 1 <&$PMI_FD; sleep 0.3; echo on"#;
     let ended = shell(&["-n", "2", "--keep-going"], script);
-    assert_eq!(ended.stdout, "cmd=barrier_out rc=1 msg=rank_0_has_ended\non\n");
+    assert_eq!(ended.stdout, "cmd=barrier_out rc=0\non\n");
     assert_eq!(
         (ended.status.code(), &*ended.stderr),
         (Some(5), "matchwire: rank 0 exited with status 5\n")

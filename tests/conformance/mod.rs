@@ -8,5 +8,6 @@ mod counters;
 mod forms;
 mod insight;
 mod matching;
+mod owners;
 mod persistent;
 mod probe;

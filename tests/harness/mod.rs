@@ -97,6 +97,8 @@ pub struct Job {
     needs: Vec<Need>,
     /// The rank that is meant to die.
     pub victim: Option<usize>,
+    /// Whether any rank may die that has first raised the flag `doomed-RANK`.
+    pub has_doomed: bool,
     /// Runs in each real process before it joins.
     pub prelude: fn(usize),
     /// What real processes find in place of a provider's library, and their further variables.
@@ -122,6 +124,7 @@ impl Job {
             fabric_settings: Vec::new(),
             needs: Vec::new(),
             victim: None,
+            has_doomed: false,
             prelude: |_| {},
             stand_in: None,
             variables: Vec::new(),
@@ -169,6 +172,10 @@ impl Job {
 
     pub fn losing(self, rank: usize) -> Self {
         Self { victim: Some(rank), ..self }
+    }
+
+    pub fn losing_the_doomed(self) -> Self {
+        Self { has_doomed: true, ..self }
     }
 
     pub fn after(self, prelude: fn(usize)) -> Self {

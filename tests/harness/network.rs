@@ -2,13 +2,14 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
+    sync::{Arc, atomic::AtomicBool},
     time::Duration,
 };
 
 use fastrand::Rng;
 use matchwire_transport::{
-    Capabilities, Connection, EndpointId, Event, LinkId, MIN_FRAME, Payload, Provider, Rdma, Room,
-    Unfenced, wireup::Admission,
+    Capabilities, Connection, EndpointId, Event, Eviction, LinkId, MIN_FRAME, Payload, Provider,
+    Rdma, Room, Unfenced, wireup::Admission,
 };
 
 use super::{
@@ -48,6 +49,8 @@ pub(super) struct End {
     /// Whether its next transfer must wait for the earlier ones.
     pub(super) is_fenced: bool,
     is_disconnected: bool,
+    /// Whether this rank has evicted the other.
+    has_evicted: Arc<AtomicBool>,
 }
 
 pub struct Network {
@@ -111,6 +114,13 @@ impl Network {
 
     pub(super) fn end(&mut self, rank: usize, peer: usize) -> &mut End {
         self.ends[rank].entry(peer).or_default()
+    }
+
+    pub(super) fn eviction(&mut self, rank: usize, peer: usize) -> Eviction {
+        Eviction {
+            of_peer: self.end(rank, peer).has_evicted.clone(),
+            by_peer: self.end(peer, rank).has_evicted.clone(),
+        }
     }
 
     /// How many peers a rank has been connected with.
@@ -188,6 +198,8 @@ impl Network {
                 capabilities: self.limits,
                 granted,
                 credit,
+                identity: Default::default(),
+                eviction: self.eviction(to, from),
             };
             self.send(to, from, Item::Event(Event::Connected(Box::new(connection))));
         }
@@ -197,7 +209,7 @@ impl Network {
         let at = self.rng.usize(..frame.len().min(56));
         match self.rng.u8(..5) {
             0 => frame.truncate(at),
-            1 => frame[2] = self.rng.u8(..36),
+            1 => frame[2] = self.rng.u8(..38),
             2 => frame[at] ^= 1 << self.rng.u8(..8),
             3 => frame.iter_mut().skip(at & !7).take(8).for_each(|byte| *byte = 0xff),
             _ => frame.extend([0; 9]),

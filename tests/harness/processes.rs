@@ -128,7 +128,9 @@ pub fn run(path: &str, job: Job, body: fn(Rank)) {
     let directory = tempfile::tempdir().unwrap();
     let mut command = matchwire();
     command.args(["run", "--label", "-n", &job.ranks.to_string()]);
-    command.args(job.victim.map(|_| "--keep-going")).arg(std::env::current_exe().unwrap());
+    command
+        .args((job.victim.is_some() || job.has_doomed).then_some("--keep-going"))
+        .arg(std::env::current_exe().unwrap());
     command.args([
         "--include-ignored",
         "--exact",
@@ -141,8 +143,9 @@ pub fn run(path: &str, job: Job, body: fn(Rank)) {
     command.envs(job.variables.iter().copied());
     let ended = Running::start(command.env(STAGE, directory.path()).stdin(Stdio::null())).finish();
     let flags = Flags(directory.path().into());
-    let as_meant = |rank| flags.is_raised(&format!("passed-{rank}")) != (job.victim == Some(rank));
-    let status = if job.victim.is_some() { 137 } else { 0 };
+    let is_victim = |rank| job.victim == Some(rank) || flags.is_raised(&format!("doomed-{rank}"));
+    let as_meant = |rank| flags.is_raised(&format!("passed-{rank}")) != is_victim(rank);
+    let status = if (0..job.ranks).any(is_victim) { 137 } else { 0 };
     let Ended { stdout, stderr, .. } = &ended;
     assert!(
         ended.status.code() == Some(status) && (0..job.ranks).all(as_meant),

@@ -267,6 +267,8 @@ impl ShmControl {
             capabilities: Capabilities::default(),
             granted,
             credit,
+            identity: Default::default(),
+            eviction: network.eviction(rank, peer),
         };
         self.ranks[rank].conns.insert(peer, Stage::Open(mappings));
         self.report(network, rank, CmEvent::Connected(connection.into(), channel.into()));

@@ -254,13 +254,17 @@ pub fn run(job: &Job, seed: u64, fault: Option<Fault>, body: fn(Rank)) -> Traffi
             let connector = Box::new(SimulatedConnector { seat: seat.clone(), node });
             let (directory, host) = (Some(Box::new(seat.clone()) as _), Box::new(seat.clone()));
             let setup = Setup { config, admission, size, directory, providers, connector, host };
+            let stage = seat.clone();
+            let doom = format!("doomed-{rank}");
             let rank = Rank::new(
                 Endpoint::open(setup).unwrap(),
                 matchwire::Builder::new(),
                 Box::new(seat),
                 seed,
             );
-            match catch_unwind(AssertUnwindSafe(|| body(rank))) {
+            let outcome = catch_unwind(AssertUnwindSafe(|| body(rank)));
+            let is_victim = is_victim || stage.world.flags.borrow().contains(&doom);
+            match outcome {
                 Ok(()) => !is_victim,
                 Err(panic) => is_victim && panic.is::<Died>(),
             }

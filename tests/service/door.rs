@@ -137,8 +137,8 @@ fn stranger(place: SocketAddr) -> TcpStream {
 fn strangers_are_refused_and_hold_few_descriptors(_: Rank) {
     let (mut server, descriptors) = (server(), || Process::myself().unwrap().fd_count().unwrap());
     let (place, before) = (server.listening().unwrap(), descriptors());
-    // A hello with a nonce, an id, no wish for any one endpoint and a proof, which are all zeros.
-    let wrong_proof = [&b"mwdoor\x02\0\x34\0\x01"[..], &[0; 51]].concat();
+    // A hello with a nonce, an id, no wish for any one endpoint, no credential and a proof, which are all zeros.
+    let wrong_proof = [&b"mwdoor\x02\0\x35\0\x01"[..], &[0; 52]].concat();
     let wrong_secret = b"mwdoor\x02\0\x02\0\x03\0";
     for (bytes, last_words) in [
         (&b"GET / HTTP/1.1\r\n\r\n"[..], &[][..]),

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use crate::{EndpointId, Network};
+use crate::{Board, EndpointId, Network};
 
 /// What a connector reports.
 pub enum ConnectorEvent {
@@ -10,6 +10,15 @@ pub enum ConnectorEvent {
     Unreachable(EndpointId, String),
     /// A provider has been opened, because a peer has it.
     Opened(Box<dyn Network>),
+    /// What [`read_board`](Connector::read_board) has found.
+    BoardValue {
+        /// Whose board it is.
+        peer: EndpointId,
+        /// The key that was asked for.
+        key: u64,
+        /// The number under it.
+        value: u64,
+    },
 }
 
 /// Finds peers, and chooses the provider for each. No method waits for a peer.
@@ -34,4 +43,16 @@ pub trait Connector: Send {
 
     /// Frees that port.
     fn stop_listening(&mut self) {}
+
+    /// Refuses every later call from outside the job, however it comes.
+    fn refuse_outsiders(&mut self) {}
+
+    /// The board that it answers peers from.
+    fn board(&self) -> Board {
+        Board::default()
+    }
+
+    /// Asks for a number on the board of a peer that has a link. No answer comes if the link's provider has taken
+    /// over the control connection.
+    fn read_board(&mut self, _peer: EndpointId, _key: u64) {}
 }

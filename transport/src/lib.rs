@@ -7,11 +7,13 @@
 //! None of this is covered by `matchwire`'s compatibility promise.
 
 mod arena;
+mod board;
 mod budget;
 mod connector;
 mod error;
 mod fence;
 mod id;
+mod identity;
 mod info;
 mod log;
 mod memory;
@@ -25,11 +27,13 @@ mod system;
 pub mod wireup;
 
 pub use arena::{Allocator, Arena, Block, Extent, Heap, Mapping, Registrations, SharedFile};
+pub use board::Board;
 pub use budget::{Budget, InitialCredit};
 pub use connector::{Connector, ConnectorEvent};
 pub use error::{Error, ErrorKind, Result, unavailable};
 pub use fence::{Fence, Unfenced};
 pub use id::{EndpointId, LinkId, LocalRanks};
+pub use identity::{Access, Eviction, Identity, MAX_CREDENTIAL, Policy};
 pub use info::ProviderInfo;
 pub use log::contain;
 pub use memory::{
@@ -37,7 +41,7 @@ pub use memory::{
     write_shared,
 };
 pub use pin::{Pin, PinCosts, PinRight, PinUse, Pinned};
-pub use provider::{Capabilities, Connection, Event, MIN_FRAME, Network, Provider};
+pub use provider::{Capabilities, Connection, Event, MIN_FRAME, Network, Provider, send_in_room};
 pub use rdma::{
     LocalAtomics, LocalBuffer, MemoryRegions, MrAccess, Rdma, RdmaOp, RemoteAddr, WrId,
 };

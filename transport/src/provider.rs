@@ -52,6 +52,10 @@ pub struct Connection {
     pub granted: InitialCredit,
     /// The credit that the peer gave this side.
     pub credit: u64,
+    /// What the wire-up has learnt of the peer.
+    pub identity: crate::Identity,
+    /// How either end tells the other that it is evicted.
+    pub eviction: crate::Eviction,
 }
 
 /// What a provider reports. Its payloads borrow the provider's buffers.
@@ -130,11 +134,7 @@ pub trait Network: Provider {
     /// Returns false if it cannot now.
     #[inline]
     fn send(&mut self, link: LinkId, header: &[u64; 3], payload: Payload<'_>) -> bool {
-        let len = size_of_val(header) + payload.len();
-        let Some(room) = self.reserve(link, len) else { return false };
-        room.put_words(header).copy_from(payload);
-        self.commit(link, len);
-        true
+        send_in_room(self, link, header, payload)
     }
 
     /// Makes room, if it can, for this many more of the peer's frames to arrive while nothing is polled. The next
@@ -168,4 +168,19 @@ pub trait Network: Provider {
     fn rdma(&mut self) -> Option<&mut dyn Rdma> {
         None
     }
+}
+
+/// [`Network::send`] by way of `reserve` and `commit`.
+#[inline(never)]
+pub fn send_in_room(
+    network: &mut (impl Network + ?Sized),
+    link: LinkId,
+    header: &[u64; 3],
+    payload: Payload<'_>,
+) -> bool {
+    let len = size_of_val(header) + payload.len();
+    let Some(room) = network.reserve(link, len) else { return false };
+    room.put_words(header).copy_from(payload);
+    network.commit(link, len);
+    true
 }

@@ -45,6 +45,6 @@ pub trait Responder: Send {
 
 /// Makes an endpoint's responders.
 pub trait Responders: Send + Sync {
-    /// One for a new link.
-    fn for_link(&self) -> Box<dyn Responder>;
+    /// One for a new link with `peer`.
+    fn for_link(&self, peer: crate::EndpointId) -> Box<dyn Responder>;
 }

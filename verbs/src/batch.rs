@@ -95,13 +95,57 @@ pub(crate) fn fill_wr(
     }
 }
 
+/// Makes a WR a [frame](WrKind::Frame).
+#[inline(always)]
+fn fill_send(wr: &mut sys::ibv_send_wr, link: &mut Link) {
+    wr.opcode = sys::IBV_WR_SEND_WITH_IMM;
+    wr.__bindgen_anon_1.imm_data = (std::mem::take(&mut link.owed) as u32).to_be();
+    link.recv_credits -= 1;
+}
+
+/// Calls `ibv_post_send`. If the driver refuses, it fails the link and returns false.
+///
+/// # Safety
+///
+/// The chain must be whole, and what it points to must stay until the device has done with it.
+#[inline(always)]
+unsafe fn post_send(link: &mut Link, first: *mut sys::ibv_send_wr) -> bool {
+    #[cold]
+    fn fail(link: &mut Link, status: i32) {
+        let cause = sys::check(status, "post a send").err();
+        link.failure = link.failure.take().or(cause.map(|cause| cause.to_string()));
+    }
+    let mut bad_wr = null_mut();
+    // SAFETY: the QP is alive, and the caller vouches for the chain.
+    let status = unsafe { fast!(post_send(link.resources.qp.ptr(), first, &mut bad_wr)) };
+    if status != 0 {
+        fail(link, status);
+    }
+    status == 0
+}
+
+impl WrCounts {
+    /// Gives a WR its place among the link's, and its flags. It is signalled if half of the send queue has not been.
+    #[inline(always)]
+    fn number(&mut self, wr: &mut sys::ibv_send_wr, link: &mut Link, mut flags: u32) {
+        wr.wr_id = SQ_BIT | link.posted;
+        link.posted += 1;
+        if flags & sys::IBV_SEND_SIGNALED != 0 || 2 * (link.posted - link.signalled) >= link.depth {
+            flags |= sys::IBV_SEND_SIGNALED;
+            link.signalled = link.posted;
+            self.signalled += 1;
+        }
+        wr.send_flags = flags;
+        self.wrs += 1;
+    }
+}
+
 impl Batch {
     pub(crate) fn is_full(&self) -> bool {
         self.len == MAX_CHAIN
     }
 
-    /// Adds a WR. It is signalled only if something waits for its completion, or if half of the
-    /// send queue has gone unsignalled.
+    /// Adds a WR, which is signalled if something waits for its completion.
     #[inline(always)]
     pub(crate) fn add(
         &mut self,
@@ -114,11 +158,7 @@ impl Batch {
         let Entry { wr, sges } = &mut self.wrs[self.len];
         let mut flags = 0;
         match kind {
-            WrKind::Frame => {
-                wr.opcode = sys::IBV_WR_SEND_WITH_IMM;
-                wr.__bindgen_anon_1.imm_data = (std::mem::take(&mut link.owed) as u32).to_be();
-                link.recv_credits -= 1;
-            }
+            WrKind::Frame => fill_send(wr, link),
             WrKind::Transfer(op, remote) => fill_wr(wr, op, remote),
             WrKind::Keepalive => {
                 fill_wr(wr, RdmaOp::Write, RemoteAddr::default());
@@ -153,36 +193,36 @@ impl Batch {
             link.outstanding.push_back(outstanding);
             flags |= sys::IBV_SEND_SIGNALED;
         }
-        wr.wr_id = SQ_BIT | link.posted;
-        link.posted += 1;
-        if flags & sys::IBV_SEND_SIGNALED != 0 || 2 * (link.posted - link.signalled) >= link.depth {
-            flags |= sys::IBV_SEND_SIGNALED;
-            link.signalled = link.posted;
-            self.wr_counts.signalled += 1;
-        }
-        wr.send_flags = flags;
+        self.wr_counts.number(wr, link, flags);
         self.len += 1;
-        self.wr_counts.wrs += 1;
+    }
+
+    /// Posts a frame that the driver copies into its WQE, so that its buffer stays free. There must be no chain.
+    #[inline(always)]
+    pub(crate) fn post_inline(&mut self, link: &mut Link, sge: sys::ibv_sge) -> bool {
+        let Entry { wr, sges } = &mut self.wrs[0];
+        sges[0] = sge;
+        (wr.next, wr.sg_list, wr.num_sge) = (null_mut(), sges.as_mut_ptr(), 1);
+        fill_send(wr, link);
+        self.wr_counts.number(wr, link, sys::IBV_SEND_INLINE);
+        // SAFETY: the WR is whole, and its bytes are copied during the call.
+        unsafe { post_send(link, wr) }
     }
 
     /// Posts the chain with `ibv_post_send`. Returns false if the driver refuses, which fails the link.
     #[inline(always)]
     pub(crate) fn post(&mut self, link: &mut Link, free: &mut Vec<Buffer>) -> bool {
         let mut first = null_mut();
-        let mut bad_wr = null_mut();
         for Entry { wr, sges } in self.wrs[..std::mem::take(&mut self.len)].iter_mut().rev() {
             wr.next = first;
             wr.sg_list = sges.as_mut_ptr();
             first = wr;
         }
         // SAFETY: the list is whole, and what it points to stays until its WRs have completed.
-        let status = unsafe { fast!(post_send(link.resources.qp.ptr(), first, &mut bad_wr)) };
+        let is_posted = unsafe { post_send(link, first) };
         while let Some(buffer) = self.inlined.pop() {
             free.push(buffer);
         }
-        if let Err(cause) = sys::check(status, "post a send") {
-            link.failure.get_or_insert(cause.to_string());
-        }
-        status == 0
+        is_posted
     }
 }

@@ -6,6 +6,8 @@ use crate::{Options, qp::INITIAL_RX_DEPTH, sys};
 
 /// The SRQ grows by this many buffers.
 pub(crate) const SLAB: usize = 32;
+/// Its buffers are posted again this many at a time.
+pub(crate) const REFILL: usize = 8;
 /// Busy peers may be lent this many of the SRQ's buffers between them, and as many more as all peers start with.
 const LENDABLE: usize = 384;
 /// The queues are sized for as many links as the job has ranks, within these bounds. A service has no job.
@@ -74,6 +76,11 @@ impl Capacity {
         self.most_cqes
     }
 
+    /// The buffers that the SRQ must own, for each credit to stand for one that is posted.
+    pub(crate) fn buffers_needed(&self) -> usize {
+        if self.most_buffers == 0 { 0 } else { self.granted + self.lent + REFILL }
+    }
+
     /// Whether a busy peer may have `count` more buffers of the SRQ.
     pub(crate) fn can_lend(&self, count: usize) -> bool {
         self.lent + count <= (LENDABLE + self.granted).min(self.most_buffers / 2)
@@ -97,7 +104,7 @@ impl Capacity {
         let beyond = |used: usize, most: usize| used.saturating_sub(most - most / 8);
         let for_cq = beyond(self.cqes, self.most_cqes).div_ceil(self.cqes_of_link);
         let whole_slabs = self.most_buffers / SLAB * SLAB;
-        let for_srq = beyond(self.granted + self.lent, whole_slabs).div_ceil(INITIAL_RX_DEPTH);
+        let for_srq = beyond(self.buffers_needed(), whole_slabs).div_ceil(INITIAL_RX_DEPTH);
         self.qps.saturating_sub(most_qps).max(for_cq).max(for_srq)
     }
 }

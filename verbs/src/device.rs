@@ -284,7 +284,7 @@ impl Device {
     /// Sees that the SRQ has `count` buffers for which no peer has credit.
     pub(crate) fn fill_srq(&self, reservations: &mut Reservations, count: usize) -> Result<()> {
         let Reservations { slabs, capacity } = reservations;
-        while slabs.len() * SLAB < capacity.granted + capacity.lent + count {
+        while slabs.len() * SLAB < capacity.buffers_needed() + count {
             if (slabs.len() + 1) * SLAB > capacity.most_buffers {
                 return Err(Error::new(
                     ErrorKind::Limit,

@@ -45,8 +45,8 @@ use hashbrown::HashMap;
 use inbox::{Inbox, Reporter, Signals};
 use loopback::Loopback;
 use matchwire_transport::{
-    Bytes, Capabilities, Event, LinkId, LocalRanks, Network, PinCosts, Provider, ProviderInfo,
-    Rdma, Registrations, Result, Room, Sleep, Unfenced,
+    Bytes, Capabilities, Event, LinkId, LocalRanks, Network, Payload, PinCosts, Provider,
+    ProviderInfo, Rdma, Registrations, Result, Room, Sleep, Unfenced, send_in_room,
     wireup::{Control, EventFd, Selection},
 };
 use memory::{FRAME, MemoryRegion};
@@ -195,9 +195,13 @@ impl Provider for Verbs {
         if self.inbox.signals.has_chores.load(Ordering::Relaxed) {
             self.inbox.do_chores(&mut self.data_path);
         }
-        self.arenas.sweep();
-        self.sinks.sweep();
-        self.data_path.next(|data_path| self.inbox.add_new_links(data_path))
+        self.data_path.next(
+            |data_path| self.inbox.add_new_links(data_path),
+            || {
+                self.arenas.sweep();
+                self.sinks.sweep();
+            },
+        )
     }
 
     fn arm(&mut self) {
@@ -248,8 +252,7 @@ impl Network for Verbs {
 
     fn reserve(&mut self, link: LinkId, len: usize) -> Option<Room<'_>> {
         assert!(len <= FRAME);
-        // The last credit is kept for the send that returns credits.
-        self.data_path.wanted_link(link).filter(|link| link.recv_credits > 1)?;
+        self.data_path.wanted_link(link).filter(|link| link.has_credit())?;
         let ptr = self.data_path.next_buffer(link)?.ptr();
         // SAFETY: the buffer holds any frame, and stays free until `commit`.
         Some(unsafe { Room::from_raw(Bytes { ptr, len }) })
@@ -258,6 +261,11 @@ impl Network for Verbs {
     fn commit(&mut self, link: LinkId, len: usize) {
         assert!(len <= FRAME);
         self.data_path.submit(link, WrKind::Frame, LocalData::Bounced(len), None);
+    }
+
+    fn send(&mut self, link: LinkId, header: &[u64; 3], payload: Payload<'_>) -> bool {
+        self.data_path.send_inline(link, header, payload)
+            || send_in_room(self, link, header, payload)
     }
 
     fn expect_frames(&mut self, link: LinkId, count: usize) {

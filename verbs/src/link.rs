@@ -14,7 +14,7 @@ use matchwire_transport::WrId;
 
 use crate::{
     device::Device,
-    memory::Buffer,
+    memory::{Buffer, FRAME},
     qp::{QpResources, tx_depth},
     rails::Lanes,
 };
@@ -63,7 +63,7 @@ impl Unopened {
 
 pub(crate) struct Link {
     pub(crate) resources: Arc<QpResources>,
-    /// The QP's `max_inline_data`.
+    /// The QP's `max_inline_data`, or the longest frame if that is less.
     pub(crate) inline: usize,
     pub(crate) unopened: Option<Box<Unopened>>,
     /// The WRs in flight that hold a buffer, or that the core waits for.
@@ -126,7 +126,7 @@ impl Link {
         let mut hasher = DefaultHasher::new();
         destination.hash(&mut hasher);
         Self {
-            inline: resources.qp.inline,
+            inline: resources.qp.inline.min(FRAME),
             resources,
             unopened: Some(Box::default()),
             outstanding: VecDeque::with_capacity(depth + 1),
@@ -161,6 +161,12 @@ impl Link {
         self.posted - self.completed < self.depth
             && self.failure.is_none()
             && self.unopened.is_none()
+    }
+
+    /// Whether it may send a frame. The last credit is kept for the send that returns credits.
+    #[inline]
+    pub(crate) fn has_credit(&self) -> bool {
+        self.recv_credits > 1
     }
 
     /// Whether a read or an atomic may be posted: after `order_next`, only once the earlier ones have completed,

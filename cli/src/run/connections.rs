@@ -76,7 +76,11 @@ pub(super) struct Connections {
 
 impl Connections {
     /// `job_key` is present on several nodes.
-    pub(super) fn new(layout: &Layout, job_key: Option<[u8; 32]>) -> io::Result<Self> {
+    pub(super) fn new(
+        layout: &Layout,
+        job_key: Option<[u8; 32]>,
+        keeps_going: bool,
+    ) -> io::Result<Self> {
         Ok(Self {
             epoll: epoll::create(CreateFlags::CLOEXEC)?,
             listener: None,
@@ -84,7 +88,7 @@ impl Connections {
             next_key: 0,
             current: vec![None; layout.size()],
             local: layout.local_ranks(),
-            server: pmi::Server::new(layout, job_key),
+            server: pmi::Server::new(layout, job_key, keeps_going),
             ready: Vec::with_capacity(2 * layout.local_ranks().len() + 1),
             events: Vec::new(),
         })

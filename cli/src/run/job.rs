@@ -296,7 +296,9 @@ impl Job {
 
     fn lose(&mut self, node: usize, why: &str) {
         let ranks = self.cluster.layout.ranks_of(node);
-        self.connections.apply(Change::loss_of(ranks.start));
+        for rank in ranks.clone() {
+            self.connections.apply(Change::loss_of(rank));
+        }
         // Once the job has failed, it is the cause only if its ranks were missed before.
         if !self.is_doomed || self.verdict.is_any_lingering(ranks.clone()) {
             let name = self.cluster.name(node).unwrap_or_default();

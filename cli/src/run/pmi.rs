@@ -8,10 +8,12 @@
 //! sends `failing`, which has no answer, when it is about to exit with a failure. Both may have
 //! `lost=N`, which names a rank that left before.
 //!
+//! A barrier fails once a rank that it needs has ended. In a job that keeps going, it does without that rank.
+//!
 //! On several nodes each launcher has a copy of the store, and follows the others' [`Change`]s. Those
 //! of one node come in order, but may overtake another's, so each says which barrier it concerns.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use matchwire::internal::JOB_KEY;
 use serde::{Deserialize, Serialize};
@@ -61,7 +63,7 @@ pub(super) enum Change {
         key: String,
         value: String,
     },
-    Barrier(Position),
+    Barrier(usize, Position),
     /// Its program has ended, and will enter no more barriers.
     Ended(Absence),
     /// It has exited, and nor will any later program.
@@ -85,8 +87,10 @@ struct Stage {
     arrivals: HashMap<u64, usize>,
     /// This node's ranks that are in each barrier.
     waiting: HashMap<u64, Vec<usize>>,
-    /// How many of the programs have ended.
-    ended: usize,
+    /// How many barriers each rank has entered.
+    entered: HashMap<usize, u64>,
+    /// The ranks whose programs have ended.
+    ended: HashSet<usize>,
     /// The one that ended before the earliest barrier.
     missing: Option<Absence>,
 }
@@ -104,6 +108,8 @@ pub(super) struct Server {
     stages: HashMap<u64, Stage>,
     /// The rank that exited before the earliest barrier.
     departed: Option<Absence>,
+    /// Every rank that has exited, in a job that keeps going.
+    exited: Option<HashSet<usize>>,
     mapping: String,
     job_key: Option<[u8; 32]>,
     /// Lines to send, each with its rank.
@@ -125,11 +131,12 @@ fn keep_earlier(known: &mut Option<Absence>, new: Absence) {
 }
 
 impl Server {
-    pub(super) fn new(layout: &Layout, job_key: Option<[u8; 32]>) -> Self {
+    pub(super) fn new(layout: &Layout, job_key: Option<[u8; 32]>, keeps_going: bool) -> Self {
         Self {
             programs: vec![Program::default(); layout.size()],
             stages: HashMap::new(),
             departed: None,
+            exited: keeps_going.then(HashSet::new),
             mapping: layout.mapping(),
             job_key,
             answers: Vec::new(),
@@ -182,7 +189,7 @@ impl Server {
                 self.programs[rank].position.barriers += 1;
                 let stage = self.stages.entry(program).or_default();
                 stage.waiting.entry(position.barriers).or_default().push(rank);
-                self.record(Change::Barrier(position));
+                self.record(Change::Barrier(rank, position));
                 return Effect::Open;
             }
             "abort" => {
@@ -248,29 +255,29 @@ impl Server {
             Change::Put { program, key, value } => {
                 self.stages.entry(program).or_default().store.insert(key, value);
             }
-            Change::Barrier(Position { program, barriers }) => {
+            Change::Barrier(rank, Position { program, barriers }) => {
                 let stage = self.stages.entry(program).or_default();
                 *stage.arrivals.entry(barriers).or_default() += 1;
-                while stage.arrivals.get(&stage.passed) == Some(&size) {
-                    stage.arrivals.remove(&stage.passed);
-                    stage.passed += 1;
-                }
+                stage.entered.insert(rank, barriers + 1);
                 self.release_barriers(program);
             }
             Change::Ended(absence) => {
                 let program = absence.from.program;
                 let stage = self.stages.entry(program).or_default();
-                stage.ended += 1;
+                stage.ended.insert(absence.rank);
                 // A program that ends because a rank has exited is not the one to name.
                 let rank = self.departed.map_or(absence.rank, |departed| departed.rank);
                 keep_earlier(&mut stage.missing, Absence { rank, ..absence });
                 self.release_barriers(program);
-                if self.stages[&program].ended == size {
+                if self.stages[&program].ended.len() == size {
                     self.stages.remove(&program);
                 }
             }
             Change::Departed(absence) => {
                 keep_earlier(&mut self.departed, absence);
+                if let Some(exited) = &mut self.exited {
+                    exited.insert(absence.rank);
+                }
                 for program in Vec::from_iter(self.stages.keys().copied()) {
                     self.release_barriers(program);
                 }
@@ -280,7 +287,18 @@ impl Server {
 
     fn release_barriers(&mut self, program: u64) {
         let Some(stage) = self.stages.get_mut(&program) else { return };
-        let absences = [stage.missing, self.departed];
+        while let Some(&arrivals) = stage.arrivals.get(&stage.passed) {
+            let gone = self.exited.iter().flat_map(|exited| exited.union(&stage.ended));
+            let excused = gone
+                .filter(|rank| stage.entered.get(rank).is_none_or(|&count| count <= stage.passed));
+            if arrivals + excused.count() < self.programs.len() {
+                break;
+            }
+            stage.arrivals.remove(&stage.passed);
+            stage.passed += 1;
+        }
+        let absences =
+            if self.exited.is_some() { [None; 2] } else { [stage.missing, self.departed] };
         stage.waiting.retain(|&barriers, ranks| {
             let position = Position { program, barriers };
             let answer = match absences.iter().flatten().find(|absence| absence.from <= position) {
@@ -302,14 +320,14 @@ mod tests {
 
     #[test]
     fn a_fast_nodes_news_neither_ends_nor_fails_the_barrier_that_it_has_passed() {
-        let mut server = Server::new(&Layout::new(0, [1, 1, 1]), None);
+        let mut server = Server::new(&Layout::new(0, [1, 1, 1]), None, false);
         let barrier = |barriers| Position { program: 0, barriers };
         server.request(0, "cmd=barrier_in");
-        server.apply(Change::Barrier(barrier(0)));
-        server.apply(Change::Barrier(barrier(1)));
+        server.apply(Change::Barrier(1, barrier(0)));
+        server.apply(Change::Barrier(1, barrier(1)));
         server.apply(Change::Departed(Absence { rank: 1, from: barrier(1) }));
         assert!(server.answers.is_empty());
-        server.apply(Change::Barrier(barrier(0)));
+        server.apply(Change::Barrier(2, barrier(0)));
         server.request(0, "cmd=barrier_in");
         let answers = Vec::from_iter(server.answers.iter().map(|(_, line)| line.trim()));
         assert_eq!(answers, ["cmd=barrier_out rc=0", "cmd=barrier_out rc=1 msg=rank_1_has_ended"]);

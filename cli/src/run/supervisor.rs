@@ -41,7 +41,8 @@ pub(super) fn supervise(
     }
     let Gathered { layout, mesh, keep_going } = gathered?;
     let job_key = mesh.as_ref().map(Mesh::key);
-    let mut connections = Connections::new(&layout, job_key).context("cannot serve the ranks")?;
+    let mut connections =
+        Connections::new(&layout, job_key, keep_going).context("cannot serve the ranks")?;
     let cluster = Cluster::new(layout, mesh);
     let listener = listens.then(|| connections.listen().ok()).flatten();
     let mut ranks = Ranks::new();

@@ -7,7 +7,7 @@ use std::mem::ManuallyDrop;
 
 use super::{Op, Refused, action::Action, op::Options};
 use crate::{
-    Buffer, Deadline, Envelope, OpId, Result,
+    Buffer, Deadline, Envelope, Error, ErrorKind, OpId, Result,
     buffer::{Held, Lent},
     request::{Owner, Patience, ReceiveMode},
     unwind::AbortOnUnwind,
@@ -89,6 +89,12 @@ impl<A: Action, B: Buffer> Op<A, B> {
         if let Some((counter, _)) = self.options.trigger {
             worker.requests_mut().counters.count(counter)?;
         }
+        if self.options.is_queued {
+            let queue = |error: Error| {
+                A::past_limit().filter(|_| error.kind() == ErrorKind::Limit).ok_or(error)
+            };
+            return self.action.check(worker, &self.buffer).or_else(queue);
+        }
         self.action.check(worker, &self.buffer)
     }
 
@@ -99,6 +105,7 @@ impl<A: Action, B: Buffer> Op<A, B> {
         if A::IS_ACCESS
             && !matches!(caller, Caller::Blocking | Caller::Task)
             && self.options.trigger.is_none()
+            && !self.options.is_queued
             && worker.is_full_of_accesses()
         {
             if caller == Caller::Scope {
@@ -111,6 +118,12 @@ impl<A: Action, B: Buffer> Op<A, B> {
             }
         }
         worker.requests().check_room()
+    }
+
+    #[inline(always)]
+    fn await_room_and_check(&self, worker: &mut Worker, caller: Caller) -> Result<A::Checked> {
+        self.await_room(worker, caller)?;
+        self.check(worker)
     }
 
     /// Starts the operation. Unless it is done, the caller must keep its buffer's borrow in force
@@ -138,18 +151,19 @@ impl<A: Action, B: Buffer> Op<A, B> {
         // A value that unwinding would have to drop must have an address. `ManuallyDrop` spares the
         // operation and its parts that, so they stay in registers.
         let op = ManuallyDrop::new(self);
-        let checked = match op.await_room(worker, caller) {
-            Ok(()) => op.check(worker),
-            Err(error) => Err(error),
-        };
-        let checked = match checked {
+        let checked = match op.await_room_and_check(worker, caller) {
             Ok(checked) => checked,
             Err(error) => return Err(Refused { op: ManuallyDrop::into_inner(op), error }),
         };
         let Self { action, buffer, options } = ManuallyDrop::into_inner(op);
         let action = ManuallyDrop::new(action);
-        let Options { token, counter, trigger } = options;
-        let Lent { mut span, held, loan } = buffer.lend();
+        let Options { token, counter, trigger, .. } = options;
+        let Lent { mut span, mut held, loan } = buffer.lend();
+        if !matches!(caller, Caller::Blocking | Caller::Scope) {
+            B::park(&loan, &mut held);
+        }
+        let checked =
+            B::lent_source(&loan, &held).map_or(checked, |source| A::with_source(checked, source));
         let held = ManuallyDrop::new(held);
         // From here until the caller has its own guard, unwinding would leave the buffer posted.
         let guard = AbortOnUnwind;

@@ -104,6 +104,10 @@ impl Endpoint {
                 // SAFETY: this is the whole of a borrowed buffer, and its operation has ended.
                 return (Ok(envelope), unsafe { B::reclaim(loan, None) });
             }
+            // A deadline that is passed on must be stored, even by a call that is done at once.
+            Ok((Accepted::Started(id), loan)) if deadline == Deadline::NEVER => {
+                (wait_endlessly_and_collect(worker, id.index()), loan)
+            }
             Ok((Accepted::Started(id), loan)) => {
                 (wait_and_collect(worker, id.index(), deadline), loan)
             }
@@ -112,6 +116,11 @@ impl Endpoint {
         // SAFETY: these are the buffer's parts, and its operation has ended.
         (result, unsafe { B::reclaim(loan, held) })
     }
+}
+
+#[inline(never)]
+fn wait_endlessly_and_collect(worker: &mut Worker, index: RequestIndex) -> Outcome {
+    wait_and_collect(worker, index, Deadline::NEVER)
 }
 
 #[inline(never)]

@@ -2,10 +2,11 @@
 
 use super::{Endpoint, Op, action::Collective};
 use crate::{
-    BorrowedSink, Group, NewGroup, Reduction, Result, Schedule, Values, WithSource,
+    Agreement, BorrowedSink, Elements, Group, Layout, NewAgreement, NewGroup, Reduction, Result,
+    Schedule, Source, Values, WithSource,
     algorithm::Kind,
-    buffer::{Held, Lend, Lent, Span},
-    coll::{Call, Counts, Rule},
+    buffer::{Held, Lend, Lent, Portable, Span},
+    coll::{Call, Counts, Rule, Selection},
     reduce::Combiner,
 };
 
@@ -63,6 +64,25 @@ impl<B: Values> Op<Collective, B> {
         Self::built_in(Kind::Scan, group, 0, reduction.into().into_combiner(), values)
     }
 
+    /// Gives each rank the combination of the values of the ranks before it. The buffer of rank 0 stays as it is.
+    ///
+    /// ```
+    /// # use matchwire::*;
+    /// # let (mut ep, world) = init()?;
+    /// let mut offset = [0usize];
+    /// ep.run(Op::exclusive_scan(&world, &mut offset, Reduce::Sum).source(&[100])).0?;
+    /// assert_eq!(offset, [100 * world.rank()]);
+    /// # Ok::<(), matchwire::Error>(())
+    /// ```
+    #[doc(alias = "exscan")]
+    pub fn exclusive_scan(
+        group: &Group,
+        values: B,
+        reduction: impl Into<Reduction<B::Item>>,
+    ) -> Self {
+        Self::scan(group, values, reduction).with(Call::make_exclusive)
+    }
+
     /// Gives `root` every rank's block. In place, `values` is all the blocks on the root, whose own is
     /// already there, and the one block elsewhere. With a source, only the root's `values` are used.
     pub fn gather(group: &Group, root: usize, values: B) -> Self {
@@ -101,12 +121,31 @@ impl<B: Values> Op<Collective, B> {
             options: self.options,
         }
     }
+
+    /// Like [`source`](Self::source), for any buffer. With an owned one the operation can be posted, prepared or
+    /// awaited. It returns both buffers, as a pair.
+    ///
+    /// ```
+    /// # use matchwire::*;
+    /// # let (mut ep, world) = init()?;
+    /// let op = Op::allreduce(&world, vec![0u64], Reduce::Sum).source_buffer(vec![1u64]);
+    /// let mut count = ep.prepare(op)?;
+    /// ep.start(&mut count)?;
+    /// ep.finish(&mut count)?;
+    /// assert_eq!(count.buffer(), Some(&(vec![world.size() as u64], vec![1])));
+    /// # Ok::<(), matchwire::Error>(())
+    /// ```
+    pub fn source_buffer<S: Source + Elements<Item = B::Item>>(
+        self,
+        source: S,
+    ) -> Op<Collective, (B, S)> {
+        Op { action: self.action, buffer: (self.buffer, source), options: self.options }
+    }
 }
 
 impl<B> Op<Collective, B> {
-    fn divided(mut self, counts: Counts, elements: &[usize]) -> Self {
-        let Collective(call) = &mut self.action;
-        call.set_counts(counts, elements);
+    fn with(mut self, change: impl FnOnce(&mut Call)) -> Self {
+        change(&mut self.action.0);
         self
     }
 
@@ -125,31 +164,96 @@ impl<B> Op<Collective, B> {
     /// # Ok::<(), matchwire::Error>(())
     /// ```
     pub fn counts(self, counts: &[usize]) -> Self {
-        self.divided(Counts::Buffer, counts)
+        self.with(|call| call.set_counts(Counts::Buffer, counts))
     }
 
     /// Gives the number of elements that an alltoall sends to each rank from its source.
     pub fn source_counts(self, counts: &[usize]) -> Self {
-        self.divided(Counts::Source, counts)
+        self.with(|call| call.set_counts(Counts::Source, counts))
+    }
+
+    /// Like [`counts`](Self::counts), for a gather or a scatter in which only the root knows them. Every rank calls it,
+    /// and the others' `counts` are ignored. The root then exchanges a message with each rank.
+    ///
+    /// ```
+    /// # use matchwire::*;
+    /// # let (mut ep, world) = init()?;
+    /// // The root puts two elements of each rank at every third place.
+    /// let ranks = if world.rank() == 0 { world.size() } else { 0 };
+    /// let (counts, starts) = (vec![2; ranks], Vec::from_iter((0..ranks).map(|rank| 3 * rank)));
+    /// let mut all = vec![0u8; 3 * ranks];
+    /// ep.run(Op::gather(&world, 0, &mut all).source(b"hi").root_counts(&counts).displacements(&starts)).0?;
+    /// assert_eq!(all, b"hi\0".repeat(ranks));
+    /// # Ok::<(), matchwire::Error>(())
+    /// ```
+    #[doc(alias = "gatherv", alias = "scatterv")]
+    pub fn root_counts(self, counts: &[usize]) -> Self {
+        self.counts(counts).with(Call::keep_counts_at_root)
+    }
+
+    /// Gives the element of the buffer at which each rank's block starts, for a collective that has counts. The elements
+    /// between the blocks are left alone. In a gather or a scatter only the root's are used.
+    pub fn displacements(self, starts: &[usize]) -> Self {
+        self.with(|call| call.select(Counts::Buffer, Selection::Displacements(starts.to_vec())))
+    }
+
+    /// The same for the blocks of the source, in an alltoall, a scatter or a reduce-scatter. Those may overlap.
+    pub fn source_displacements(self, starts: &[usize]) -> Self {
+        self.with(|call| call.select(Counts::Source, Selection::Displacements(starts.to_vec())))
+    }
+
+    /// Has only the elements of the buffer that `layout` selects take part, as if they were all of it. It takes the place
+    /// of any displacements. The ranks' layouts may differ.
+    ///
+    /// ```
+    /// # use matchwire::*;
+    /// # let (mut ep, world) = init()?;
+    /// let mut grid = [1usize; 6];
+    /// let column = Layout::strided::<usize>(1, 1, &[(2, 3)])?;
+    /// ep.run(Op::allreduce(&world, &mut grid, Reduce::Sum).layout(&column)).0?;
+    /// assert_eq!(grid, [1, world.size(), 1, 1, world.size(), 1]);
+    /// # Ok::<(), matchwire::Error>(())
+    /// ```
+    pub fn layout(self, layout: &Layout) -> Self {
+        self.with(|call| call.select(Counts::Buffer, Selection::Layout(layout.clone())))
+    }
+
+    /// The same for the source.
+    pub fn source_layout(self, layout: &Layout) -> Self {
+        self.with(|call| call.select(Counts::Source, Selection::Layout(layout.clone())))
     }
 }
 
-impl Lend for NewGroup {
-    type Back = Option<Group>;
-    type Loan = ();
-    const IS_FRESH: bool = true;
+/// Implements `Lend` for the place where an operation with no buffer puts what it makes.
+macro_rules! lend_made {
+    ($($place:ident: $made:ident,)*) => {$(
+        impl Portable for $place {
+            fn unpark(_: &Option<Held>) {}
+        }
 
-    fn contiguous_len(&self) -> Option<usize> {
-        Some(0)
-    }
+        impl Lend for $place {
+            type Back = Option<$made>;
+            type Loan = ();
+            const IS_FRESH: bool = true;
 
-    fn lend(self) -> Lent<()> {
-        Lent { span: Span::EMPTY, held: None, loan: () }
-    }
+            fn contiguous_len(&self) -> Option<usize> {
+                Some(0)
+            }
 
-    unsafe fn reclaim((): (), held: Option<Held>) -> Option<Group> {
-        Group::from_made(&mut held?.buffer)
-    }
+            fn lend(self) -> Lent<()> {
+                Lent { span: Span::EMPTY, held: None, loan: () }
+            }
+
+            unsafe fn reclaim((): (), held: Option<Held>) -> Option<$made> {
+                held?.buffer.take_made()
+            }
+        }
+    )*};
+}
+
+lend_made! {
+    NewGroup: Group,
+    NewAgreement: Agreement,
 }
 
 /// Each of these is a collective of the group that it starts from. A posted one's completion has the new
@@ -215,6 +319,7 @@ impl Endpoint {
         allreduce() reduction;
         reduce_scatter() reduction;
         scan() reduction;
+        exclusive_scan() reduction;
         gather(root: usize);
         scatter(root: usize);
         allgather();

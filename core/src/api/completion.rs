@@ -5,8 +5,8 @@ use std::ops::Range;
 use bytemuck::Pod;
 
 use crate::{
-    Buf, Envelope, Group, OpId, Result, SegmentRange, SharedBuf,
-    buffer::Owned,
+    Agreement, Buf, Envelope, Group, OpId, OwnedBuffer, Result, SegmentRange, SharedBuf,
+    buffer::{Held, Owned},
     request::{Owner, RequestIndex, RequestTable},
 };
 
@@ -53,7 +53,13 @@ impl Completion {
             | Owner::Abandoned => unreachable!("the request is in the completion queue"),
         };
         let (result, held) = requests.collect(index);
-        Self { id, token, result, buffer: held.map(|held| held.buffer).unwrap_or_default(), packed }
+        Self {
+            id,
+            token,
+            result,
+            buffer: held.map(|held| held.buffer.returnable()).unwrap_or_default(),
+            packed,
+        }
     }
 
     /// Takes the oldest operation out of the completion queue.
@@ -106,6 +112,30 @@ impl Completion {
     /// Takes the group that the operation made, if this rank is in one.
     pub fn take_group(&mut self) -> Option<Group> {
         self.buffer.take_made()
+    }
+
+    /// Takes the outcome of an [agreement](crate::Op::agree).
+    pub fn take_agreement(&mut self) -> Option<Agreement> {
+        self.buffer.take_made()
+    }
+
+    /// Takes the buffer, if it is a `B`. For a collective with a [source of its own](crate::Op::source_buffer), that is
+    /// a pair. A `&'static` slice and a [`RawBuf`](crate::RawBuf) are not given back, since they can be copied;
+    /// the other part of a pair with one of those is taken alone.
+    ///
+    /// ```
+    /// # use matchwire::*;
+    /// # let (mut ep, world) = init()?;
+    /// let id = ep.post(Op::recv(Match::tag(1), Box::<[u8]>::from([0; 2])))?;
+    /// ep.post(Op::send(ep.me(), 1, b"hi"))?;
+    /// assert_eq!(&ep.wait(id)?.take::<Box<[u8]>>().unwrap()[..], b"hi");
+    /// # Ok::<(), matchwire::Error>(())
+    /// ```
+    pub fn take<B: OwnedBuffer>(&mut self) -> Option<B> {
+        let mut held = Held::from(std::mem::take(&mut self.buffer));
+        let taken = B::take_from(&mut held);
+        self.buffer = held.buffer;
+        taken
     }
 
     /// Takes the buffer, if it is a [`SharedBuf`].

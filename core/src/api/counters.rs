@@ -53,7 +53,7 @@ impl Endpoint {
         op: Op<A, B>,
     ) -> Result<OpId, Refused<Op<A, B>>> {
         let op = op.report_to(counter);
-        let (accepted, ()) = op.accept(self.worker(), Caller::Counter, Deadline::NEVER)?;
+        let (accepted, _) = op.accept(self.worker(), Caller::Counter, Deadline::NEVER)?;
         Ok(accepted.id())
     }
 

@@ -20,6 +20,7 @@ mod peers;
 mod posted;
 mod prepared;
 mod probe;
+mod recovery;
 mod refused;
 mod scope;
 mod segments;
@@ -29,13 +30,13 @@ use std::{fmt, time::Duration};
 
 pub use close::Undelivered;
 pub use completion::Completion;
-pub use handle::{Driver, Handle, Messages, PeerEvents, Run};
+pub use handle::{Driver, Handle, Messages, PackedMessages, PeerEvents, Run};
 pub use op::Op;
 pub use prepared::Prepared;
 pub use probe::Claim;
 pub use refused::Refused;
 pub use scope::{Scope, Ticket};
-pub use window::{LockGuard, LockMode, Window};
+pub use window::{LockGuard, LockMode, Window, WindowLock};
 
 use crate::{Buf, Group, Result, fork::ProcessOwned, setup::Setup, worker::Worker};
 
@@ -91,7 +92,19 @@ impl Endpoint {
     /// are that many.
     #[doc(alias = "ibv_reg_mr", alias = "ucp_mem_map")]
     pub fn alloc(&mut self, len: usize) -> Result<Buf> {
-        self.worker.alloc(len)
+        self.alloc_aligned(len, 1)
+    }
+
+    /// Like [`alloc`](Self::alloc), at a multiple of `alignment` too, which is a power of two up to 1 GiB.
+    ///
+    /// ```
+    /// # let (mut ep, _) = matchwire::init()?;
+    /// let buf = ep.alloc_aligned(100, 2 << 20)?;
+    /// assert_eq!((buf.len(), buf.as_ptr().addr() % (2 << 20)), (100, 0));
+    /// # Ok::<(), matchwire::Error>(())
+    /// ```
+    pub fn alloc_aligned(&mut self, len: usize, alignment: usize) -> Result<Buf> {
+        self.worker.alloc_by(matchwire_transport::Heap::allocate, len, alignment)
     }
 
     /// Makes progress for a while.

@@ -37,6 +37,7 @@ pub(super) struct Options {
     pub(super) counter: Option<Counter>,
     /// The counter that it waits for, and the threshold.
     pub(super) trigger: Option<(Counter, u64)>,
+    pub(super) is_queued: bool,
 }
 
 impl<B: Source> Op<Send, B> {
@@ -124,6 +125,28 @@ impl<A, B> Op<A, B> {
     #[inline(always)]
     pub fn token(mut self, token: u64) -> Self {
         self.options.token = token;
+        self
+    }
+
+    /// Has it wait in a queue, and not be refused, beyond the limit on the open sends to one peer or on the pending
+    /// one-sided operations. It keeps its place in their order.
+    ///
+    /// ```
+    /// # use matchwire::*;
+    /// let (mut ep, _) = Builder::new().set("max_pending", 1).set("one_sided", "emulated").init()?;
+    /// let segment = ep.alloc_segment(8, Sharing::new())?;
+    /// let key = ep.grant(&segment, .., Rights::ALL)?;
+    /// let word = ep.attach(&key)?.at(0);
+    /// for _ in 0..100 {
+    ///     ep.post(Op::fetch_op(word.clone(), 1u64, Reduce::Sum).queued())?;
+    /// }
+    /// ep.flush(Flush::All)?;
+    /// assert_eq!(segment.load::<u64>(0)?, 100);
+    /// # Ok::<(), matchwire::Error>(())
+    /// ```
+    #[inline(always)]
+    pub fn queued(mut self) -> Self {
+        self.options.is_queued = true;
         self
     }
 

@@ -2,6 +2,8 @@
 
 use std::{net::SocketAddr, time::Duration};
 
+use matchwire_transport::Identity;
+
 use super::Endpoint;
 use crate::{Address, Deadline, Error, Peer, PeerEvent, Result};
 
@@ -19,6 +21,26 @@ impl Endpoint {
     /// Where it takes the calls of [`dial`](Self::dial), if it was opened to.
     pub fn listening(&self) -> Option<SocketAddr> {
         self.worker.conn().listening()
+    }
+
+    /// Closes its port, and refuses every later call from outside the job. The peers that are connected stay. Once the
+    /// last has gone, a receive from any source fails with [`PeerLost`](crate::ErrorKind::PeerLost), which ends a server's loop.
+    ///
+    /// ```
+    /// # use matchwire::*;
+    /// let mut server = Builder::new().secret("s").listen("127.0.0.1:0").open()?;
+    /// server.stop_listening();
+    /// while let Ok((_request, _envelope)) = server.recv_vec::<u8>(Match::any()) {}
+    /// # Ok::<(), matchwire::Error>(())
+    /// ```
+    #[doc(alias = "drain")]
+    pub fn stop_listening(&mut self) {
+        self.worker().stop_listening();
+    }
+
+    /// Who a peer is, once it has connected. That is kept after its loss for as long as the reason is.
+    pub fn identity(&self, peer: Peer) -> Option<Identity> {
+        self.view().conn().identity(peer).cloned()
     }
 
     /// The handle of the endpoint at `address`, which need not be of this job. The connection is
@@ -54,7 +76,8 @@ impl Endpoint {
     }
 
     /// Cuts `peer` off, and fails the operations that name it. What has arrived from it can still be
-    /// received. An endpoint outside the job can then connect again, as a new peer.
+    /// received. The peer's errors tell it that it [was evicted](Error::is_eviction). An endpoint outside the job can
+    /// then connect again, as a new peer.
     ///
     /// A [`Buf`](crate::Buf) that the peer is in the middle of writing to is withheld: its receive says so, and
     /// gives back an empty one. The memory is freed once the peer has stopped.

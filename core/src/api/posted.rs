@@ -2,7 +2,7 @@
 
 use super::{Completion, Endpoint, Op, Refused, accept::Caller, action::Action};
 use crate::{
-    Deadline, Error, OpId, OwnedBuffer, Result,
+    Deadline, Error, Match, OpId, OwnedBuffer, Result,
     buffer::Owned,
     request::{Owner, RequestIndex, RequestTable},
 };
@@ -23,7 +23,7 @@ impl Endpoint {
         &mut self,
         op: Op<A, B>,
     ) -> Result<OpId, Refused<Op<A, B>>> {
-        let (accepted, ()) = op.accept(self.worker(), Caller::Queue, Deadline::NEVER)?;
+        let (accepted, _) = op.accept(self.worker(), Caller::Queue, Deadline::NEVER)?;
         Ok(accepted.id())
     }
 
@@ -119,6 +119,30 @@ impl Endpoint {
         }
     }
 
+    /// The ranks that have not joined a posted collective or agreement, which goes on. It asks every member, and waits
+    /// for their answers up to the `grace` setting.
+    pub fn absent_members(&mut self, id: OpId) -> Result<Vec<usize>> {
+        let worker = self.worker();
+        let index = find_posted(worker.requests(), id)?;
+        Ok(worker.absent_members(index))
+    }
+
+    /// Drops the oldest message that matches, now or when it comes, such as the reply to a request that has been
+    /// abandoned. Its data is not fetched. If it is not to come after all, [`cancel`](Self::cancel) takes the id.
+    ///
+    /// ```
+    /// # use matchwire::*;
+    /// # let (mut ep, world) = init()?;
+    /// # let server = ep.me();
+    /// ep.discard_next(Match::tag(41).from(server))?;
+    /// # ep.send(server, 41, b"too late")?;
+    /// assert!(ep.try_probe(Match::any())?.is_none());
+    /// # Ok::<(), matchwire::Error>(())
+    /// ```
+    pub fn discard_next(&mut self, selector: Match) -> Result<OpId> {
+        self.worker().discard_next(&selector)
+    }
+
     /// One message of a [persistent receive](Op::recv_many), while the endpoint holds the buffer.
     ///
     /// It fails once the final completion has been collected, which [`wait`](Self::wait) can do ahead of
@@ -132,11 +156,11 @@ impl Endpoint {
         let request = &requests[find_posted(requests, event.id())?];
         // An event from another endpoint could name any operation here.
         let buffer = request.held().as_ref().map(|held| &held.buffer);
-        let is_readable =
-            matches!(buffer, Some(Owned::Vec(_) | Owned::Buf(_))) && request.span.is_aliased();
+        let is_readable = matches!(buffer, Some(Owned::Vec(_) | Owned::Buf(_) | Owned::Other(_)))
+            && request.span.is_aliased();
         let all = request.span.payload().filter(|_| is_readable);
         let Some(message) = all.and_then(|all| all.range(range.start as u64, range.len())) else {
-            let text = "the message is not in a `Vec` or a `Buf` that this endpoint holds";
+            let text = "the message is not in a buffer that this endpoint alone holds";
             return Err(Error::invalid(text));
         };
         let bytes = message.bytes();

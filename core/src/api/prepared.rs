@@ -7,6 +7,7 @@ use crate::{
     Buffer, Deadline, Envelope, Error, Layout, OpId, OwnedBuffer, Result, SegmentRange,
     buffer::{Held, Kept, KeptPin, Lent, Owned, Snapshot},
     drop_queue::DropQueue,
+    request::RequestIndex,
     worker::{DroppedRequest, Worker},
 };
 
@@ -63,6 +64,15 @@ impl<A, B> Prepared<A, B> {
         self.buffer.take().ok_or(self)
     }
 
+    /// The request of the run that is under way on an endpoint.
+    pub(super) fn running(&self, worker: &Worker) -> Result<RequestIndex> {
+        self.check_owner(worker)?;
+        Ok(self
+            .run
+            .ok_or_else(|| Error::invalid("the prepared operation has not been started"))?
+            .index())
+    }
+
     fn check_owner(&self, worker: &Worker) -> Result<()> {
         worker.dropped_requests().check_owner(&self.drops, "prepared the operation")
     }
@@ -92,7 +102,7 @@ impl<A: fmt::Debug, B> fmt::Debug for Prepared<A, B> {
 /// Starts one run, or gives its buffer back.
 fn begin<A: Single, B: OwnedBuffer>(worker: &mut Worker, op: Op<A, B>) -> Result<OpId, (Error, B)> {
     match op.accept(worker, Caller::Prepared, Deadline::NEVER) {
-        Ok((accepted, ())) => Ok(accepted.id()),
+        Ok((accepted, _)) => Ok(accepted.id()),
         Err(Refused { op, error }) => Err((error, op.buffer)),
     }
 }
@@ -114,10 +124,10 @@ impl Endpoint {
             return Err(Refused { op, error });
         }
         op.action.prepared(worker);
-        let Lent { mut held, .. } = op.buffer.lend();
+        let Lent { mut held, loan, .. } = op.buffer.lend();
         let layout = held.as_mut().and_then(|held| held.layout.take());
         // SAFETY: these are the buffer's parts, and no operation has used them.
-        let buffer = Some(unsafe { B::reclaim((), held) });
+        let buffer = Some(unsafe { B::reclaim(loan, held) });
         Ok(Prepared {
             action: op.action,
             options: op.options,
@@ -192,9 +202,7 @@ impl Endpoint {
         B: OwnedBuffer + Buffer<Returned = B>,
     {
         let worker = self.worker();
-        prepared.check_owner(worker)?;
-        let idle = || Error::invalid("the prepared operation has not been started");
-        let index = prepared.run.ok_or_else(idle)?.index();
+        let index = prepared.running(worker)?;
         if !worker.wait_for(index, deadline.into()) {
             return Err(Error::TIMED_OUT);
         }
@@ -202,7 +210,7 @@ impl Endpoint {
         prepared.run = None;
         prepared.sink = None;
         // SAFETY: these are the buffer's parts, and its operation has ended.
-        prepared.buffer = Some(unsafe { B::reclaim((), held) });
+        prepared.buffer = Some(unsafe { B::reclaim_parked(held) });
         result
     }
 

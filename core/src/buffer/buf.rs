@@ -76,6 +76,13 @@ impl Buf {
         Ok(Buf { ptr: unsafe { self.ptr.add(at) }, len, block: self.block.clone() })
     }
 
+    /// The first `len` bytes that start at a multiple of `alignment`, which it must have.
+    pub(crate) fn aligned(mut self, len: usize, alignment: usize) -> Result<Buf> {
+        let mut aligned = self.split_off(self.ptr.addr().get().wrapping_neg() % alignment)?;
+        drop(aligned.split_off(len)?);
+        Ok(aligned)
+    }
+
     /// Undoes [`split_off`](Self::split_off). Returns `tail` if it is not what follows this buffer.
     pub fn rejoin(&mut self, mut tail: Buf) -> Result<(), Buf> {
         let follows = self.ptr.as_ptr().wrapping_add(self.len) == tail.ptr.as_ptr();

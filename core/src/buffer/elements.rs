@@ -3,12 +3,15 @@
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
-use matchwire_transport::Bytes;
 
 use super::{
-    BorrowedSink, Buf, Buffer, Cells, Held, Lend, Lent, Shaped, Sink, Source, buf::unsuitable,
+    BorrowedSink, Buf, Buffer, Cells, Held, Lend, Lent, Owned, OwnerMut, Portable, RawBuf, Shaped,
+    Sink, Source, Span,
+    buf::unsuitable,
+    held::{Pair, Place},
+    lend::plain,
 };
-use crate::Result;
+use crate::{Error, Result};
 
 /// A buffer whose elements have a known type: a slice, array, `Vec` or [`Cells`], registered memory
 /// that has been [`Typed`], or a [`Layout`](crate::Layout) over one of those.
@@ -21,8 +24,8 @@ pub trait Elements: Buffer {
     type Item: Pod;
 }
 
-/// What a collective works on: `&mut [T]`, `&mut [T; N]`, `&mut Vec<T>` or `Vec<T>` of plain data
-/// ([`Pod`]), or a [`Typed`] [`Buf`].
+/// What a collective works on: a mutable reference to a slice, an array or a `Vec` of plain data ([`Pod`]); a `Vec`,
+/// a boxed slice or an array of it; `bytes::BytesMut`; or a [`Typed`] [`Buf`], [`OwnerMut`] or [`RawBuf`].
 pub trait Values: Elements + Sink {}
 
 macro_rules! elements {
@@ -54,6 +57,8 @@ impl<T: Pod, const N: usize> Values for &mut [T; N] {}
 impl<T: Pod> Values for &mut Vec<T> {}
 impl<T: Pod> Values for Vec<T> {}
 impl<T: Pod> Values for Typed<T, Buf> {}
+impl<T: Pod> Values for Typed<T, RawBuf> {}
+impl<T: Pod, O: 'static> Values for Typed<T, OwnerMut<O>> {}
 
 /// Registered memory that holds elements of `T`, from [`Buf::typed`] or the like. Its operation is
 /// refused unless they are whole, and returns the bare buffer.
@@ -75,10 +80,18 @@ impl<T: Pod, B: Source> Source for Typed<T, B> {}
 impl<T: Pod, B: Sink> Sink for Typed<T, B> {}
 impl<T: Pod, B: BorrowedSink> BorrowedSink for Typed<T, B> {}
 
+impl<T: Pod, B: Portable> Portable for Typed<T, B> {
+    #[inline(always)]
+    fn unpark(held: &Option<Held>) -> B::Loan {
+        B::unpark(held)
+    }
+}
+
 impl<T: Pod, B: Lend> Lend for Typed<T, B> {
     type Back = B::Back;
     type Loan = B::Loan;
 
+    const IS_REACHABLE: bool = B::IS_REACHABLE;
     const CHECK_ELEMENTS: fn(usize) -> Result<()> = |len| {
         if len.is_multiple_of(size_of::<T>()) { Ok(()) } else { Err(unsuitable::<T>(len)) }
     };
@@ -87,12 +100,17 @@ impl<T: Pod, B: Lend> Lend for Typed<T, B> {
         self.0.contiguous_len()
     }
 
-    fn check(&self, _written: bool) -> Result<()> {
+    fn check(&self, written: bool) -> Result<()> {
+        self.0.check(written)?;
         Self::CHECK_ELEMENTS(self.byte_len())
     }
 
     fn lend(self) -> Lent<B::Loan> {
         self.0.lend()
+    }
+
+    fn park(loan: &B::Loan, held: &mut Option<Held>) {
+        B::park(loan, held);
     }
 
     unsafe fn reclaim(loan: B::Loan, held: Option<Held>) -> B::Back {
@@ -110,7 +128,7 @@ pub struct WithSource<'a, B> {
 
 impl<'a, B: Lend> Lend for WithSource<'a, B> {
     type Back = B::Back;
-    type Loan = (B::Loan, PhantomData<&'a [u8]>);
+    type Loan = (B::Loan, &'a [u8]);
 
     #[inline(always)]
     fn contiguous_len(&self) -> Option<usize> {
@@ -123,19 +141,106 @@ impl<'a, B: Lend> Lend for WithSource<'a, B> {
     }
 
     #[inline(always)]
-    fn source(&self) -> Option<Bytes> {
-        Some(Bytes::of(self.source))
+    fn source_len(&self) -> Option<usize> {
+        Some(self.source.len())
+    }
+
+    #[inline(always)]
+    fn lent_source((_, source): &Self::Loan, _: &Option<Held>) -> Option<Span> {
+        Some(plain(source.as_ptr(), source.len()))
     }
 
     #[inline(always)]
     fn lend(self) -> Lent<Self::Loan> {
         let Lent { span, held, loan } = self.buffer.lend();
-        Lent { span, held, loan: (loan, PhantomData) }
+        Lent { span, held, loan: (loan, self.source) }
     }
 
     #[inline(always)]
     unsafe fn reclaim((loan, _): Self::Loan, held: Option<Held>) -> B::Back {
         // SAFETY: these are the inner buffer's parts.
         unsafe { B::reclaim(loan, held) }
+    }
+}
+
+fn pair_in(held: &Option<Held>) -> &Pair {
+    match held {
+        Some(Held { buffer: Owned::Pair(pair), .. }) => pair,
+        _ => unreachable!("a collective's buffers are never withheld"),
+    }
+}
+
+impl<B: Portable, S: Portable> Portable for (B, S) {
+    fn unpark(held: &Option<Held>) -> Self::Loan {
+        let pair = pair_in(held);
+        (B::unpark(&pair.buffer), S::unpark(&pair.source))
+    }
+
+    fn take_from(held: &mut Held) -> Option<Self> {
+        let Owned::Pair(pair) = &mut held.buffer else { return None };
+        let buffer = B::take_from(pair.buffer.as_mut()?)?;
+        let Some(source) = pair.source.as_mut().and_then(S::take_from) else {
+            pair.buffer = buffer.lend().held;
+            return None;
+        };
+        held.buffer = Owned::Nothing;
+        Some((buffer, source))
+    }
+}
+
+/// A collective's buffer, and the buffer that it [reads](crate::Op::source_buffer).
+impl<B: Lend, S: Lend> Lend for (B, S) {
+    type Back = (B::Back, S::Back);
+    type Loan = (B::Loan, S::Loan);
+
+    const CHECK_ELEMENTS: fn(usize) -> Result<()> = B::CHECK_ELEMENTS;
+
+    fn contiguous_len(&self) -> Option<usize> {
+        self.0.contiguous_len()
+    }
+
+    fn check(&self, written: bool) -> Result<()> {
+        if self.source_len().is_none() {
+            return Err(Error::invalid(
+                "a collective's source must be contiguous; give it a `source_layout`",
+            ));
+        }
+        self.0.check(written).and(self.1.check(false))
+    }
+
+    fn source_len(&self) -> Option<usize> {
+        self.1.contiguous_len()
+    }
+
+    fn lent_source(_: &Self::Loan, held: &Option<Held>) -> Option<Span> {
+        let Place { ptr, count } = pair_in(held).source_bytes;
+        Some(plain(ptr, count))
+    }
+
+    fn lend(self) -> Lent<Self::Loan> {
+        let buffer = self.0.lend();
+        let source = self.1.lend();
+        let source_bytes = Place { ptr: source.span.ptr, count: source.span.len };
+        let pair = Pair { buffer: buffer.held, source: source.held, source_bytes };
+        Lent {
+            span: buffer.span,
+            held: Some(Owned::Pair(pair.into()).into()),
+            loan: (buffer.loan, source.loan),
+        }
+    }
+
+    fn park(loan: &Self::Loan, held: &mut Option<Held>) {
+        if let Some(Held { buffer: Owned::Pair(pair), .. }) = held {
+            B::park(&loan.0, &mut pair.buffer);
+            S::park(&loan.1, &mut pair.source);
+        }
+    }
+
+    unsafe fn reclaim(loan: Self::Loan, held: Option<Held>) -> Self::Back {
+        let Some(Held { buffer: Owned::Pair(pair), .. }) = held else {
+            unreachable!("a collective's buffers are never withheld")
+        };
+        // SAFETY: these are each buffer's parts.
+        unsafe { (B::reclaim(loan.0, pair.buffer), S::reclaim(loan.1, pair.source)) }
     }
 }

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use bytemuck::Pod;
 
 use super::{
-    Held, Lend, Lent, Shape, Sink, Span,
+    Held, Lend, Lent, Portable, Shape, Sink, Span,
     held::{AnyVec, Element},
 };
 
@@ -37,6 +37,11 @@ impl<T: Pod> Default for Fresh<T> {
 }
 
 impl<T: Pod> Sink for Fresh<T> {}
+
+impl<T: Pod> Portable for Fresh<T> {
+    #[inline(always)]
+    fn unpark(_: &Option<Held>) {}
+}
 
 impl<T: Pod> Lend for Fresh<T> {
     type Back = Vec<T>;

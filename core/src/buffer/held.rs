@@ -10,7 +10,7 @@ use std::{
 use bytemuck::Pod;
 use matchwire_transport::Bytes;
 
-use super::{Buf, KeptPin, Layout, SegmentRange, SharedBuf};
+use super::{Boxed, Buf, KeptPin, Layout, SegmentRange, SharedBuf};
 
 /// An operation's buffer, if it gave one away, and the layout over it.
 #[derive(Debug, Default)]
@@ -29,10 +29,12 @@ impl From<Owned> for Held {
 }
 
 impl Held {
-    /// Whether the program can still reach the memory, through a borrow or another range of a segment.
+    /// Whether the program can still reach the memory, through a borrow, a pointer or another range of a segment.
     #[inline(always)]
     pub(crate) fn is_reachable(held: &Option<Self>) -> bool {
-        held.as_ref().is_none_or(|held| matches!(held.buffer, Owned::Nothing | Owned::Range(_)))
+        held.as_ref().is_none_or(|held| {
+            matches!(held.buffer, Owned::Nothing | Owned::Range(_) | Owned::Raw(_))
+        })
     }
 
     /// Drops what is held, with no call in the common case that there is nothing.
@@ -60,13 +62,54 @@ pub(crate) enum Owned {
     Buf(Buf),
     Shared(SharedBuf),
     Range(SegmentRange),
+    /// Any other owner of bytes.
+    Other(Boxed),
+    /// The elements of a `&'static` slice.
+    Static(Place),
+    /// The bytes of a `RawBuf`.
+    Raw(Place),
+    /// A collective's buffer and its source.
+    Pair(Box<Pair>),
     /// What an operation with no buffer has made for its caller, such as a group.
     Made(Box<dyn Any + Send + Sync>),
+}
+
+/// Where some elements are. It gives no access to them.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Place {
+    pub(crate) ptr: *mut u8,
+    pub(crate) count: usize,
+}
+
+// SAFETY: it is only an address.
+unsafe impl Send for Place {}
+// SAFETY: as above.
+unsafe impl Sync for Place {}
+
+#[derive(Debug)]
+pub(crate) struct Pair {
+    pub(super) buffer: Option<Held>,
+    pub(super) source: Option<Held>,
+    pub(super) source_bytes: Place,
 }
 
 impl Owned {
     pub(crate) fn is_nothing(&self) -> bool {
         matches!(self, Self::Nothing)
+    }
+
+    /// What a completion gives back, which of a pair is only the parts that are owned.
+    #[inline]
+    pub(crate) fn returnable(self) -> Self {
+        let Self::Pair(pair) = self else { return self };
+        let is_copy = |held: &Option<Held>| {
+            matches!(held, Some(Held { buffer: Self::Static(_) | Self::Raw(_), .. }))
+        };
+        match (is_copy(&pair.buffer), is_copy(&pair.source)) {
+            (false, false) => Self::Pair(pair),
+            (_, true) => pair.buffer.unwrap_or_default().buffer,
+            (true, false) => pair.source.unwrap_or_default().buffer,
+        }
     }
 
     /// Takes the vector out, if this is one with elements of `T`.
@@ -100,6 +143,16 @@ impl Owned {
     pub(crate) fn take_range(&mut self) -> Option<SegmentRange> {
         match std::mem::take(self) {
             Self::Range(range) => Some(range),
+            other => self.put_back(other),
+        }
+    }
+
+    /// Takes out the owner of the bytes, if that is a `T`.
+    pub(super) fn take_other<T: Any>(&mut self) -> Option<Box<T>> {
+        match std::mem::take(self) {
+            Self::Other(boxed) => {
+                boxed.downcast().map_or_else(|boxed| self.put_back(Self::Other(boxed)), Some)
+            }
             other => self.put_back(other),
         }
     }

@@ -41,7 +41,15 @@ struct IoVec {
 impl Span {
     /// Fills a room with the span's next bytes. Panics if it has too few.
     #[inline]
-    pub(crate) fn pack(&self, cursor: &mut Cursor, room: Room<'_>) {
+    pub(crate) fn pack(&self, cursor: &mut Cursor, mut room: Room<'_>) {
+        if let Shape::Callbacks(data) = self.shape {
+            return self.pack_pieces(data, cursor, room.len(), &mut |start, piece| {
+                room.reborrow()
+                    .range(start as u64, piece.len())
+                    .expect("it is within the room")
+                    .copy_from(piece);
+            });
+        }
         let mut packed = room.bytes().ptr;
         // SAFETY: the runs lie in the span, and add up to the length of the room, which is writable.
         self.walk(cursor, room.len(), |base, run| unsafe {
@@ -53,6 +61,9 @@ impl Span {
     /// Copies a payload into a sink, as its next bytes. Panics if it has too little room.
     #[inline]
     pub(crate) fn unpack(&self, cursor: &mut Cursor, payload: Payload<'_>) {
+        if let Shape::Callbacks(data) = self.shape {
+            return self.unpack_pieces(data, cursor, payload);
+        }
         let mut packed = payload.bytes().ptr;
         // SAFETY: the runs lie in the span, which is a sink's, and add up to the payload's length.
         self.walk(cursor, payload.len(), |base, run| unsafe {
@@ -79,6 +90,10 @@ impl Span {
         if let Some(room) = self.room().and_then(|room| room.range(0, len)) {
             return source.pack(&mut cursor, room);
         }
+        if let Shape::Callbacks(data) = source.shape {
+            let unpack = &mut |_, piece: Payload<'_>| self.unpack(&mut cursor, piece);
+            return source.pack_pieces(data, &mut Cursor::default(), len, unpack);
+        }
         source.walk(&mut Cursor::default(), len, |base, run| {
             for block in 0..run.count {
                 let ptr = base.wrapping_add(run.start + block * run.stride);
@@ -99,7 +114,7 @@ impl Span {
         }
     }
 
-    /// Visits the next `len` bytes, as runs that are each counted from a pointer.
+    /// Visits the next `len` bytes, as runs that are each counted from a pointer. A span with no memory has none.
     #[inline(always)]
     pub(crate) fn walk(
         &self,
@@ -147,7 +162,7 @@ impl Span {
                     }
                 }
             }
-            Shape::Discard => {}
+            Shape::Discard | Shape::Callbacks(_) => {}
         }
     }
 }

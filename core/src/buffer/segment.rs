@@ -5,14 +5,16 @@ use std::{
     ops::{Bound, RangeBounds},
     sync::{
         Arc, Weak,
-        atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering},
+        atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering, fence},
     },
 };
 
 use bytemuck::Pod;
 use matchwire_transport::{Block, Bytes, read_shared, write_shared};
 
-use super::{BorrowedSink, Buf, Held, Lend, Lent, Owned, Shape, Sink, Source, Span, Typed};
+use super::{
+    BorrowedSink, Boxed, Buf, Held, Lend, Lent, Owned, Portable, Shape, Sink, Source, Span, Typed,
+};
 use crate::{Error, ErrorKind, Number, Result, drop_queue::DropQueue};
 
 /// Which atomic operations a segment allows. That decides how all of them are done, by every peer
@@ -58,12 +60,27 @@ impl Sharing {
     }
 }
 
+/// What keeps a segment's bytes alive. With neither, they are foreign.
+#[derive(Debug, Default)]
+pub(crate) struct Backing {
+    /// It is never dereferenced.
+    pub(crate) buf: Buf,
+    /// A value of the program's.
+    pub(crate) owner: Option<Boxed>,
+    pub(crate) is_read_only: bool,
+}
+
+impl From<Buf> for Backing {
+    fn from(buf: Buf) -> Self {
+        Self { buf, owner: None, is_read_only: false }
+    }
+}
+
 /// A segment's memory, which its keys and ranges keep alive.
 #[derive(Debug)]
 pub(crate) struct Store {
     pub(crate) bytes: Bytes,
-    /// Owns the bytes, unless they are foreign. It is never dereferenced.
-    pub(crate) buf: Buf,
+    pub(crate) backing: Backing,
     /// Holds the lock of atomics and accumulates.
     pub(crate) lock: Block,
     pub(crate) sharing: Sharing,
@@ -80,6 +97,14 @@ impl Store {
     /// A number that no other segment has while this one lasts.
     pub(crate) fn id(&self) -> usize {
         std::ptr::from_ref(self).addr()
+    }
+
+    #[inline]
+    pub(crate) fn check_writable(&self) -> Result<()> {
+        if self.backing.is_read_only {
+            return Err(Error::new(ErrorKind::Forbidden, "the segment is read-only"));
+        }
+        Ok(())
     }
 
     /// Keeps the memory for good, since nothing will tell when a peer that was cut off has stopped using it.
@@ -224,6 +249,7 @@ impl SegmentRange {
 
     /// Copies `values` to the bytes at `offset`.
     pub fn write<T: Pod>(&self, offset: usize, values: &[T]) -> Result<()> {
+        self.store.check_writable()?;
         let to = self.part(offset, size_of_val(values))?;
         // SAFETY: both have that many bytes.
         unsafe { write_shared(values.as_ptr().cast(), to) };
@@ -238,24 +264,26 @@ impl SegmentRange {
         if !word.addr().is_multiple_of(size_of::<T>()) {
             return Err(misaligned(offset, std::any::type_name::<T>(), size_of::<T>()));
         }
-        // SAFETY: the word is inside the segment, and aligned.
-        Ok(unsafe {
+        // SAFETY: the word is inside the segment, and aligned. Only a relaxed load may read memory that is read-only.
+        let value = unsafe {
             match size_of::<T>() {
                 4 => bytemuck::pod_read_unaligned(
-                    &AtomicU32::from_ptr(word.cast()).load(Ordering::Acquire).to_ne_bytes(),
+                    &AtomicU32::from_ptr(word.cast()).load(Ordering::Relaxed).to_ne_bytes(),
                 ),
                 _ => bytemuck::pod_read_unaligned(
-                    &AtomicU64::from_ptr(word.cast()).load(Ordering::Acquire).to_ne_bytes(),
+                    &AtomicU64::from_ptr(word.cast()).load(Ordering::Relaxed).to_ne_bytes(),
                 ),
             }
-        })
+        };
+        fence(Ordering::Acquire);
+        Ok(value)
     }
 
     pub(crate) fn span(&self) -> Span {
         Span {
             ptr: self.as_ptr(),
             len: self.len,
-            shape: Shape::Registered(self.store.buf.block_ptr()),
+            shape: Shape::Registered(self.store.backing.buf.block_ptr()),
         }
     }
 }
@@ -264,12 +292,26 @@ impl Source for SegmentRange {}
 impl Sink for SegmentRange {}
 impl BorrowedSink for SegmentRange {}
 
+impl Portable for SegmentRange {
+    #[inline(always)]
+    fn unpark(_: &Option<Held>) {}
+
+    fn take_from(held: &mut Held) -> Option<Self> {
+        held.buffer.take_range()
+    }
+}
+
 impl Lend for SegmentRange {
     type Back = Self;
     type Loan = ();
+    const IS_REACHABLE: bool = true;
 
     fn contiguous_len(&self) -> Option<usize> {
         Some(self.len)
+    }
+
+    fn check(&self, written: bool) -> Result<()> {
+        if written { self.store.check_writable() } else { Ok(()) }
     }
 
     fn lend(self) -> Lent<()> {

@@ -5,7 +5,7 @@ use std::{ops::Range, ptr, sync::Arc};
 use matchwire_transport::{Allocator, Arena, Block, Bytes, Fence, Payload, Room};
 
 use super::{
-    Buf, ByteLayout, Cursor, Held, Owned, Store,
+    Buf, ByteLayout, Cursor, Held, Owned, Packable, Store,
     held::{AnyVec, Element},
 };
 use crate::strided::StridedBlocks;
@@ -36,6 +36,8 @@ pub(crate) enum Shape {
     Slices(usize),
     /// This many runs, counted from `ptr`.
     Runs(*const StridedBlocks, usize),
+    /// No memory: the program packs and unpacks the bytes.
+    Callbacks(*mut dyn Packable),
     /// No memory until the message's length is known.
     Fresh(&'static Element),
     /// No memory: a sink for bytes that nobody wants any more.
@@ -98,10 +100,10 @@ impl Span {
         matches!(self.shape, Shape::Aliased)
     }
 
-    /// Whether it is a list of slices, in which a byte cannot be found without walking from the start.
+    /// Whether its bytes are only copied in order, since their addresses are costly to find or do not exist.
     #[inline]
-    pub(crate) fn is_scattered_by_slices(&self) -> bool {
-        matches!(self.shape, Shape::Slices(_))
+    pub(crate) fn is_sequential(&self) -> bool {
+        matches!(self.shape, Shape::Slices(_) | Shape::Callbacks(_))
     }
 
     /// The memory for reading, if it is contiguous.
@@ -118,6 +120,11 @@ impl Span {
         let bytes = Bytes { ptr: self.ptr, len: self.len };
         // SAFETY: a contiguous sink is writable for its whole length.
         if self.is_contiguous() { Some(unsafe { Room::from_raw(bytes) }) } else { None }
+    }
+
+    /// Where the bytes of a contiguous span are.
+    pub(crate) fn place(&self) -> super::Place {
+        super::Place { ptr: self.ptr, count: if self.is_contiguous() { self.len } else { 0 } }
     }
 
     /// The `len` bytes from `offset`. Panics unless the span is contiguous and has them.
@@ -149,6 +156,7 @@ impl Span {
             | Shape::Aliased
             | Shape::Slices(_)
             | Shape::Runs(..)
+            | Shape::Callbacks(_)
             | Shape::Fresh(_)
             | Shape::Discard => self.shape,
         };
@@ -174,6 +182,7 @@ impl Span {
             | Shape::Aliased
             | Shape::Slices(_)
             | Shape::Runs(..)
+            | Shape::Callbacks(_)
             | Shape::Fresh(_)
             | Shape::Discard => ptr::null(),
         }
@@ -238,7 +247,7 @@ impl Span {
         Some(Self::owning(AnyVec::new(copy)))
     }
 
-    /// Takes a sink's `Buf` or `Vec` from its owner until `fence`, since a lost peer or the NIC may still write to it.
+    /// Takes a sink's `Buf` or container from its owner until `fence`, since a lost peer or the NIC may still write to it.
     /// If the sink is in a segment, returns that for the caller to quarantine.
     pub(crate) fn quarantine(self, held: &mut Option<Held>, fence: &Fence) -> Option<Arc<Store>> {
         let owned = held.as_mut().map(|held| &mut held.buffer);
@@ -247,8 +256,8 @@ impl Span {
             fence.quarantine(std::mem::take(unsafe { &mut *buf }));
         } else if let Some(Owned::Buf(buf)) = owned {
             fence.quarantine(std::mem::take(buf));
-        } else if let Some(vec @ Owned::Vec(_)) = owned {
-            fence.quarantine(std::mem::take(vec));
+        } else if let Some(owner @ (Owned::Vec(_) | Owned::Other(_))) = owned {
+            fence.quarantine(std::mem::take(owner));
         } else if let Some(Owned::Range(range)) = owned {
             return Some(range.store.clone());
         }

@@ -7,7 +7,7 @@ use std::{
 
 use bytemuck::Pod;
 
-use super::{BorrowedSink, Held, Layout, Lend, Lent, Shape, Sink, Source, Span};
+use super::{BorrowedSink, Held, Layout, Lend, Lent, Portable, Shape, Sink, Source, Span};
 use crate::{Error, Result};
 
 /// A buffer with a layout over it, from [`Layout::over`]. Its operation returns the bare buffer.
@@ -27,6 +27,13 @@ impl<B> Shaped<B> {
 impl<B: Source> Source for Shaped<B> {}
 impl<B: Sink> Sink for Shaped<B> {}
 impl<B: BorrowedSink> BorrowedSink for Shaped<B> {}
+
+impl<B: Portable> Portable for Shaped<B> {
+    #[inline(always)]
+    fn unpark(held: &Option<Held>) -> B::Loan {
+        B::unpark(held)
+    }
+}
 
 impl<B: Lend> Lend for Shaped<B> {
     type Back = B::Back;
@@ -55,6 +62,10 @@ impl<B: Lend> Lend for Shaped<B> {
         let span = Span { ptr: span.ptr, len: self.layout.len(), shape };
         let held = Held { layout: Some(self.layout), ..held.unwrap_or_default() };
         Lent { span, held: Some(held), loan }
+    }
+
+    fn park(loan: &B::Loan, held: &mut Option<Held>) {
+        B::park(loan, held);
     }
 
     unsafe fn reclaim(loan: B::Loan, held: Option<Held>) -> B::Back {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use matchwire_transport::{Bytes, Heap, Payload, Room, copy};
 
-use super::{Buf, Shape, Span};
+use super::{Buf, Presentation, Shape, Span};
 use crate::{
     Error, Result,
     reduce::{Fusion, Reducer},
@@ -35,6 +35,11 @@ impl Extent {
         Self { area, start: 0, len }
     }
 
+    /// Its bytes, if it is in `area`, and otherwise none.
+    pub(crate) fn within(self, area: Area) -> Range<usize> {
+        if self.area == area { self.start..self.start + self.len } else { 0..0 }
+    }
+
     pub(crate) fn part(self, bytes: Range<usize>) -> Self {
         assert!(bytes.start <= bytes.end && bytes.end <= self.len);
         Self { area: self.area, start: self.start + bytes.start, len: bytes.len() }
@@ -57,8 +62,10 @@ pub(crate) struct Workspace {
     is_shared: bool,
     private: Vec<u128>,
     registered: Buf,
-    /// The sink of an agreement.
+    /// The sink of a pooling.
     words: Vec<u64>,
+    /// The copies of a sink and a source that the steps cannot work on where they are.
+    copies: [Vec<u128>; 2],
 }
 
 impl Default for Workspace {
@@ -70,6 +77,7 @@ impl Default for Workspace {
             private: Vec::new(),
             registered: Buf::default(),
             words: Vec::new(),
+            copies: Default::default(),
         }
     }
 }
@@ -80,6 +88,60 @@ impl Workspace {
     pub(crate) fn bind(&mut self, sink: &Span, source: &Span) {
         self.areas[Area::Sink as usize] = sink.room().map_or(NOTHING, |room| room.bytes());
         self.areas[Area::Source as usize] = source.payload().map_or(NOTHING, |all| all.bytes());
+    }
+
+    /// Works on a presentation of the sink or the source, through a copy if need be. Only the bytes in `needed` are
+    /// then read, or all of them. The buffer must have passed the presentation's check.
+    pub(crate) fn present(
+        &mut self,
+        area: Area,
+        buffer: &Span,
+        presentation: &Presentation,
+        needed: Option<Range<usize>>,
+    ) -> Result<()> {
+        self.areas[area as usize] = match presentation.in_place(buffer) {
+            Some(bytes) => bytes,
+            None => {
+                let len = presentation.check(buffer.len, false)?;
+                let copy = &mut self.copies[area as usize];
+                if size_of_val(&copy[..]) < len {
+                    *copy = allocate(len)?;
+                }
+                presentation.load(buffer, bytemuck::cast_slice_mut(copy), needed.unwrap_or(0..len));
+                Bytes { ptr: copy.as_mut_ptr().cast(), len }
+            }
+        };
+        Ok(())
+    }
+
+    /// Puts some bytes of the sink's copy, if it has one, in the buffer. No step may be under way.
+    pub(crate) fn write_back(
+        &mut self,
+        buffer: &Span,
+        presentation: &Presentation,
+        bytes: Range<usize>,
+    ) {
+        if presentation.in_place(buffer).is_none() {
+            presentation.store(
+                buffer,
+                bytemuck::cast_slice(&self.copies[Area::Sink as usize]),
+                bytes,
+            );
+        }
+    }
+
+    /// Divides each float in an extent, where one has `size` bytes, by `count`.
+    pub(crate) fn divide(&mut self, extent: Extent, size: usize, count: usize) {
+        fn each<T: Copy>(Bytes { ptr, len }: Bytes, divide: impl Fn(T) -> T) {
+            for place in (0..len / size_of::<T>()).map(|at| ptr.cast::<T>().wrapping_add(at)) {
+                // SAFETY: the element is inside a writable area, and any bytes are a float.
+                unsafe { place.write_unaligned(divide(place.read_unaligned())) };
+            }
+        }
+        match size {
+            4 => each(self.writable(extent), |value: f32| value / count as f32),
+            _ => each(self.writable(extent), |value: f64| value / count as f64),
+        }
     }
 
     /// Works on some words of its own from now on, as its sink.
@@ -101,7 +163,8 @@ impl Workspace {
 
     /// The bytes of scratch memory that it owns.
     pub(crate) fn scratch_len(&self) -> usize {
-        size_of_val(&self.private[..]) + self.registered.bytes().len
+        let words = self.copies.iter().chain([&self.private]).map(Vec::len).sum::<usize>();
+        words * size_of::<u128>() + self.registered.bytes().len
     }
 
     /// Makes the scratch area `len` bytes or more of registered memory, or returns false.

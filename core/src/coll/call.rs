@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::{
     Group, Schedule, digest,
     group::{GroupId, Members, Rule},
+    options::Options,
     plan::{Blocks, StepPlan},
     schedule,
 };
@@ -56,6 +57,7 @@ pub(super) struct Details {
     /// A user's steps, which name ranks of the group.
     pub(super) schedule: StepPlan<u32>,
     rule: Option<Rule>,
+    pub(super) options: Options,
 }
 
 /// Which memory some counts divide into blocks.
@@ -121,7 +123,8 @@ impl Call {
 
     #[inline(always)]
     pub(crate) fn built_in<T>(kind: Kind, group: &Group, root: usize, combiner: Combiner) -> Self {
-        Self::new::<T>(group, Purpose::BuiltIn(kind), root, combiner)
+        let call = Self::new::<T>(group, Purpose::BuiltIn(kind), root, combiner);
+        if call.combiner.needs_stages() { call.with_stages(kind) } else { call }
     }
 
     pub(crate) fn of_schedule<T>(group: &Group, schedule: &Schedule<T>) -> Self {
@@ -134,6 +137,10 @@ impl Call {
         Self { details: Some(Arc::new(Details { rule: Some(rule), ..Details::default() })), ..call }
     }
 
+    pub(super) fn details_mut(&mut self) -> &mut Details {
+        Arc::make_mut(self.details.get_or_insert_default())
+    }
+
     /// Gives the number of elements in each rank's block.
     pub(crate) fn set_counts(&mut self, counts: Counts, elements: &[usize]) {
         let ends = elements.iter().scan(0usize, |end, count| {
@@ -141,7 +148,7 @@ impl Call {
             Some(*end)
         });
         let starts = Some([0].into_iter().chain(ends).collect());
-        let details = Arc::make_mut(self.details.get_or_insert_default());
+        let details = self.details_mut();
         match counts {
             Counts::Buffer => details.buffer_starts = starts,
             Counts::Source => details.source_starts = starts,
@@ -226,13 +233,17 @@ impl Call {
         sink: usize,
         source: Option<usize>,
     ) -> Result<Geometry> {
-        let buffer = Extent::whole(Area::Sink, sink);
-        let given = source.map(|len| Extent::whole(Area::Source, len));
         self.combiner.check()?;
         // No group is empty, and the first test is usually made at compile time.
         if self.root != 0 && self.root >= members.size() {
             return Err(no_such_root(self.root, members.size()));
         }
+        let (sink, source) = match self.details {
+            None => (sink, source),
+            Some(_) => self.presented_lengths(members, sink, source)?,
+        };
+        let buffer = Extent::whole(Area::Sink, sink);
+        let given = source.map(|len| Extent::whole(Area::Source, len));
         match (self.purpose, &self.details) {
             (Purpose::BuiltIn(kind), None)
                 if !kind.has_blocks() && source.is_none_or(|len| len == sink) =>
@@ -269,17 +280,21 @@ impl Call {
         let size = members.size();
         let input = given.unwrap_or(buffer);
         let is_root = rank == self.root;
-        let exactly = |extent: Extent, len| {
+        // The steps of a reduction of 16-bit floats have twice the bytes that the program has.
+        let widened = || u32::from(self.options().half.is_some());
+        let exactly = |extent: Extent, len: usize| {
             let what = if extent.area == Area::Sink { "buffer" } else { "source" };
             if extent.len == len {
                 Ok(extent)
             } else {
-                Err(wrong_length(kind, what, extent.len, len))
+                Err(wrong_length(kind, what, extent.len >> widened(), len >> widened()))
             }
         };
         let has_source_counts =
             self.details.as_ref().is_some_and(|details| details.source_starts.is_some());
-        if !kind.has_blocks() && self.details.is_some()
+        let options = self.options();
+        if !kind.has_blocks() && self.starts(Counts::Source).is_some()
+            || options.has_root_counts && !matches!(kind, Kind::Gather | Kind::Scatter)
             || has_source_counts && (kind != Kind::Alltoall || given.is_none())
         {
             return Err(Error::invalid(format_args!("this {} takes no such counts", kind.name())));
@@ -291,6 +306,18 @@ impl Call {
                 return Ok(Geometry { total: input.len, input, output: Extent::EMPTY });
             }
             Kind::Broadcast if !is_root => return Ok(into_buffer(buffer)),
+            Kind::Gather if !is_root && options.has_root_counts => {
+                return Ok(Geometry { total: 0, input, output: Extent::EMPTY });
+            }
+            Kind::Scatter if !is_root && options.has_root_counts => {
+                return Ok(Geometry { total: 0, input: Extent::EMPTY, output: buffer });
+            }
+            Kind::Scan if rank == 0 && options.is_exclusive => {
+                return Ok(Geometry {
+                    output: Extent::EMPTY,
+                    ..into_buffer(exactly(input, buffer.len)?)
+                });
+            }
             Kind::Barrier | Kind::Broadcast | Kind::Reduce | Kind::Allreduce | Kind::Scan => {
                 return exactly(input, buffer.len).map(into_buffer);
             }

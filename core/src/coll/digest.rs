@@ -51,7 +51,11 @@ impl Call {
             Purpose::NewGroup => return mix(CREATION, self.rule().signature()),
         };
         let hash = mix(mix(1, self.signature(kind)), self.element_hash().into());
+        let options = self.options();
+        let hash = hash ^ options.signature();
         match self.uneven_starts(kind) {
+            // The length of each message checks the counts.
+            _ if options.has_root_counts => hash,
             None => mix(hash, geometry.total as u64),
             // Its counts are between pairs, and the length of each message checks them.
             Some(_) if kind == Kind::Alltoall => hash,

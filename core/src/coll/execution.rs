@@ -1,5 +1,7 @@
 //! The interpreter of a plan. Each send and receive that cannot end at once is a request of its own.
 
+use hashbrown::HashSet;
+
 use super::{
     failure::Failure,
     group::Farewells,
@@ -117,6 +119,23 @@ impl Execution {
     /// The requests of its sends and receives that have not ended.
     pub(super) fn open_steps(&self, requests: &RequestTable) -> impl Iterator<Item = RequestIndex> {
         self.opened.iter().filter_map(|&id| requests.find_open(id))
+    }
+
+    /// The members whose messages have matched, since the plan was started.
+    pub(super) fn heard_from(&self, requests: &RequestTable) -> HashSet<Peer> {
+        let unmatched = self.open_steps(requests).map(|index| &requests[index]);
+        let unmatched: HashSet<_> = unmatched
+            .filter(|request| request.state.is_unmatched())
+            .filter_map(|request| Some(request.step()?.id.position as usize))
+            .collect();
+        let taken = self.plan.steps.iter().take(self.next).enumerate();
+        let sources = taken.filter_map(|(position, step)| match *step {
+            PlanStep::Receive { from, .. } | PlanStep::Absorb { from, .. } => {
+                (!unmatched.contains(&position)).then_some(from)
+            }
+            _ => None,
+        });
+        sources.collect()
     }
 
     /// The steps that are under way or to come.

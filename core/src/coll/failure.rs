@@ -60,7 +60,7 @@ impl Failure {
     pub(super) fn culprit(&self, me: Peer) -> Peer {
         match self.cause {
             Cause::Lost | Cause::Left => self.error.peer().unwrap_or(me),
-            Cause::GaveUp | Cause::Disagreed | Cause::Failed => me,
+            Cause::GaveUp | Cause::Disagreed | Cause::Failed | Cause::Revoked => me,
         }
     }
 }

@@ -28,7 +28,7 @@ pub(super) fn review(
     }
     let is_wanted = |(usage, name)| match (standings.groups.named(name), usage) {
         (None, Usage::Messages | Usage::Collectives) => standings.groups.is_being_made(name),
-        (Some(group), Usage::Messages) => !group.is_dropped(),
+        (Some(group), Usage::Messages) => !group.is_dropped() && group.message_error().is_none(),
         (Some(group), Usage::Collectives) => number_in(envelope.tag) < group.revoked_from(),
     };
     if !Usage::of(envelope.channel).is_some_and(is_wanted) {
@@ -57,6 +57,20 @@ pub(super) fn discard(
     }
 }
 
+/// Frees the messages that the job's ranks have sent on the default channel, once the world has been revoked.
+pub(super) fn discard_of_world(tag: &mut TagLayer, cx: &mut Context) {
+    let senders: HashSet<_> =
+        tag.receiver.unexpected().map(|message| message.envelope.peer).collect();
+    let mut ranks =
+        Vec::from_iter(senders.into_iter().filter(|&peer| !cx.conn.peers().is_external(peer)));
+    ranks.sort_unstable();
+    for selector in ranks.into_iter().map(|peer| Match::any().from(peer)) {
+        while tag.receiver.peek(&selector).is_some() {
+            tag.receiver.refuse_oldest(cx, &selector, Refusal::GroupDropped);
+        }
+    }
+}
+
 /// Tells the sender of a collective's message, ahead of the refusal, what became of that collective here.
 #[cold]
 fn explain_refusal(
@@ -65,9 +79,7 @@ fn explain_refusal(
     cx: &mut Context,
     envelope: &Envelope,
 ) {
-    if let Some((Usage::Collectives, group)) = Usage::of(envelope.channel)
-        && !cx.conn.peers().is_external(envelope.peer)
-    {
+    if let Some((Usage::Collectives, group)) = Usage::of(envelope.channel) {
         let name = CollectiveName { group, number: number_in(envelope.tag) };
         standings.answer(tag, cx, envelope.peer, name);
     }

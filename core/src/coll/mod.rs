@@ -2,8 +2,9 @@
 //!
 //! A [`call`] is checked, and an algorithm is chosen for it ([`choice`], [`tuning`]). That writes a [`plan`]
 //! ([`algorithms`]), as a user's [`schedule`] does. The [`scheduler`] takes the call's [`run`] through its
-//! [`stages`], which are any agreements and then that plan, and [`execution`] takes each plan's steps.
-//! Members that disagree find out by the [`digest`] in their messages, or by an [`inquiry`] when none comes.
+//! [`stages`], which are any poolings and then that plan, and [`execution`] takes each plan's steps.
+//! Members that disagree find out by the [`digest`] in their messages, or by an [`inquiry`] when none comes. At a
+//! deadline a [`roll_call`] finds those that are absent, and after a failure [`recovery`] lets the others go on.
 
 #![forbid(unsafe_code)]
 
@@ -16,7 +17,10 @@ mod failure;
 mod group;
 mod inquiry;
 mod leftovers;
+mod options;
 mod plan;
+mod recovery;
+mod roll_call;
 mod run;
 mod schedule;
 mod scheduler;
@@ -31,9 +35,14 @@ pub(crate) use call::{Call, Counts};
 use execution::Marks;
 use failure::Failure;
 pub(crate) use group::Rule;
-pub use group::{Group, MAX_GROUPS, NewGroup};
-use group::{GroupTable, News, Usage};
+use group::{Bulletin, Bulletins, Cause, GroupTable, News, Subject, Usage};
+pub use group::{Group, MAX_GROUPS, NewAgreement, NewGroup};
 use inquiry::Inquiries;
+pub(crate) use options::Selection;
+pub use recovery::Agreement;
+use recovery::Recovery;
+pub(crate) use recovery::{Cut, Remedy};
+use roll_call::{Attendance, Question, RollCalls};
 use run::Runs;
 pub use schedule::{Part, Schedule};
 use scheduler::Scheduler;
@@ -43,7 +52,7 @@ pub use crate::reduce::Reduction;
 use crate::{
     Channel, Envelope, Error, Peer, Result,
     buffer::Span,
-    conn::{Frame, Violation},
+    conn::{Connections, Frame, Violation},
     context::Context,
     reduce::Reducer,
     request::{CollectiveId, RequestIndex, State},
@@ -54,6 +63,9 @@ pub(crate) struct Collectives {
     groups: GroupTable,
     runs: Runs,
     inquiries: Inquiries,
+    bulletins: Bulletins,
+    recovery: Recovery,
+    roll_calls: RollCalls,
 }
 
 /// What the check of a call has found out. It is good until the next collective starts.
@@ -61,9 +73,18 @@ pub(crate) struct Collectives {
 pub struct Admission {
     geometry: Geometry,
     source: Span,
+    has_source: bool,
     /// The call's place among its group's collectives. If the group has counted that one by the time that the
     /// call is started, [`Collectives::repeat`] has begun it.
     number: u64,
+}
+
+impl Admission {
+    /// Adds the source whose length was checked.
+    #[inline(always)]
+    pub(crate) fn with_source(self, source: Span) -> Self {
+        Self { source, has_source: true, ..self }
+    }
 }
 
 /// Whether a channel is the one that a group other than the world has for its members' own messages.
@@ -75,15 +96,32 @@ pub(crate) fn is_group_message_channel(channel: Channel) -> bool {
 impl Collectives {
     pub(crate) fn new(cx: &Context) -> Self {
         Self {
-            groups: GroupTable::new(cx.me(), cx.conn.peers().ranks(), &cx.drops),
+            groups: GroupTable::new(
+                cx.me(),
+                cx.conn.peers().ranks(),
+                &cx.drops,
+                cx.conn.board().clone(),
+            ),
             runs: Runs::default(),
             inquiries: Inquiries::default(),
+            bulletins: Bulletins::default(),
+            recovery: Recovery::default(),
+            roll_calls: RollCalls::default(),
         }
     }
 
     #[inline(always)]
     fn scheduler<'a>(&'a mut self, tag: &'a mut TagLayer, cx: &'a mut Context) -> Scheduler<'a> {
         Scheduler { runs: &mut self.runs, groups: &mut self.groups, tag, cx }
+    }
+
+    #[inline(always)]
+    fn recovery<'a>(
+        &'a mut self,
+        tag: &'a mut TagLayer,
+        cx: &'a mut Context,
+    ) -> (&'a mut Recovery, Scheduler<'a>) {
+        (&mut self.recovery, Scheduler { runs: &mut self.runs, groups: &mut self.groups, tag, cx })
     }
 
     /// The program's handle of the whole job, which must be made only once.
@@ -97,11 +135,11 @@ impl Collectives {
         &self,
         call: &Call,
         sink: usize,
-        source: Option<Span>,
+        source: Option<usize>,
     ) -> Result<Admission> {
         let group = self.groups.get(call.group)?;
-        let geometry = call.check(group.members(), sink, source.map(|source| source.len()))?;
-        Ok(Admission { geometry, source: source.unwrap_or(Span::EMPTY), number: group.started() })
+        let geometry = call.check(group.members(), sink, source)?;
+        Ok(Admission { geometry, source: Span::EMPTY, has_source: false, number: group.started() })
     }
 
     /// Notes that a call has been prepared, and so may start at any later time.
@@ -169,18 +207,33 @@ impl Collectives {
         has_wakeups
     }
 
-    /// Asks for a collective to end as cancelled, which fails it on the other members.
+    /// Asks for a collective to end as cancelled, which fails it on the other members. An agreement goes on.
     pub(crate) fn cancel(&mut self, tag: &mut TagLayer, cx: &mut Context, index: RequestIndex) {
         if let State::Collective(run) = cx.requests[index].state {
             self.scheduler(tag, cx).fail(run, Failure::CANCELLED);
+        } else {
+            self.stop(tag, cx, index);
         }
     }
 
-    /// The same, after which its remaining steps touch none of the program's memory.
-    pub(crate) fn stop(&mut self, tag: &mut TagLayer, cx: &mut Context, index: RequestIndex) {
+    /// The same, after which its remaining steps touch none of the program's memory. Returns its error, which names
+    /// the absent members if there has been a roll call.
+    pub(crate) fn stop(
+        &mut self,
+        tag: &mut TagLayer,
+        cx: &mut Context,
+        index: RequestIndex,
+    ) -> Error {
+        let attendance = self.end_roll_call(tag, cx, index);
+        let error =
+            attendance.map_or(Error::CANCELLED, |attendance| attendance.into_error(&cx.conn));
         if let State::Collective(run) = cx.requests[index].state {
-            self.scheduler(tag, cx).stop(run);
+            self.scheduler(tag, cx).stop(run, error.clone());
+        } else if let State::Agreeing(key) = cx.requests[index].state {
+            let (recovery, mut scheduler) = self.recovery(tag, cx);
+            recovery.detach(&mut scheduler, key, index, error.clone());
         }
+        error
     }
 
     /// Handles a `Group` frame.
@@ -191,13 +244,14 @@ impl Collectives {
         frame: Frame<'_>,
     ) -> Result<(), Violation> {
         let peer = frame.peer;
-        let (group, news) = News::read(frame)?;
-        // Only the ranks of the job are in groups.
-        if cx.conn.peers().is_external(peer) {
-            return Ok(());
-        }
-        let Self { groups, runs, inquiries } = self;
+        let most_words = |key| self.recovery.most_words(&self.groups, key);
+        let Some(bulletin) = self.bulletins.take(frame, most_words)? else { return Ok(()) };
+        let Self { groups, runs, inquiries, recovery, .. } = self;
         let scheduler = &mut Scheduler { runs, groups, tag, cx };
+        if bulletin.subject as u8 >= Subject::Ask as u8 {
+            return recovery.hear(scheduler, peer, &bulletin);
+        }
+        let (group, news) = News::read(&bulletin).ok_or(Bulletin::NONSENSE)?;
         match news {
             News::Revoked(report) => scheduler.hear_report(peer, group, report),
             News::Question { number, history } => {
@@ -233,10 +287,18 @@ impl Collectives {
         Ok(())
     }
 
+    /// Refuses a message on the channel of a group that the program has revoked. The null peer stands for any source.
+    #[inline]
+    pub(crate) fn check_revoked(&self, channel: Channel, peer: Peer) -> Result<()> {
+        self.groups.message_error(channel, peer).map_or(Ok(()), Err)
+    }
+
     /// Cleans up after the groups whose handles have been dropped.
     pub(crate) fn take_dropped(&mut self, tag: &mut TagLayer, cx: &mut Context) {
         for group in self.groups.take_dropped() {
-            self.scheduler(tag, cx).drop_group(group);
+            let (recovery, mut scheduler) = self.recovery(tag, cx);
+            scheduler.drop_group(group);
+            recovery.group_dropped(&mut scheduler, group);
         }
     }
 
@@ -246,25 +308,38 @@ impl Collectives {
     }
 
     /// Notes that a peer is lost or has begun to close, and that the receives which name it have been failed.
-    pub(crate) fn peer_lost(&mut self, peer: Peer) {
+    pub(crate) fn peer_lost(&mut self, tag: &mut TagLayer, cx: &mut Context, peer: Peer) {
         self.inquiries.forget(peer);
+        if cx.conn.link(peer).is_none() {
+            self.bulletins.forget(peer);
+            if !tag.receiver.is_closing() {
+                self.groups.peer_lost(&mut cx.conn, peer);
+            }
+        }
+        let (recovery, mut scheduler) = self.recovery(tag, cx);
+        recovery.peer_gone(&mut scheduler, peer);
     }
 
     /// Tells the other ranks how many collectives this one has finished. It must come before the shutdown
     /// that fails their receives.
-    pub(crate) fn bid_farewell(&mut self, _tag: &mut TagLayer, cx: &mut Context) {
+    pub(crate) fn bid_farewell(&mut self, tag: &mut TagLayer, cx: &mut Context) {
         self.groups.bid_farewell(&mut cx.conn);
+        let (recovery, mut scheduler) = self.recovery(tag, cx);
+        recovery.close(&mut scheduler);
     }
 
     /// Whether [`tick`](Self::tick) has anything to look after.
     pub(crate) fn wants_ticks(&self) -> bool {
-        !self.runs.is_empty()
+        !self.runs.is_empty() || self.recovery.wants_ticks() || !self.roll_calls.is_empty()
     }
 
     /// Asks about the collectives that have stalled.
     pub(crate) fn tick(&mut self, tag: &mut TagLayer, cx: &mut Context, now: Instant) {
-        let Self { groups, runs, inquiries } = self;
-        inquiries.tick(&mut Scheduler { runs, groups, tag, cx }, now);
+        self.roll_calls.sweep(&cx.requests);
+        let Self { groups, runs, inquiries, recovery, .. } = self;
+        let scheduler = &mut Scheduler { runs, groups, tag, cx };
+        inquiries.tick(scheduler, now);
+        recovery.tick(scheduler, now);
     }
 
     /// What a stall report calls a run.
@@ -278,5 +353,112 @@ impl Collectives {
     pub(crate) fn describe_channel(&self, channel: Channel) -> Option<(String, bool)> {
         let (usage, name) = Usage::of(channel)?;
         Some((self.groups.describe(name), usage == Usage::Collectives))
+    }
+}
+
+/// What a program does about failures.
+impl Collectives {
+    pub(crate) fn check_remedy(&self, conn: &Connections, remedy: &Remedy) -> Result<()> {
+        self.recovery.check(&self.groups, conn, remedy)
+    }
+
+    pub(crate) fn start_remedy(
+        &mut self,
+        tag: &mut TagLayer,
+        cx: &mut Context,
+        index: RequestIndex,
+        remedy: Remedy,
+    ) {
+        let (recovery, mut scheduler) = self.recovery(tag, cx);
+        recovery.start(&mut scheduler, index, remedy);
+    }
+
+    /// The peers that agreements need cut off, after which [`resume_agreements`](Self::resume_agreements) must come.
+    pub(crate) fn take_cuts(&mut self) -> Vec<(Peer, Cut)> {
+        self.recovery.take_cuts()
+    }
+
+    pub(crate) fn resume_agreements(&mut self, tag: &mut TagLayer, cx: &mut Context) {
+        let (recovery, mut scheduler) = self.recovery(tag, cx);
+        recovery.resume(&mut scheduler);
+    }
+
+    /// The ranks of a group that are known here to have failed, in order.
+    pub(crate) fn failed_members(&self, conn: &Connections, group: &Group) -> Result<Vec<usize>> {
+        let state = self.groups.get(group.id())?;
+        let members = state.members();
+        let lost =
+            (0..members.size()).filter(|&rank| conn.peers().lost(members.peer(rank)).is_some());
+        let reported = state.report().filter(|it| it.cause == Cause::Lost).map(|it| it.culprit);
+        let mut ranks =
+            Vec::from_iter(lost.chain(reported).chain(self.recovery.suspects(group.id())));
+        ranks.retain(|&rank| rank != members.rank());
+        ranks.sort_unstable();
+        ranks.dedup();
+        Ok(ranks)
+    }
+
+    /// Starts or goes on with the roll call of a collective or an agreement that has not failed. Returns whether any
+    /// member has yet to answer.
+    pub(crate) fn call_roll(&mut self, cx: &mut Context, index: RequestIndex) -> bool {
+        let question = if let State::Collective(run) = cx.requests[index].state {
+            self.runs.get(run).filter(|run| run.error.is_none()).map(|run| Question {
+                members: self.groups[run.call.group].members().clone(),
+                key: run.call.group.name().into(),
+                number: run.number,
+            })
+        } else {
+            self.recovery.question(&cx.requests, index)
+        };
+        question.is_some_and(|question| {
+            self.roll_calls.poll(&mut cx.conn, cx.requests[index].id(), question)
+        })
+    }
+
+    /// Takes the number that a peer's board has under a key.
+    pub(crate) fn board_value_arrived(&mut self, peer: Peer, key: u64, value: u64) {
+        self.roll_calls.hear(peer, key, value);
+    }
+
+    /// Ends a roll call, and returns the ranks that are absent.
+    pub(crate) fn take_absent(
+        &mut self,
+        tag: &TagLayer,
+        cx: &Context,
+        index: RequestIndex,
+    ) -> Vec<usize> {
+        self.end_roll_call(tag, cx, index).map(|attendance| attendance.absent).unwrap_or_default()
+    }
+
+    fn end_roll_call(
+        &mut self,
+        tag: &TagLayer,
+        cx: &Context,
+        index: RequestIndex,
+    ) -> Option<Attendance> {
+        let request = &cx.requests[index];
+        self.roll_calls.take(request.id(), || {
+            let State::Collective(run) = request.state else {
+                return self.recovery.excused(&cx.requests, index);
+            };
+            let Some(run) = self.runs.get(run) else { return Default::default() };
+            let waiting =
+                tag.receiver.unexpected().map(|message| message.envelope).filter(|envelope| {
+                    envelope.channel == run.call.group.collectives()
+                        && execution::number_in(envelope.tag) >= run.number
+                });
+            let mut present = if run.plans > 0 {
+                run.execution.heard_from(&cx.requests)
+            } else {
+                Default::default()
+            };
+            present.extend(waiting.map(|envelope| envelope.peer));
+            present
+        })
+    }
+
+    /// What a stall report says of an agreement.
+    pub(crate) fn describe_agreement(&self, cx: &Context, index: RequestIndex) -> String {
+        self.recovery.describe(&cx.conn, &cx.requests, index)
     }
 }

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     Error,
     algorithm::Algorithm,
-    buffer::Span,
+    buffer::{Presentation, Span},
     context::Context,
     reduce::{Combiner, Reducer},
     request::{CollectiveId, RequestIndex},
@@ -25,7 +25,9 @@ const KEPT_BYTES: usize = 4 << 20;
 pub(super) struct CollectiveRun {
     pub(super) call: Call,
     pub(super) geometry: Geometry,
-    pub(super) source: Span,
+    pub(super) source: Option<Span>,
+    /// How its steps see its buffer, while those of a call with details are under way.
+    pub(super) presentation: Option<Presentation>,
     pub(super) key: PlanKey,
     /// Whether a call with the same key would get the same plan, with nothing to agree on first.
     pub(super) is_settled: bool,
@@ -55,7 +57,8 @@ impl CollectiveRun {
         Box::new(Self {
             call,
             geometry,
-            source: Span::EMPTY,
+            source: None,
+            presentation: None,
             key: PlanKey::NONE,
             is_settled: false,
             algorithm: None,
@@ -145,6 +148,7 @@ impl Runs {
     pub(super) fn retire(&mut self, CollectiveId(key): CollectiveId, mut run: Box<CollectiveRun>) {
         self.active.remove(key);
         run.call.details = None;
+        run.presentation = None;
         // A function may own anything, such as a handle of this endpoint.
         if run.call.combiner.is_function() {
             run.call.combiner = Combiner::None;

@@ -5,16 +5,16 @@ use super::{
     call::Call,
     execution::WithRequests,
     failure::Failure,
-    group::{Cause, GroupId, GroupTable, Report, Usage},
+    group::{Cause, Group, GroupId, GroupTable, Made, Report, Usage},
     leftovers,
     run::{CollectiveRun, Runs},
     stages::{Outcome, Stage, Stages},
     standing::Standings,
 };
 use crate::{
-    Envelope, Peer, Result,
+    Envelope, Error, Peer, Result,
     buffer::Span,
-    context::Context,
+    context::{Context, PendingWork},
     request::{CollectiveId, Owner, RequestIndex, State},
     tag::TagLayer,
 };
@@ -54,7 +54,7 @@ impl Scheduler<'_> {
             (self.enlist(&mut run), run)
         };
         run.request = Some(index);
-        run.source = admission.source;
+        run.source = admission.has_source.then_some(admission.source);
         let request = &mut self.cx.requests[index];
         request.state = State::Collective(id);
         request.envelope = Envelope { len: request.span.len(), ..Envelope::NULL };
@@ -131,13 +131,12 @@ impl Scheduler<'_> {
                 Outcome::HeldUp => break None,
                 Outcome::Released(name) => self.discard_channels(name),
                 Outcome::Made(made) => {
-                    if let Some((peer, report)) = made.failure {
-                        self.hear_report(peer, made.group.id().name(), report);
-                    }
-                    self.cx.requests[run.request()].hold(made.group.into_made().into());
+                    let group = self.adopt(made);
+                    self.cx.requests[run.request()].hold(group.into_made().into());
                     break Some(Ok(()));
                 }
                 Outcome::Ended(outcome) => break Some(outcome),
+                Outcome::Failed(error) => self.fail_run(&mut run, Failure::local(error)),
             }
         };
         match outcome {
@@ -182,19 +181,37 @@ impl Scheduler<'_> {
     #[cold]
     fn fail_run(&mut self, run: &mut CollectiveRun, failure: Failure) {
         if run.error.is_none() {
-            let culprit = failure.culprit(self.cx.me());
+            let members = self.groups[run.call.group].members();
+            let culprit = members.rank_of(failure.culprit(self.cx.me())).unwrap_or(members.rank());
+            let absent = failure.error.absent().to_vec();
             run.abort(self.tag, self.cx, failure.error);
-            self.revoke(run.call.group, run.number, culprit, failure.cause);
+            let report = Report { from: run.number, cause: failure.cause, culprit, absent };
+            self.revoke(run.call.group, report);
         }
     }
 
-    /// Fails a group's collectives from the one numbered `from` on, here and on the other members.
-    fn revoke(&mut self, group: GroupId, from: u64, culprit: Peer, cause: Cause) {
+    /// Acts on what has been heard of a group while it was being made.
+    pub(super) fn adopt(&mut self, made: Made) -> Group {
+        if let Some((peer, report)) = made.failure {
+            self.hear_report(peer, made.group.id().name(), report);
+        }
+        made.group
+    }
+
+    /// Revokes a group for the program.
+    pub(super) fn revoke_explicitly(&mut self, group: GroupId) {
+        let culprit = self.groups[group].members().rank();
+        self.revoke(group, Report { from: 0, cause: Cause::Revoked, culprit, absent: Vec::new() });
+    }
+
+    /// Fails a group's collectives from the one that a report names on, here and on the other members.
+    fn revoke(&mut self, group: GroupId, report: Report) {
         self.tag.receiver.set_wanted_channel(None);
-        let Some(condemned) = self.groups.revoke(&mut self.cx.conn, group, from, culprit, cause)
-        else {
-            return;
-        };
+        let is_explicit = report.cause == Cause::Revoked;
+        let Some(condemned) = self.groups.revoke(&mut self.cx.conn, group, report) else { return };
+        if is_explicit {
+            self.end_messages(group, &condemned.error);
+        }
         let ids: Vec<_> = self.groups[group].running.runs(condemned.numbers).collect();
         for id in ids {
             let error = condemned.error.clone();
@@ -202,16 +219,39 @@ impl Scheduler<'_> {
         }
     }
 
-    /// Handles a peer's news that the group with this name is revoked.
-    pub(super) fn hear_report(&mut self, peer: Peer, name: u32, report: Report) {
-        if let Some((group, culprit)) = self.groups.hear_report(peer, name, report) {
-            self.revoke(group, report.from, culprit, report.cause);
+    /// Fails the members' own messages on a group's channel, from now on.
+    fn end_messages(&mut self, group: GroupId, error: &Error) {
+        self.tag.sender.require_slow_checks();
+        self.tag.receiver.require_slow_checks();
+        self.cx.pending_work.insert(PendingWork::RECOVERY);
+        let members = self.groups[group].members();
+        let concerns = |peer| peer == Peer::NULL || members.rank_of(peer).is_some();
+        self.tag.interrupt_channel(self.cx, group.messages(), concerns, error);
+        self.discard_revoked(group);
+    }
+
+    /// Frees the messages that have come on the channels of a group, if the program has revoked it.
+    pub(super) fn discard_revoked(&mut self, group: GroupId) {
+        match self.groups.named(group.name()).and_then(|state| state.message_error()) {
+            Some(_) if group.is_world() => leftovers::discard_of_world(self.tag, self.cx),
+            Some(_) => self.discard(Usage::Messages, group.name()),
+            None => return,
+        }
+        if self.groups[group].running.is_empty() {
+            self.discard(Usage::Collectives, group.name());
         }
     }
 
-    /// Fails a run as cancelled. Its remaining steps then touch none of the program's memory.
-    pub(super) fn stop(&mut self, id: CollectiveId) {
-        self.fail(id, Failure::CANCELLED);
+    /// Handles a peer's news that the group with this name is revoked.
+    pub(super) fn hear_report(&mut self, peer: Peer, name: u32, report: Report) {
+        if let Some(group) = self.groups.hear_report(peer, name, &report) {
+            self.revoke(group, report);
+        }
+    }
+
+    /// Fails a run that this rank gives up. Its remaining steps then touch none of the program's memory.
+    pub(super) fn stop(&mut self, id: CollectiveId, error: Error) {
+        self.fail(id, Failure { error, cause: Cause::GaveUp });
         if let Some(run) = self.runs.get(id) {
             run.execution.end_steps(self.cx, |cx, step| self.tag.stop_step(cx, step));
         }
@@ -226,7 +266,7 @@ impl Scheduler<'_> {
         if self.cx.requests[index].is_abandoned() {
             return;
         }
-        self.stop(id);
+        self.stop(id, Error::CANCELLED);
         let Some(run) = self.runs.get_mut(id) else { return };
         let requests = &mut self.cx.requests;
         let heir = requests.open(Owner::Abandoned, Span::EMPTY, None);
@@ -263,7 +303,7 @@ impl Scheduler<'_> {
         self.discard(Usage::Collectives, id.name());
     }
 
-    fn discard_channels(&mut self, name: u32) {
+    pub(super) fn discard_channels(&mut self, name: u32) {
         self.discard(Usage::Messages, name);
         self.discard(Usage::Collectives, name);
     }

@@ -1,6 +1,6 @@
 //! What a collective does next, each time that its plan has been carried out.
 //!
-//! Before its own plan it may hold agreements, in which the members pool some words: the survey of the job's
+//! Before its own plan it may hold poolings, in which the members pool some words: the survey of the job's
 //! nodes and settings, or the choice of an algorithm by tuning. The group's later collectives wait meanwhile.
 
 use std::time::Instant;
@@ -11,7 +11,7 @@ use super::{
     algorithms,
     call::Purpose,
     digest::mix,
-    group::{Agreement, GroupCreation, GroupTable, Made, Next, Revocation, Topology},
+    group::{GroupCreation, GroupTable, Made, Next, Pooling, Revocation, Topology},
     plan::PlanBuilder,
     run::CollectiveRun,
     tuning::Verdict,
@@ -19,6 +19,7 @@ use super::{
 use crate::{
     Error, ErrorKind, Reduce, Result,
     algorithm::{Algorithm, Case, Kind, Preferences},
+    buffer::Span,
     context::Context,
     reduce::{Reducer, Update},
 };
@@ -45,12 +46,14 @@ pub(super) enum Outcome {
     Goes,
     /// The same, having given up its claim to this name for a group, whose messages must be discarded.
     Released(u32),
-    /// It waits for an earlier collective's agreement.
+    /// It waits for an earlier collective's pooling.
     HeldUp,
     /// It has ended with a new group for this rank.
     Made(Made),
     /// It has ended in the same way on every member.
     Ended(Result<()>),
+    /// It has failed on this member alone.
+    Failed(Error),
 }
 
 /// What each rank tells the others in the survey.
@@ -72,7 +75,24 @@ pub(super) struct Stages<'a> {
 impl Stages<'_> {
     #[inline]
     pub(super) fn advance(&mut self) -> Outcome {
-        if matches!(self.run.stage, Stage::Working) { Outcome::Ended(Ok(())) } else { self.go_on() }
+        if matches!(self.run.stage, Stage::Working) { self.end() } else { self.go_on() }
+    }
+
+    #[inline]
+    fn end(&mut self) -> Outcome {
+        let run = &mut *self.run;
+        if let Some(presentation) = &run.presentation {
+            let members = self.groups[run.call.group].members();
+            let sink = &self.cx.requests[run.request()].span;
+            run.call.conclude(
+                &mut run.execution.workspace,
+                members,
+                &run.geometry,
+                sink,
+                presentation,
+            );
+        }
+        Outcome::Ended(Ok(()))
     }
 
     fn go_on(&mut self) -> Outcome {
@@ -96,24 +116,24 @@ impl Stages<'_> {
                 self.begin()
             }
             Stage::Creating(creation) => self.create(creation),
-            Stage::Working => Outcome::Ended(Ok(())),
+            Stage::Working => self.end(),
             Stage::Timing { case, algorithm, start } => {
                 group.trials.record(&case, algorithm, self.cx.host.now() - start);
-                Outcome::Ended(Ok(()))
+                self.end()
             }
         }
     }
 
-    /// Gives the run the plan of an agreement, with this rank's words.
-    fn agree(&mut self, agreement: Agreement, words: Vec<u64>) -> Outcome {
+    /// Gives the run the plan of a pooling, with this rank's words.
+    fn pool(&mut self, pooling: Pooling, words: Vec<u64>) -> Outcome {
         let run = &mut *self.run;
         let plan = &mut run.execution.plan;
         plan.clear();
         let members = self.groups[run.call.group].members();
-        algorithms::agree(&mut PlanBuilder::new(plan, members, true), agreement, words.len());
-        let reducer = match agreement {
-            Agreement::Gather => Reducer::None,
-            Agreement::Reduce(reduce) => Reducer::Kernel(Update::new(reduce).kernel()),
+        algorithms::pool(&mut PlanBuilder::new(plan, members, true), pooling, words.len());
+        let reducer = match pooling {
+            Pooling::Gather => Reducer::None,
+            Pooling::Reduce(reduce) => Reducer::Kernel(Update::new(reduce).kernel()),
         };
         run.algorithm = None;
         run.execution.workspace.bind_words(words);
@@ -121,7 +141,7 @@ impl Stages<'_> {
         Outcome::Goes
     }
 
-    /// Enters the stage of an agreement that the group's later collectives depend on.
+    /// Enters the stage of a pooling that the group's later collectives depend on.
     fn hold_up_group(&mut self, stage: Stage) {
         self.groups[self.run.call.group].set_held_up(true);
         self.run.holds_up_group = true;
@@ -172,7 +192,7 @@ impl Stages<'_> {
             has_shm: self.cx.conn.has_shm().into(),
         };
         self.hold_up_group(Stage::Survey);
-        self.agree(Agreement::Gather, words)
+        self.pool(Pooling::Gather, words)
     }
 
     fn conclude_survey(&mut self, rows: &[SurveyRow]) -> Result<()> {
@@ -213,6 +233,8 @@ impl Stages<'_> {
             may_group: commutes || topology.is_blocked(),
         };
         let verdict = match preferences.forced(&case) {
+            // No other rank could pass a block on.
+            _ if call.options().has_root_counts => Verdict::Use(Algorithm::Flat),
             Some(algorithm) => Verdict::Use(algorithm),
             None if preferences.tunes && !is_pinned && ranks > 1 => {
                 group.trials.next(&case, &*self.cx.host)
@@ -230,9 +252,9 @@ impl Stages<'_> {
                 let start = self.cx.host.now();
                 self.work(Stage::Timing { case, algorithm, start }, self.run.history)
             }
-            Verdict::Agree(costs) => {
+            Verdict::Pool(costs) => {
                 self.hold_up_group(Stage::Tuning(case));
-                self.agree(Agreement::Reduce(Reduce::Sum), costs)
+                self.pool(Pooling::Reduce(Reduce::Sum), costs)
             }
         }
     }
@@ -270,12 +292,20 @@ impl Stages<'_> {
         let run = &mut *self.run;
         let sink = &self.cx.requests[run.request()].span;
         run.stage = stage;
-        run.execution.workspace.bind(sink, &run.source);
+        let workspace = &mut run.execution.workspace;
+        workspace.bind(sink, &run.source.unwrap_or(Span::EMPTY));
+        if run.call.details.is_some() {
+            let members = self.groups[run.call.group].members();
+            match run.call.present(workspace, members, &run.geometry, sink, run.source.as_ref()) {
+                Ok(presentation) => run.presentation = Some(presentation),
+                Err(error) => return Outcome::Failed(error),
+            }
+        }
         run.load(run.call.combiner.reducer(), signature);
         Outcome::Goes
     }
 
-    /// Goes on with the making of groups, after each of its agreements.
+    /// Goes on with the making of groups, after each of its poolings.
     #[cold]
     fn create(&mut self, mut creation: Box<GroupCreation>) -> Outcome {
         let words = self.run.execution.workspace.take_words();
@@ -287,9 +317,9 @@ impl Stages<'_> {
                     released = creation.release(self.groups);
                     next = creation.propose(self.groups);
                 }
-                Next::Agree(agreement, words) => {
+                Next::Pool(pooling, words) => {
                     self.run.stage = Stage::Creating(creation);
-                    let outcome = self.agree(agreement, words);
+                    let outcome = self.pool(pooling, words);
                     return released.map_or(outcome, Outcome::Released);
                 }
                 Next::Done(Ok(made)) => return made.map_or(Outcome::Ended(Ok(())), Outcome::Made),

@@ -28,7 +28,7 @@ pub(super) enum Verdict {
     /// Use it, and tell `record` how long that took.
     Time(Algorithm),
     /// Add up these costs of the candidates over all ranks, and give them to `settle`.
-    Agree(Vec<u64>),
+    Pool(Vec<u64>),
 }
 
 /// One group's trials, by class.
@@ -66,7 +66,7 @@ impl Trials {
             Trial::Chosen(algorithm) => Verdict::Use(*algorithm),
             Trial::Recalling => {
                 let known = host.recall(&case.label());
-                Verdict::Agree(
+                Verdict::Pool(
                     case.candidates()
                         .iter()
                         .map(|algorithm| if known == Some(algorithm.name()) { 0 } else { UNKNOWN })
@@ -82,7 +82,7 @@ impl Trials {
                     times.sort_unstable();
                     times.get(times.len() / 2).map_or(0, |time| time.as_nanos().min(1 << 39) as u64)
                 };
-                Verdict::Agree(times.iter_mut().map(median).collect())
+                Verdict::Pool(times.iter_mut().map(median).collect())
             }
         }
     }

@@ -58,7 +58,7 @@ pub(crate) enum Kind {
     Revoke = 18,
     /// The sender's NIC has finished with a key's MR. Arg: key id.
     RevokeAck = 19,
-    /// News of the group that the channel names, as the collective layer lays it out.
+    /// News of a group, as the collective layer lays it out.
     Group = 20,
     /// Asks for a sign that the peer would deal with a request now. Arg: the [`Errand`](super::Errand).
     Ping = 21,
@@ -95,6 +95,10 @@ pub(crate) enum Kind {
     RecallOffer = 34,
     /// A closing sender holds no message for any `Want`. Arg: how many of those it has had since `Headers`.
     Exhausted = 35,
+    /// Asks for a number on the receiver's board. Arg: its key.
+    ReadBoard = 36,
+    /// Answers that. Args: the key, the number.
+    BoardValue = 37,
 }
 
 bitflags::bitflags! {
@@ -284,13 +288,19 @@ pub(crate) struct Control {
 }
 
 impl Control {
-    const MAX_FIELDS: usize = 5;
+    pub(crate) const MAX_FIELDS: usize = 5;
 
     pub(crate) fn new<const N: usize>(header: Header, given: [u64; N]) -> Self {
         const { assert!(N <= Self::MAX_FIELDS) };
+        Self::of_slice(header, &given)
+    }
+
+    /// Panics if there are more than [`MAX_FIELDS`](Self::MAX_FIELDS).
+    #[inline]
+    pub(crate) fn of_slice(header: Header, given: &[u64]) -> Self {
         let mut fields = [0; _];
-        fields[..N].copy_from_slice(&given);
-        Self { header, fields, field_count: N as u8 }
+        fields[..given.len()].copy_from_slice(given);
+        Self { header, fields, field_count: given.len() as u8 }
     }
 
     pub(super) fn fields(&self) -> &[u64] {

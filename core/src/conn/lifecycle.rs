@@ -111,6 +111,7 @@ impl Connections {
         let (peer, replaced) = self.peers.admit(id);
         if let Some(replaced) = replaced {
             self.past_traffic.forget(replaced);
+            self.acquaintances.forget(replaced);
         }
         *forgotten = replaced;
         peer
@@ -166,8 +167,12 @@ impl Connections {
             peer != self.me() && !self.is_connected(peer) && self.peers.lost(peer).is_none()
         });
         let Some(peer) = peer else {
+            if let Some(peer) = self.peers.find(connection.peer) {
+                self.acquaintances.refuse(peer, &connection);
+            }
             return Admitted::Refused(self.close_path(path, false).into());
         };
+        self.acquaintances.add(peer, &connection);
         self.providers.set_route(provider, connection.link, peer);
         if matches!(path, Path::Shm(_)) {
             self.polled.push(peer);
@@ -235,8 +240,13 @@ impl Connections {
         if self.peers.lost(peer).is_some() {
             return None;
         }
-        let text = format_args!("{} {fate}", self.name(peer));
-        let error = Error::new(ErrorKind::PeerLost, text).with_peer(peer);
+        let name = self.name(peer);
+        let error = if self.acquaintances.lose(peer) {
+            Error::evicted(&name)
+        } else {
+            Error::new(ErrorKind::PeerLost, format_args!("{name} {fate}"))
+        };
+        let error = error.with_peer(peer);
         log!(info, at = self.me().index(), "{error}");
         self.tell_launcher_of_loss(peer);
         Some((*self.peers.lose(peer, error.clone())?, error))

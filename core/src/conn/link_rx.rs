@@ -1,10 +1,10 @@
 //! The fast way in: offers the frames that a link has to a [`FrameConsumer`], which takes those that it can finish
 //! with on the spot. The first that it declines stays where it is, for the worker's general dispatch.
 
-use std::ops::ControlFlow;
+use std::{mem::ManuallyDrop, ops::ControlFlow};
 
 use matchwire_shm::{Burst, RingFrame, ShmChannel};
-use matchwire_transport::Payload;
+use matchwire_transport::{Event, Payload};
 
 use super::{
     Connections, Frame, Header, Link, NetworkId, RxCredits, Traffic,
@@ -152,25 +152,29 @@ impl Connections {
         if self.providers.deferred.is_some() {
             return ControlFlow::Break(false);
         }
-        for position in 0..self.providers.all.len() {
-            let AnyProvider::Network(network) = &mut self.providers.all[position] else { continue };
-            let Some(event) = network.poll() else { continue };
-            // SAFETY: the event is finished with here or held, and no network is polled while one is held.
-            // The worker takes the held event before it ends a link.
-            let event = unsafe { super::polling::detach(event) };
-            if let matchwire_transport::Event::Frame(link, bytes) = event
-                && let Some(peer) = self.providers.peer_on(position, link)
-                && let Some((words, payload)) = bytes.words()
-                && self.offer_frame(
-                    Frame { peer, header: Header::from_words(words), payload },
-                    consumer,
-                )
-            {
-                return ControlFlow::Break(true);
+        // A frame owns nothing, and `ManuallyDrop` spares the call that would find that out.
+        let mut polled = ManuallyDrop::new(None);
+        let has_event = |provider: &mut AnyProvider| {
+            if let AnyProvider::Network(network) = provider {
+                // SAFETY: the event is finished with here or held, and no network is polled while one is held.
+                // The worker takes the held event before it ends a link.
+                polled = ManuallyDrop::new(unsafe { super::polling::detach(network.poll()) });
             }
-            self.providers.deferred = Some(DeferredEvent { network: NetworkId(position), event });
-            return ControlFlow::Break(false);
+            polled.is_some()
+        };
+        let Some(position) = self.providers.all.iter_mut().position(has_event) else {
+            return ControlFlow::Continue(());
+        };
+        if let Some(Event::Frame(link, bytes)) = *polled
+            && let Some(peer) = self.providers.peer_on(position, link)
+            && let Some((words, payload)) = bytes.words()
+            && self
+                .offer_frame(Frame { peer, header: Header::from_words(words), payload }, consumer)
+        {
+            return ControlFlow::Break(true);
         }
-        ControlFlow::Continue(())
+        let network = NetworkId(position);
+        self.providers.deferred = polled.take().map(|event| DeferredEvent { network, event });
+        ControlFlow::Break(false)
     }
 }

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     OpId, Peer,
-    buffer::{Cursor, Span},
+    buffer::{Cursor, PinKey, Span},
     request::{Lending, Request},
 };
 
@@ -178,6 +178,7 @@ impl LinkTx<'_> {
     ) -> Option<(Pin, Range<usize>)> {
         let Path::Network(path) = self.link.path else { return None };
         let Lender { register_from, refused, .. } = self.providers.lender;
+        let endpoint = self.providers.endpoint;
         let id = local.request.id();
         let all = local.span.plain().filter(|_| refused != Some(id))?;
         let rdma = self.providers.network(path.network).rdma()?;
@@ -187,10 +188,13 @@ impl LinkTx<'_> {
         // before its buffer.
         let mut pin = |bytes, usage| unsafe { rdma.pin(bytes, usage) };
         let kept = local.request.held().as_ref().and_then(|held| held.pin.as_ref());
-        let pinned = if let Some(kept) = kept {
+        // A pin that is kept cannot be taken from a transfer at its deadline.
+        let pinned = if let Some(kept) = kept.filter(|_| !usage.is_revocable) {
             let lasting = PinUse { link: None, toward: None, is_revocable: false, ..usage };
-            kept.get((path.network.0, usage.right), || pin(all, lasting))
-                .map(|pin| (pin, 0..local.len))
+            kept.get(PinKey { endpoint, provider: path.network.0, right: usage.right }, || {
+                pin(all, lasting)
+            })
+            .map(|pin| (pin, 0..local.len))
         } else if local.len >= least {
             // Several pieces let the registration of one overlap with the transfer of another.
             let piece = (local.len / WINDOW).max(least.saturating_mul(4)).min(LONGEST_PIECE);

@@ -5,6 +5,7 @@
 //! or a provider's connection such as a QP. Frames leave through an [`LinkTx`], and come in through an
 //! [`LinkRx`] or as an [`Event`].
 
+mod access;
 mod backlog;
 mod bulk;
 mod credit;
@@ -30,7 +31,7 @@ mod staging;
 mod traffic;
 
 use hashbrown::HashMap;
-use matchwire_transport::{Connector, EndpointId};
+use matchwire_transport::{Board, Connector, EndpointId};
 
 pub(crate) use backlog::BacklogRound;
 pub(crate) use credit::{BudgetCache, NoCreditAction, RxCredits, TxCredits, charge};
@@ -72,6 +73,8 @@ pub(crate) struct Connections {
     /// External peers whose last connection attempt failed, with the time at which to forget that.
     failed_attempts: HashMap<EndpointId, std::time::Instant>,
     past_traffic: traffic::PastTraffic,
+    acquaintances: access::Acquaintances,
+    board: Board,
     eager_limit: usize,
     /// Whether every link has been ended, so that no other is taken.
     is_closed: bool,
@@ -86,9 +89,11 @@ impl Connections {
         config: &Config,
     ) -> Self {
         Self {
-            peers,
+            acquaintances: access::Acquaintances::default(),
+            board: connector.board(),
             connector,
-            providers: providers::Providers::new(providers, config.register_from),
+            providers: providers::Providers::new(peers.id(), providers, config.register_from),
+            peers,
             polled: Vec::new(),
             backlog: backlog::Backlog::default(),
             directory,

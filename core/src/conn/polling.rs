@@ -61,7 +61,9 @@ pub(super) struct DeferredEvent {
 ///
 /// Its payload must not be used once that provider has been polled again, or has disconnected the link.
 #[inline(always)]
-pub(super) unsafe fn detach<'a>(event: transport::Event<'_>) -> transport::Event<'a> {
+pub(super) unsafe fn detach<'a>(
+    event: Option<transport::Event<'_>>,
+) -> Option<transport::Event<'a>> {
     // SAFETY: only the lifetime changes, and the provider leaves the bytes in place for that long.
     unsafe { std::mem::transmute(event) }
 }
@@ -151,7 +153,7 @@ impl Connections {
             return None;
         };
         // SAFETY: the caller vouches for its use.
-        let event = unsafe { detach(event) };
+        let event = unsafe { detach(Some(event)) }?;
         Some(self.translate(network.0, event))
     }
 

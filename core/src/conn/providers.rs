@@ -5,12 +5,14 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use matchwire_shm::{SharedMemory, ShmLocal};
-use matchwire_transport::{LinkId, Network, Provider, Rdma, Responders};
+use matchwire_transport::{EndpointId, LinkId, Network, Provider, Rdma, Responders};
 
 use super::{Connections, NetworkId, link::Path, loans::Lender, polling::DeferredEvent};
 use crate::{Peer, setup::AnyProvider};
 
 pub(super) struct Providers {
+    /// Whose they are.
+    pub(super) endpoint: EndpointId,
     /// What the shm channels share. It is detached if there is no shm provider.
     pub(super) local: ShmLocal,
     /// Best first.
@@ -33,8 +35,13 @@ pub(super) struct Providers {
 }
 
 impl Providers {
-    pub(super) fn new(all: Vec<AnyProvider>, register_from: Option<usize>) -> Self {
+    pub(super) fn new(
+        endpoint: EndpointId,
+        all: Vec<AnyProvider>,
+        register_from: Option<usize>,
+    ) -> Self {
         let mut providers = Self {
+            endpoint,
             local: ShmLocal::detached(),
             all: Vec::new(),
             routes: Vec::new(),
@@ -73,7 +80,7 @@ impl Providers {
         self.routes.push(Vec::new());
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn network(&mut self, NetworkId(position): NetworkId) -> &mut dyn Network {
         match &mut self.all[position] {
             AnyProvider::Network(network) => &mut **network,

@@ -48,9 +48,20 @@ impl Combiner {
                     Operator::ScaledSum | Operator::Replace | Operator::NoOp
                 ))
         {
+            if update.operator == Operator::Average {
+                return Err(Error::invalid(
+                    "an average needs floating-point elements, and cannot be taken by a scan",
+                ));
+            }
             return Err(Error::invalid(format_args!("a collective cannot reduce with {self:?}")));
         }
         Ok(())
+    }
+
+    /// Whether a collective must do more than apply a kernel.
+    #[inline(always)]
+    pub(crate) fn needs_stages(&self) -> bool {
+        matches!(self, Self::BuiltIn(update) if update.operator == Operator::Average || update.half_float().is_some())
     }
 
     #[inline(always)]

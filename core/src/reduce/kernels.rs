@@ -1,5 +1,7 @@
 //! One loop for each type and operator, compiled for each width of vector.
 
+use bytemuck::Pod;
+use half::{bf16, f16};
 use num_complex::Complex;
 
 use super::{Complex32, Complex64, I32, Number, Operator, sealed::Coded};
@@ -35,6 +37,7 @@ impl Type {
         match operator {
             Operator::And | Operator::Or | Operator::Xor => self.family == Family::Integer,
             Operator::Min | Operator::Max | Operator::CompareSwap => self.family != Family::Complex,
+            Operator::Average => false,
             _ => true,
         }
     }
@@ -63,7 +66,7 @@ struct Operands<T, F> {
     operator: F,
 }
 
-impl<T: Number, F: Fn(T, T) -> T> Operands<T, F> {
+impl<T: Pod, F: Fn(T, T) -> T> Operands<T, F> {
     /// Combines the next `N` elements, which the compiler turns into vectors.
     #[inline(always)]
     unsafe fn piece<const N: usize>(&mut self) {
@@ -122,7 +125,7 @@ impl<T: Number, F: Fn(T, T) -> T> Operands<T, F> {
 /// The body of every kernel. The loop is chosen once for the run, since an inner loop that turns once or
 /// twice costs more than a short block's arithmetic, by an amount that depends on its alignment.
 #[inline(always)]
-unsafe fn combine<T: Number, const LINE: usize>(
+unsafe fn combine<T: Pod, const LINE: usize>(
     old: *mut u8,
     new: *const u8,
     run: &StridedBlocks,
@@ -225,7 +228,7 @@ macro_rules! operators {
 }
 
 macro_rules! types {
-    ($($code:literal $family:ident $type:ident,)*) => {
+    ($($(#[$only:meta])? $code:literal $family:ident $type:ident,)*) => {
         pub(super) const TYPES: &[Type] = &[$(Type {
             name: stringify!($type),
             size: size_of::<$type>(),
@@ -238,7 +241,7 @@ macro_rules! types {
         static KERNELS: [fn(Operator, bool) -> Option<Kernel>; TYPES.len()] =
             [$(operators!($family $type)),*];
 
-        $(impl Number for $type {}
+        $($(#[$only])? impl Number for $type {}
 
         impl Coded for $type {
             const CODE: u8 = $code;
@@ -250,6 +253,9 @@ types! {
     0 Integer u8, 1 Integer i8, 2 Integer u16, 3 Integer i16, 4 Integer u32, 5 Integer i32,
     6 Integer u64, 7 Integer i64, 8 Integer u128, 9 Integer i128,
     10 Real f32, 11 Real f64, 12 Complex Complex32, 13 Complex Complex64,
+    // A segment's owner serves these for its peers, whatever its own features.
+    #[cfg(feature = "half")] 14 Real f16,
+    #[cfg(feature = "half")] 15 Real bf16,
 }
 
 /// Types that have the layout and the arithmetic of one in the table.

@@ -1,15 +1,18 @@
 //! The numbers and the operators of accumulates, atomics and the reductions of collectives.
 
 mod combiner;
+mod half_float;
 mod kernels;
 mod reduction;
 
 use bytemuck::{Pod, Zeroable};
 
 pub(crate) use combiner::{Combiner, Fusion, Reducer};
+pub(crate) use half_float::HalfFloat;
 pub(crate) use kernels::{Family, Kernel, Type};
 pub use reduction::Reduction;
 
+use self::sealed::Coded;
 use crate::strided::StridedBlocks;
 
 /// A complex number, laid out as C's and Fortran's are.
@@ -39,6 +42,9 @@ pub struct I32(pub i32);
 
 /// What can be accumulated: an integer of any width, `f32`, `f64`, [`Complex32`], [`Complex64`], or
 /// `num_complex`'s `Complex<f32>` or `Complex<f64>`. It is sealed.
+///
+/// With the feature `half`, so are that crate's `f16` and `bf16`. A collective combines all the ranks' values in `f32`,
+/// and rounds once. An accumulate or a schedule computes each step in `f32`.
 ///
 /// ```
 /// # use matchwire::*;
@@ -104,6 +110,19 @@ pub enum Reduce<T> {
     Replace,
     /// `old`, which makes a fetch an atomic read.
     NoOp,
+    /// The sum over a group's ranks, divided by their number. It is for `reduce`, `allreduce` and `reduce_scatter`, and
+    /// not for integers.
+    ///
+    /// ```
+    /// # use matchwire::*;
+    /// # let (mut ep, world) = init()?;
+    /// let mut gradient = [0.5f32, world.rank() as f32];
+    /// ep.allreduce(&world, &mut gradient, Reduce::Average)?;
+    /// assert_eq!(gradient, [0.5, (world.size() - 1) as f32 / 2.0]);
+    /// # Ok::<(), matchwire::Error>(())
+    /// ```
+    #[doc(alias = "mean", alias = "ncclAvg")]
+    Average,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
@@ -121,6 +140,8 @@ pub(crate) enum Operator {
     NoOp,
     /// `new` if `old` has the same bits as the scalar.
     CompareSwap,
+    /// It has no kernel: a collective sums, and then divides.
+    Average,
 }
 
 /// An operator on a type, with the type erased.
@@ -156,6 +177,7 @@ impl Update {
             Reduce::Xor => Operator::Xor,
             Reduce::Replace => Operator::Replace,
             Reduce::NoOp => Operator::NoOp,
+            Reduce::Average => Operator::Average,
         };
         Self::with(operator, T::zeroed())
     }
@@ -182,6 +204,21 @@ impl Update {
     #[inline(always)]
     pub(crate) fn applies(&self) -> bool {
         self.of().has(self.operator)
+    }
+
+    /// Which 16-bit float its type is, if any.
+    #[inline(always)]
+    pub(crate) fn half_float(&self) -> Option<HalfFloat> {
+        match self.code {
+            half::f16::CODE => Some(HalfFloat::F16),
+            half::bf16::CODE => Some(HalfFloat::Bf16),
+            _ => None,
+        }
+    }
+
+    /// The same operator on `f32`.
+    pub(crate) fn widened(self) -> Self {
+        Self::with(self.operator, 0f32)
     }
 
     /// The fastest code for it on this processor. The operator must apply to the type.

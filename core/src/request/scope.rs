@@ -16,6 +16,7 @@ impl RequestTable {
     /// As [`open`](Self::open), for a request that joins the list.
     #[inline(always)]
     pub(crate) fn open_in_scope(&mut self, span: Span, held: Option<Held>) -> RequestIndex {
+        let held = std::mem::ManuallyDrop::new(held);
         let index = self.next_free();
         let position = self.scoped.len() as u32;
         self.scoped.push(index);

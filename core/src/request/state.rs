@@ -28,6 +28,8 @@ pub(crate) enum State {
     Revoking,
     /// A collective, whose sends and receives are requests of their own.
     Collective(CollectiveId),
+    /// An agreement, a shrink or the forming of a group, among the members that have this key.
+    Agreeing(u64),
     /// It waits for a counter to reach its threshold.
     Triggered,
 }
@@ -57,6 +59,7 @@ impl State {
             | Self::Access(_)
             | Self::Revoking
             | Self::Collective(_)
+            | Self::Agreeing(_)
             | Self::Triggered => false,
         }
     }

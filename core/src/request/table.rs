@@ -2,6 +2,7 @@
 
 use std::{
     collections::VecDeque,
+    mem::ManuallyDrop,
     ops::{Index, IndexMut},
 };
 
@@ -52,6 +53,8 @@ pub(crate) struct RequestTable {
     pub(super) by_peer: ByPeer,
     /// The place of the latest message in the order of arrivals.
     last_arrival: u64,
+    /// The open requests that have been told to end, each with the error that it is to have if it fails.
+    interrupted: hashbrown::HashMap<OpId, Error>,
     trace: Option<Box<Trace>>,
     pub(crate) counters: Counters,
     pub(crate) wakeups: Wakeups,
@@ -69,6 +72,7 @@ impl RequestTable {
             scoped: Vec::new(),
             by_peer: ByPeer::default(),
             last_arrival: 0,
+            interrupted: hashbrown::HashMap::new(),
             trace: traces.then(|| Trace::new().into()),
             counters: Counters::new(stamp),
             wakeups: Wakeups::default(),
@@ -96,6 +100,8 @@ impl RequestTable {
     /// Adds a request, which the caller must start or end before it returns.
     #[inline(always)]
     pub(crate) fn open(&mut self, owner: Owner, span: Span, held: Option<Held>) -> RequestIndex {
+        // A value that unwinding would have to drop must have an address, which costs every caller some stores.
+        let held = ManuallyDrop::new(held);
         let index = self.next_free();
         self.occupy(index, owner, span, held, None);
         index
@@ -116,7 +122,7 @@ impl RequestTable {
         index: RequestIndex,
         owner: Owner,
         span: Span,
-        held: Option<Held>,
+        held: ManuallyDrop<Option<Held>>,
         scope_position: Option<u32>,
     ) {
         let request = &mut self.records[index.0 as usize];
@@ -139,7 +145,7 @@ impl RequestTable {
         }
         request.span = span;
         request.state = State::Starting;
-        if let Some(held) = held {
+        if let Some(held) = ManuallyDrop::into_inner(held) {
             // A free record holds nothing, so there is nothing to drop.
             std::mem::forget(request.hold(held));
         }
@@ -204,6 +210,24 @@ impl RequestTable {
         self.finish(index);
     }
 
+    /// Has an open request report `error`, if it ends by being cancelled or refused.
+    pub(crate) fn blame(&mut self, index: RequestIndex, error: Error) {
+        self[index].needs_notification = true;
+        self.interrupted.insert(self[index].id, error);
+    }
+
+    #[cold]
+    fn apply_blame(&mut self, index: RequestIndex) {
+        let request = &mut self.records[index.0 as usize];
+        let is_effect =
+            |own: &Error| matches!(own.kind(), ErrorKind::Cancelled | ErrorKind::Undelivered);
+        if let Some(error) = self.interrupted.remove(&request.id)
+            && request.error.as_ref().is_some_and(is_effect)
+        {
+            request.error = Some(error);
+        }
+    }
+
     /// All the records, for a loop that [ends those that need no notification](Request::finish_without_notification) without a call.
     #[inline(always)]
     pub(crate) fn records_mut(&mut self) -> &mut [Request] {
@@ -248,6 +272,9 @@ impl RequestTable {
 
     #[inline(never)]
     fn tell_owner(&mut self, index: RequestIndex) {
+        if !self.interrupted.is_empty() {
+            self.apply_blame(index);
+        }
         if self[index].is_traced || self[index].counter.is_some() {
             self.report(index);
         }

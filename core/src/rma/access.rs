@@ -100,7 +100,10 @@ impl Access {
         let mut lengths = len;
         if let Some(layout) = &self.location.layout {
             let plan = layout.byte_layout();
-            check_layout(plan, len, op.sends())?;
+            // That may take time and memory in proportion to the extent. A larger one is refused below.
+            if extent <= key.len {
+                check_layout(plan, len, op.sends())?;
+            }
             starts = starts.wrapping_add(plan.first) | plan.distances;
             lengths = plan.lengths;
         }

@@ -16,6 +16,7 @@ pub(super) enum Denial {
     NodeOnly = 6,
     Poisoned = 7,
     NicFailed = 8,
+    ForAnother = 9,
 }
 
 impl Denial {
@@ -33,6 +34,7 @@ impl Denial {
             Self::NodeOnly => {
                 (ErrorKind::Forbidden, "the segment is reachable only within its node")
             }
+            Self::ForAnother => (ErrorKind::Forbidden, "the key was granted to another peer"),
             Self::NicFailed => (ErrorKind::System, "its device failed the atomic"),
             Self::Poisoned => {
                 (ErrorKind::Poisoned, "a peer was lost in the middle of an accumulate on it")

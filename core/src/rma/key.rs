@@ -2,7 +2,11 @@
 
 #![forbid(unsafe_code)]
 
-use std::{fmt, ops::BitOr};
+use std::{
+    fmt,
+    hash::{Hash, Hasher},
+    ops::BitOr,
+};
 
 use matchwire_transport::{EndpointId, RemoteAddr};
 
@@ -73,8 +77,26 @@ impl fmt::Debug for Rights {
     }
 }
 
+/// A hash of the one endpoint that may use a key, by which any other refuses to attach it. All zeros stand for anybody.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Grantee([u8; 3]);
+
+impl Grantee {
+    pub(super) fn of(endpoint: Option<EndpointId>) -> Self {
+        let Some(EndpointId { job, rank }) = endpoint else { return Self::default() };
+        // The ranks of one job all differ.
+        let [low, middle, high, ..] =
+            (job.wrapping_add(rank.into()) % ((1 << 24) - 1) + 1).to_le_bytes();
+        Self([low, middle, high])
+    }
+
+    pub(super) fn admits(self, endpoint: EndpointId) -> bool {
+        self == Self::default() || self == Self::of(Some(endpoint))
+    }
+}
+
 /// All that decides whether a key admits an access.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct KeyAttributes {
     pub(super) len: usize,
     pub(super) rights: Rights,
@@ -83,6 +105,7 @@ pub(super) struct KeyAttributes {
     pub(super) base_low_bits: u8,
     /// Whether the owner's NIC does all the atomics, its owner's included.
     pub(super) has_nic_atomics: bool,
+    pub(super) grantee: Grantee,
 }
 
 impl KeyAttributes {
@@ -90,12 +113,22 @@ impl KeyAttributes {
         let Sharing { atomics, node_only } = self.sharing;
         let rights = self.rights.bits();
         let by_nic = self.has_nic_atomics.into();
-        let flags = [rights, atomics as u8, node_only.into(), self.base_low_bits, by_nic, 0, 0, 0];
+        let Grantee([low, middle, high]) = self.grantee;
+        let flags = [
+            rights,
+            atomics as u8,
+            node_only.into(),
+            self.base_low_bits,
+            by_nic,
+            low,
+            middle,
+            high,
+        ];
         [self.len as u64, u64::from_le_bytes(flags)]
     }
 
     pub(super) fn decode([len, flags]: [u64; 2]) -> Option<Self> {
-        let [rights @ 1..8, atomics, node_only @ 0..2, skew, by_nic @ 0..2, 0, 0, 0] =
+        let [rights @ 1..8, atomics, node_only @ 0..2, skew, by_nic @ 0..2, grantee @ ..] =
             flags.to_le_bytes()
         else {
             return None;
@@ -108,6 +141,7 @@ impl KeyAttributes {
             sharing: Sharing { atomics, node_only: node_only == 1 },
             base_low_bits: skew,
             has_nic_atomics: by_nic == 1,
+            grantee: Grantee(grantee),
         })
     }
 
@@ -143,7 +177,7 @@ impl KeyAttributes {
 /// The right to use a range of a segment, from [`Endpoint::grant`](crate::Endpoint::grant). It
 /// travels as bytes, and its holder [attaches](crate::Endpoint::attach) it.
 #[doc(alias = "rkey")]
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct Key {
     pub(super) owner: EndpointId,
     /// Unguessable, and never zero.
@@ -175,7 +209,7 @@ impl Key {
 
     /// The key as bytes, which begin with a version and end with a checksum. All the keys of a release
     /// have as many. Whoever has them, and a connection
-    /// to the owner, can use the key.
+    /// to the owner, can use the key, unless it is [for one peer](crate::Endpoint::grant_to).
     pub fn to_bytes(&self) -> Vec<u8> {
         let EndpointId { job, rank } = self.owner;
         let [len, flags] = self.attributes.encode();
@@ -234,6 +268,12 @@ impl Key {
             mapped_record: record(mapped_rkey, mapped_addr),
             registered_record: record(registered_rkey, registered_addr),
         })
+    }
+}
+
+impl Hash for Key {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.owner, self.id).hash(state);
     }
 }
 

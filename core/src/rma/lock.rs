@@ -73,6 +73,25 @@ impl Lock {
         self.holder.store(0, Ordering::Release);
     }
 
+    /// Takes the lock from a holder that has gone. Returns false if a lost holder may still be running.
+    pub(super) fn clear_poison(&self, signer: LockHolderId<'_>) -> bool {
+        let holder = self.holder.load(Ordering::Relaxed);
+        let fate = if holder == 0 {
+            Fate::Connected
+        } else {
+            signer.fate_of(holder & !(Hold::Elements as u64))
+        };
+        match fate {
+            Fate::Connected => true,
+            Fate::Gone => {
+                let _ =
+                    self.holder.compare_exchange(holder, 0, Ordering::AcqRel, Ordering::Relaxed);
+                true
+            }
+            Fate::CutOff | Fate::Unknown => self.holder.load(Ordering::Relaxed) != holder,
+        }
+    }
+
     /// Ends the claim of `heir`, unless another has replaced it.
     fn disinherit(&self, heir: u64) {
         let _ = self.heir.compare_exchange(heir, 0, Ordering::Relaxed, Ordering::Relaxed);

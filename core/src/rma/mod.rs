@@ -58,7 +58,9 @@ pub(crate) struct Rma {
 impl Rma {
     pub(crate) fn new(cx: &mut Context) -> Self {
         let exports = Exports::new(&cx.drops);
-        cx.conn.set_responders(Arc::new(Owner::new(exports.served().clone(), cx.conn.owner_id())));
+        let owner =
+            Owner::new(exports.served().clone(), cx.conn.owner_id(), cx.conn.board().clone());
+        cx.conn.set_responders(Arc::new(owner));
         Self {
             target: EmulatedTarget::new(exports.served().clone()),
             exports,
@@ -327,6 +329,7 @@ impl Rma {
             self.origin.link_ended(peer, error);
             self.target.link_ended(cx, peer);
             self.key_frames.forget(peer);
+            self.exports.revoke_grants(cx, &mut self.key_frames, peer);
         }
         is_running
     }

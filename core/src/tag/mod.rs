@@ -21,7 +21,7 @@ pub(crate) use receive::{Receiver, Refusal, SourceState};
 pub(crate) use send::{Sender, try_send, try_send_short, try_send_whole};
 
 use crate::{
-    Envelope, Error, Level, Peer,
+    Channel, Envelope, Error, Level, Peer,
     buffer::Store,
     conn::Loss,
     context::Context,
@@ -59,6 +59,7 @@ impl Side {
             | State::Access(_)
             | State::Revoking
             | State::Collective(_)
+            | State::Agreeing(_)
             | State::Triggered => Self::Neither,
         }
     }
@@ -160,6 +161,41 @@ impl TagLayer {
             Side::Receiver => self.receiver.cancel(cx, index),
             Side::Loopback => self.receiver.take_back_send_to_self(cx, index),
             Side::Neither => {}
+        }
+    }
+
+    /// Ends the sends, receives and probes on a channel with `error`, unless they succeed first. `concerns` chooses
+    /// among their peers, where the null peer stands for any source.
+    #[cold]
+    pub(crate) fn interrupt_channel(
+        &mut self,
+        cx: &mut Context,
+        channel: Channel,
+        concerns: impl Fn(Peer) -> bool,
+        error: &Error,
+    ) {
+        let is_concerned = |request: &Request| {
+            let own = match Side::of(request) {
+                Side::Receiver if request.state.is_unmatched() => {
+                    self.receiver.pattern_of(request).map(|pattern| pattern.parts().0)
+                }
+                Side::Sender | Side::Loopback | Side::Receiver => {
+                    Some(request.envelope.channel.bits())
+                }
+                Side::Neither => None,
+            };
+            own == Some(channel.bits()) && concerns(request.envelope.peer) && !request.is_requeued()
+        };
+        for id in cx.requests.select_open(is_concerned) {
+            let Some(index) = cx.requests.find_open(id) else { continue };
+            cx.requests.blame(index, error.clone());
+            let is_writing = |send: &Send| matches!(send.phase, SendPhase::Writing(_));
+            match (Side::of(&cx.requests[index]), cx.requests[index].state.send()) {
+                (Side::Sender, Some(send)) if !is_writing(send) && !send.is_notice => {
+                    self.sender.withdraw_or_cancel(cx, index);
+                }
+                _ => self.cancel(cx, index),
+            }
         }
     }
 

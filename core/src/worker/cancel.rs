@@ -16,6 +16,8 @@ use crate::{
 
 /// A transfer that moves nothing for this long has a peer that is doing something else.
 const PAUSE: Duration = Duration::from_millis(10);
+/// The least time between looks at the answers to a roll call.
+const ROLL_CALL_PAUSE: Duration = Duration::from_micros(200);
 
 /// The time past a deadline that transfers get while they keep moving, up to the `grace` setting.
 #[derive(Default)]
@@ -32,9 +34,19 @@ impl Overtime {
         (self.moved.replace(moved) != Some(moved) && !left.is_zero()).then(|| now + left.min(PAUSE))
     }
 
-    /// Until when to wait further for a request that is past its deadline.
-    pub(crate) fn extend_for(&mut self, worker: &Worker, index: RequestIndex) -> Option<Instant> {
-        self.extend(worker, worker.bytes_moved(index)?)
+    /// Until when to wait further for a request that is past its deadline. A collective waits for its roll call.
+    pub(crate) fn extend_for(
+        &mut self,
+        worker: &mut Worker,
+        index: RequestIndex,
+    ) -> Option<Instant> {
+        if !worker.coll.call_roll(&mut worker.cx, index) {
+            return self.extend(worker, worker.bytes_moved(index)?);
+        }
+        let now = worker.cx.host.now();
+        let spent = now - *self.start.get_or_insert(now);
+        let left = worker.cx.config.grace.saturating_sub(spent);
+        (!left.is_zero()).then(|| now + left.min(ROLL_CALL_PAUSE.max(spent / 4)))
     }
 }
 
@@ -62,7 +74,7 @@ impl Worker {
             | State::MultiRecv(_)
             | State::Probing(_) => tag.cancel(cx, index),
             State::Access(_) | State::Revoking => rma.cancel(cx, index),
-            State::Collective(_) => coll.cancel(tag, cx, index),
+            State::Collective(_) | State::Agreeing(_) => coll.cancel(tag, cx, index),
             State::Triggered => {
                 let id = cx.requests[index].id();
                 self.fail_triggered(id, Error::CANCELLED);
@@ -91,7 +103,7 @@ impl Worker {
             | State::MultiRecv(_)
             | State::Probing(_) => tag.detach_caller(cx, index),
             State::Access(_) => rma.detach_caller(cx, index),
-            State::Collective(_) => Some(self.release_collective(index)),
+            State::Collective(_) | State::Agreeing(_) => Some(self.release_collective(index)),
             State::Revoking | State::Triggered | State::Finished => {
                 self.request_cancel(index);
                 Some(self.cx.requests.collect(index))
@@ -103,14 +115,14 @@ impl Worker {
     }
 
     fn release_collective(&mut self, index: RequestIndex) -> Outcome {
-        self.coll.stop(&mut self.tag, &mut self.cx, index);
+        let error = self.coll.stop(&mut self.tag, &mut self.cx, index);
         self.resume_collectives();
         let requests = &mut self.cx.requests;
         if requests.is_finished(index) {
             return requests.collect(index);
         }
         let held = requests[index].take_buffer();
-        (requests.conclude_early(index, Some(Error::CANCELLED), Owner::Abandoned), held)
+        (requests.conclude_early(index, Some(error), Owner::Abandoned), held)
     }
 
     fn release_when_possible(&mut self, index: RequestIndex) -> Outcome {
@@ -130,6 +142,22 @@ impl Worker {
             self.wait_until(limit.into(), |worker| worker.cx.requests.is_finished(index));
         }
         as_timed_out(self.release_when_possible(index))
+    }
+
+    /// The ranks that have not joined a collective or an agreement, which goes on.
+    pub(crate) fn absent_members(&mut self, index: RequestIndex) -> Vec<usize> {
+        let mut overtime = Overtime::default();
+        while let Some(limit) = overtime.extend_for(self, index) {
+            self.wait_until(limit.into(), |worker| worker.cx.requests.is_finished(index));
+        }
+        let absent = self.coll.take_absent(&self.tag, &self.cx, index);
+        if self.cx.requests.is_finished(index) {
+            return self.cx.requests[index]
+                .error
+                .as_ref()
+                .map_or(Vec::new(), |error| error.absent().to_vec());
+        }
+        absent
     }
 
     /// Ends the requests of a scope that has failed, and drops their outcomes.
@@ -190,6 +218,7 @@ impl Worker {
             let request = &self.cx.requests[index];
             let must_release = request.state.is_finished()
                 || request.state.parked_on().is_some()
+                || matches!(request.state, State::Collective(_))
                 || Held::is_segment(request.held());
             if !must_release || self.detach_caller(index).is_none() {
                 self.cx.requests.set_owner(index, Owner::Abandoned);

@@ -241,6 +241,7 @@ fn is_awaited(request: &Request) -> bool {
         | State::Finished
         | State::Probing(_)
         | State::Collective(_)
+        | State::Agreeing(_)
         | State::Triggered => false,
     }
 }

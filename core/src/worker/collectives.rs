@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use super::Worker;
 use crate::{
-    Error, Peer, Result,
+    Error, Group, Peer, Result,
     buffer::Span,
-    coll::{Admission, Call},
+    coll::{Admission, Call, Remedy},
     request::RequestIndex,
     setup::WaitMode,
 };
@@ -18,7 +18,7 @@ impl Worker {
         &self,
         call: &Call,
         sink: usize,
-        source: Option<Span>,
+        source: Option<usize>,
     ) -> Result<Admission> {
         self.coll.check(call, sink, source)
     }
@@ -50,6 +50,21 @@ impl Worker {
     ) {
         self.coll.start(&mut self.tag, &mut self.cx, index, call, admission, may_spin);
         self.dispatch_upcalls();
+    }
+
+    pub(crate) fn check_remedy(&self, remedy: &Remedy) -> Result<()> {
+        self.coll.check_remedy(&self.cx.conn, remedy)
+    }
+
+    pub(crate) fn start_remedy(&mut self, index: RequestIndex, remedy: Remedy) {
+        self.coll.start_remedy(&mut self.tag, &mut self.cx, index, remedy);
+        self.dispatch_upcalls();
+        self.fire_triggers();
+    }
+
+    pub(crate) fn failed_members(&mut self, group: &Group) -> Result<Vec<usize>> {
+        self.progress();
+        self.coll.failed_members(&self.cx.conn, group)
     }
 
     /// Why a peer is lost, if that is known without connecting to it.

@@ -111,6 +111,11 @@ impl Worker {
             Kind::Revoke => rma.revoke_arrived(cx, frame)?,
             Kind::RevokeAck => rma.revoke_ack_arrived(cx, frame)?,
             Kind::Group => coll.frame_arrived(tag, cx, frame)?,
+            Kind::ReadBoard => cx.conn.read_board_arrived(peer, frame.header.arg()),
+            Kind::BoardValue => {
+                let [key, value] = frame.header.arguments();
+                coll.board_value_arrived(peer, key, value);
+            }
             Kind::Ping => cx.conn.ping_arrived(peer, Errand::of(frame.header)),
             Kind::Pong => {
                 cx.conn.pong_arrived(peer, Errand::of(frame.header));

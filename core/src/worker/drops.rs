@@ -18,6 +18,9 @@ pub(crate) enum Chore {
     PrintStallReport,
 }
 
+/// Work that nobody waits for. It returns whether it is done.
+pub(super) type Leftover = Box<dyn FnMut(&mut Worker) -> bool + Send>;
+
 /// The run of a prepared operation that has been dropped.
 pub(crate) struct DroppedRequest {
     pub(crate) id: OpId,
@@ -32,6 +35,28 @@ impl Worker {
 
     pub(crate) fn chores(&self) -> &Arc<DropQueue<Chore>> {
         &self.chores
+    }
+
+    /// Tries something now, and then at each tick until it is done.
+    pub(crate) fn leave_unfinished(
+        &mut self,
+        mut attempt: impl FnMut(&mut Self) -> bool + Send + 'static,
+    ) {
+        if !attempt(self) {
+            self.leftovers.push(Box::new(attempt));
+        }
+    }
+
+    pub(crate) fn has_leftovers(&self) -> bool {
+        !self.leftovers.is_empty()
+    }
+
+    pub(super) fn retry_leftovers(&mut self) {
+        for mut attempt in std::mem::take(&mut self.leftovers) {
+            if !attempt(self) {
+                self.leftovers.push(attempt);
+            }
+        }
     }
 
     /// What another thread can wake the endpoint with.

@@ -2,12 +2,17 @@
 
 use std::{sync::Arc, time::Instant};
 
+use matchwire_transport::{Block, Heap};
+
 use super::{Chore, Worker, report};
 use crate::{
     Buf, Counter, Deadline, Error, Group, OpId, Result,
     context::PendingWork,
     request::{Owner, RequestIndex, RequestTable, State},
 };
+
+/// That of the largest pages.
+const MAX_ALIGNMENT: usize = 1 << 30;
 
 impl Worker {
     /// Makes a new worker known to its job, and returns the group of all the job's ranks.
@@ -35,9 +40,23 @@ impl Worker {
         self.cx.pending_work.contains(PendingWork::POLL_RMA)
     }
 
-    /// Allocates `len` zeroed bytes of registered memory.
-    pub(crate) fn alloc(&mut self, len: usize) -> Result<Buf> {
-        Ok(Buf::new(self.cx.heap.allocate(len)?, len))
+    /// Allocates `len` zeroed bytes of registered memory, by one of the heap's methods.
+    pub(crate) fn alloc_by(
+        &mut self,
+        allocate: fn(&mut Heap, usize) -> matchwire_transport::Result<Block>,
+        len: usize,
+        alignment: usize,
+    ) -> Result<Buf> {
+        if !alignment.is_power_of_two() || alignment > MAX_ALIGNMENT {
+            let text = format_args!(
+                "an alignment must be a power of two up to 1 GiB, and {alignment} is not"
+            );
+            return Err(Error::invalid(text));
+        }
+        let is_enough = alignment <= if len >= 4096 { 4096 } else { 64 };
+        let room = if is_enough { len } else { len.saturating_add(alignment) };
+        let buf = Buf::new(allocate(&mut self.cx.heap, room)?, room);
+        if is_enough { Ok(buf) } else { buf.aligned(len, alignment) }
     }
 
     /// Whether a request is with this endpoint itself, so that only the waiting thread could match it.

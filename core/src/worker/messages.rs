@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use super::Worker;
 use crate::{
-    Channel, Deadline, Envelope, Error, Level, Match, Peer, Result,
+    Channel, Deadline, Envelope, Error, Level, Match, OpId, Peer, Result,
     buffer::Span,
     coll,
     drop_queue::DropQueue,
@@ -20,23 +20,34 @@ impl Worker {
     /// Refuses a send that could not be started. Returns true if its peer has a link and nothing else needed
     /// looking at, which spares [`try_send`](Self::try_send) finding the link again.
     #[inline(always)]
-    pub(crate) fn check_send(&mut self, peer: Peer) -> Result<bool> {
+    pub(crate) fn check_send(&mut self, peer: Peer, channel: Channel) -> Result<bool> {
         if self.cx.conn.link(peer).is_some() && self.tag.sender.is_below_limit() {
             return Ok(true);
         }
-        self.check_send_slow(peer)?;
-        Ok(false)
+        self.check_send_slow(peer, channel)
     }
 
     #[inline(never)]
-    fn check_send_slow(&mut self, peer: Peer) -> Result<()> {
+    fn check_send_slow(&mut self, peer: Peer, channel: Channel) -> Result<bool> {
         self.cx.conn.peers().check(peer)?;
         // A receive that has been dropped must not take a message from this endpoint to itself.
         self.take_dropped();
         if self.tag.sender.check_limit(&self.cx, peer).is_err() {
             self.progress();
         }
-        self.tag.sender.check_limit(&self.cx, peer)
+        self.check_revoked(channel, Some(peer))?;
+        self.tag.sender.check_limit(&self.cx, peer)?;
+        Ok(self.cx.conn.link(peer).is_some())
+    }
+
+    /// Refuses a message with a peer, or from any source, on the channel of a group that has been revoked.
+    #[inline]
+    fn check_revoked(&self, channel: Channel, peer: Option<Peer>) -> Result<()> {
+        if peer == Some(Peer::NULL) {
+            Ok(())
+        } else {
+            self.coll.check_revoked(channel, peer.unwrap_or(Peer::NULL))
+        }
     }
 
     /// Sends a whole eager message without a request, if nothing stands in its way.
@@ -63,6 +74,12 @@ impl Worker {
     /// Starts to send a request's span, as a message with the tag, data and channel of `envelope`.
     #[inline(always)]
     pub(crate) fn start_send(&mut self, index: RequestIndex, envelope: Envelope, level: Level) {
+        // The news may have come since the send was checked.
+        if !self.tag.sender.is_below_limit()
+            && let Err(error) = self.check_revoked(envelope.channel, Some(envelope.peer))
+        {
+            return self.cx.requests.fail(index, error);
+        }
         self.tag.start_send(&mut self.cx, index, envelope, level);
         self.dispatch_upcalls();
     }
@@ -72,16 +89,24 @@ impl Worker {
     pub(crate) fn check_receive(&mut self, selector: &Match) -> Result<SourceState> {
         if self.tag.receiver.needs_slow_checks() || coll::is_group_message_channel(selector.channel)
         {
-            self.check_channel_after_drops(selector.channel)?;
+            self.check_channel_after_drops(selector.channel, selector.source)?;
         }
         self.tag.receiver.check_source(&self.cx, selector)
     }
 
     /// A new receive must come after those that the program has dropped, and after its dropped groups.
     #[inline(never)]
-    fn check_channel_after_drops(&mut self, channel: Channel) -> Result<()> {
+    fn check_channel_after_drops(&mut self, channel: Channel, source: Option<Peer>) -> Result<()> {
         self.take_dropped();
-        self.coll.check_channel(channel)
+        self.coll.check_channel(channel)?;
+        self.check_revoked(channel, source)
+    }
+
+    /// Has the next message that matches dropped.
+    pub(crate) fn discard_next(&mut self, selector: &Match) -> Result<OpId> {
+        self.cx.requests.check_room()?;
+        let source = self.check_receive(selector)?;
+        Ok(unwind::or_abort(|| self.tag.receiver.discard_next(&mut self.cx, selector, source)))
     }
 
     /// Whether a network might register an operation's ordinary memory.
@@ -155,6 +180,7 @@ impl Worker {
         selector: &Match,
         kind: ProbeKind,
     ) -> Result<Option<(Envelope, Option<ClaimId>)>> {
+        self.check_revoked(selector.channel, selector.source)?;
         let receiver = &mut self.tag.receiver;
         let found = match kind {
             _ if selector.source == Some(Peer::NULL) => Some((Envelope::NULL, None)),

@@ -52,6 +52,8 @@ pub struct Worker {
     peer_events: peer_events::PeerEvents,
     dropped_requests: Arc<DropQueue<DroppedRequest>>,
     chores: Arc<DropQueue<Chore>>,
+    /// What dropped handles have left unfinished, which is tried again at each tick.
+    leftovers: Vec<drops::Leftover>,
     pace: wait::Pace,
     /// When the next tick is due, while any layer wants them.
     next_tick: Option<std::time::Instant>,
@@ -90,6 +92,7 @@ impl Worker {
             peer_events: peer_events::PeerEvents::default(),
             dropped_requests: DropQueue::new(&cx.drops),
             chores: DropQueue::new(&cx.drops),
+            leftovers: Vec::new(),
             pace: wait::Pace::new(&mut cx),
             next_tick: None,
             shutdown: None,

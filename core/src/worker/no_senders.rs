@@ -7,7 +7,8 @@ use crate::{
 };
 
 impl Worker {
-    /// Whether every other rank of a job of several has gone, no other peer is connected, and none can dial.
+    /// Whether every other rank has gone, no other peer is connected, and none can dial. An endpoint that is alone in
+    /// its job expects callers until it stops listening.
     #[inline(always)]
     pub(crate) fn has_no_senders(&mut self) -> bool {
         !self.cx.conn.peers().has_senders() && self.finds_no_sender()
@@ -17,11 +18,19 @@ impl Worker {
     fn finds_no_sender(&mut self) -> bool {
         !self.is_closing()
             && self.cx.conn.listening().is_none()
-            && self.cx.conn.have_all_ranks_gone()
+            && (self.cx.conn.have_all_ranks_gone() || self.is_drained_service())
+    }
+
+    fn is_drained_service(&self) -> bool {
+        self.cx.conn.is_draining() && self.cx.conn.peers().ranks() == 1
     }
 
     /// The error of such a wait, which names the rank after this one.
     pub(super) fn no_senders_error(&mut self) -> Error {
+        if self.is_drained_service() {
+            let text = "nobody is left who could send: this endpoint has stopped listening, and its last peer has gone";
+            return Error::new(ErrorKind::PeerLost, text);
+        }
         let next = self.cx.conn.peers().rank_after_me(1);
         let fate = self.cx.conn.watch_destination(next).err();
         let fate = fate.map(|error| format!("; {error}")).unwrap_or_default();
@@ -36,6 +45,13 @@ impl Worker {
         if self.cx.requests[index].awaits_any_source() {
             let error = self.no_senders_error();
             self.tag.receiver.fail_unmatched(&mut self.cx, index, error);
+        }
+    }
+
+    /// The same, if nobody is left who could send.
+    pub(crate) fn fail_if_unmatchable(&mut self, index: RequestIndex) {
+        if self.cx.requests[index].awaits_any_source() && self.has_no_senders() {
+            self.fail_wildcard(index);
         }
     }
 

@@ -1,18 +1,18 @@
 //! What the API asks of the one-sided layer: segments and their keys, accesses, and flushes.
 
-use matchwire_transport::Bytes;
+use matchwire_transport::{Bytes, Heap};
 
 use super::Worker;
 use crate::{
-    Buf, Deadline, Envelope, Error, ErrorKind, Flush, Key, Peer, Remote, Result, Rights, Segment,
+    Deadline, Envelope, Error, ErrorKind, Flush, Key, Peer, Remote, Result, Rights, Segment,
     SegmentRange, Sharing,
-    buffer::Span,
+    buffer::{Backing, Span},
     request::RequestIndex,
     rma::{Access, Keys, MappedRange},
 };
 
 impl Worker {
-    /// Makes a segment of `bytes`, which `buf` owns unless they are foreign. It takes `buf` if it succeeds.
+    /// Makes a segment of `bytes`. It takes their `backing` if it succeeds.
     ///
     /// # Safety
     ///
@@ -20,18 +20,28 @@ impl Worker {
     pub(crate) unsafe fn make_segment(
         &mut self,
         bytes: Bytes,
-        buf: &mut Buf,
+        backing: &mut Backing,
         sharing: Sharing,
     ) -> Result<Segment> {
         // SAFETY: the caller vouches for the bytes.
-        unsafe { self.rma.exports_mut().make_segment(bytes, buf, sharing) }
+        unsafe { self.rma.exports_mut().make_segment(bytes, backing, sharing) }
     }
 
     /// Makes a segment of `len` zeroed bytes.
-    pub(crate) fn alloc_segment(&mut self, len: usize, sharing: Sharing) -> Result<Segment> {
-        let mut buf = Buf::new(self.cx.heap.allocate_huge(len)?, len);
+    pub(crate) fn alloc_segment(
+        &mut self,
+        len: usize,
+        alignment: usize,
+        sharing: Sharing,
+    ) -> Result<Segment> {
+        let buf = self.alloc_by(Heap::allocate_huge, len, alignment)?;
         // SAFETY: the buffer owns the bytes.
-        unsafe { self.make_segment(buf.bytes(), &mut buf, sharing) }
+        unsafe { self.make_segment(buf.bytes(), &mut buf.into(), sharing) }
+    }
+
+    pub(crate) fn recover_segment(&mut self, segment: &Segment) -> Result<()> {
+        self.progress();
+        self.rma.exports().recover(&self.cx.conn, segment)
     }
 
     /// Fails unless this endpoint made the segment.
@@ -39,8 +49,13 @@ impl Worker {
         self.rma.exports().check_own(segment)
     }
 
-    pub(crate) fn grant(&mut self, range: &SegmentRange, rights: Rights) -> Result<Key> {
-        self.rma.exports_mut().grant(&mut self.cx.conn, range, rights)
+    pub(crate) fn grant(
+        &mut self,
+        range: &SegmentRange,
+        rights: Rights,
+        grantee: Option<Peer>,
+    ) -> Result<Key> {
+        self.rma.exports_mut().grant(&mut self.cx.conn, range, rights, grantee)
     }
 
     /// Names a key for its revocation, if this endpoint granted it.

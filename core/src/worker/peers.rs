@@ -8,7 +8,9 @@ use matchwire_transport::{ConnectorEvent, log};
 use super::{PeerEvent, Worker, report};
 use crate::{
     Address, Channel, Error, ErrorKind, Peer, Result,
+    coll::Cut,
     conn::{Admitted, Frame, Loss, NewLink, Shutdown, Violation},
+    context::PendingWork,
     request::{RequestIndex, State},
     unwind,
 };
@@ -49,10 +51,37 @@ impl Worker {
     /// Cuts a valid peer off for the program, once what it has sent has been taken.
     pub(crate) fn disconnect(&mut self, peer: Peer) {
         self.progress();
-        unwind::or_abort(|| {
-            self.take_last_frames(peer);
-            self.end_link(peer, "the program cut it off");
-        });
+        unwind::or_abort(|| self.evict(peer, "the program cut it off"));
+    }
+
+    fn evict(&mut self, peer: Peer, reason: &str) {
+        self.take_last_frames(peer);
+        self.cx.conn.note_evicting(peer);
+        self.end_link(peer, reason);
+    }
+
+    /// Cuts off the peers that agreements have left out, and lets those go on.
+    #[cold]
+    pub(super) fn cut_for_agreements(&mut self) {
+        self.cx.pending_work.remove(PendingWork::RECOVERY);
+        for (peer, cut) in self.coll.take_cuts() {
+            match cut {
+                Cut::Evict => {
+                    self.evict(peer, "the members of a group have agreed that it has failed")
+                }
+                Cut::Withdraw => {
+                    self.end_link(peer, "this endpoint has been excluded from a group of theirs")
+                }
+            }
+        }
+        self.coll.resume_agreements(&mut self.tag, &mut self.cx);
+    }
+
+    /// Takes no more calls from outside the job.
+    pub(crate) fn stop_listening(&mut self) {
+        self.cx.conn.begin_draining();
+        // The calls that were admitted just before may have yet to be reported.
+        self.progress();
     }
 
     /// Frees the unexpected messages of a peer that is lost or has shut down, and returns how many there were.
@@ -102,6 +131,11 @@ impl Worker {
                 ConnectorEvent::Opened(network) => {
                     self.cx.conn.add_network(network, self.rma.has_keys())
                 }
+                ConnectorEvent::BoardValue { peer, key, value } => {
+                    if let Some(peer) = self.cx.conn.peers().find(peer) {
+                        self.coll.board_value_arrived(peer, key, value);
+                    }
+                }
             }
         }
     }
@@ -139,7 +173,9 @@ impl Worker {
         self.dispatch_upcalls();
         self.tag.receiver.settle_withdrawals(&mut self.cx, peer);
         let now = self.cx.host.now();
-        let Some(loss) = self.cx.conn.lose(peer, fate, has_stopped, now) else { return };
+        let Some(loss) = self.cx.conn.lose(peer, fate, has_stopped, now) else {
+            return self.coll.peer_lost(&mut self.tag, &mut self.cx, peer);
+        };
         if loss.was_present {
             self.peer_events.announce(&PeerEvent::Left(peer, loss.error.clone()));
         }
@@ -153,7 +189,7 @@ impl Worker {
         self.cx.conn.finish_cut(loss.ended, is_running);
         self.cx.requests.forget_peer(peer);
         self.rma.requests_failed(&mut self.cx, peer);
-        self.coll.peer_lost(peer);
+        self.coll.peer_lost(&mut self.tag, &mut self.cx, peer);
         if !self.is_closing() {
             if self.tag.receiver.must_report_leftovers(&self.cx, peer) {
                 self.report_leftovers();
@@ -185,6 +221,7 @@ impl Worker {
             | State::Finished
             | State::Revoking
             | State::Collective(_)
+            | State::Agreeing(_)
             | State::Triggered => {}
         }
     }
@@ -197,7 +234,7 @@ impl Worker {
             self.peer_events.announce(&PeerEvent::Left(peer, error.clone()));
         }
         self.tag.receiver.source_shut_down(&mut self.cx, peer, shutdown, &error);
-        self.coll.peer_lost(peer);
+        self.coll.peer_lost(&mut self.tag, &mut self.cx, peer);
         Ok(())
     }
 

@@ -109,6 +109,11 @@ impl Worker {
         if self.cx.pending_work.contains(PendingWork::POLL_FENCES) {
             moved |= self.tag.receiver.poll_fences(&mut self.cx);
         }
+        if self.cx.pending_work.contains(PendingWork::RECOVERY) {
+            self.cut_for_agreements();
+            self.fail_revoked_triggers();
+            moved = true;
+        }
         if self.cx.passes.is_multiple_of(ARMING_PASSES) {
             self.cx.conn.arm_idle_channels();
             moved |= self.tick_if_due();
@@ -162,7 +167,7 @@ impl Worker {
     /// The same, for a caller that may know the time already.
     #[inline]
     pub(super) fn tick_at(&mut self, now: impl FnOnce(&Self) -> Instant) -> Option<Duration> {
-        if !(self.coll.wants_ticks() || self.rma.wants_ticks(&self.cx)) {
+        if !(self.coll.wants_ticks() || self.rma.wants_ticks(&self.cx) || self.has_leftovers()) {
             self.next_tick = None;
             return None;
         }
@@ -175,6 +180,7 @@ impl Worker {
         self.coll.tick(&mut self.tag, &mut self.cx, now);
         self.rma.tick(&mut self.cx);
         self.dispatch_upcalls();
+        self.retry_leftovers();
         // That may have ended what the caller waits for.
         Some(Duration::ZERO)
     }

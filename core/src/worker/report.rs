@@ -172,6 +172,7 @@ impl Worker {
             State::Access(access) => self.rma.describe(access, &peer),
             State::Revoking => "a revocation, which a holder has not acknowledged".to_owned(),
             State::Collective(run) => self.describe_collective(run, steps),
+            State::Agreeing(_) => self.coll.describe_agreement(&self.cx, request.id().index()),
             State::Triggered => {
                 "a triggered operation, whose counter has not reached its threshold".to_owned()
             }

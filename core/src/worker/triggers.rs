@@ -126,6 +126,21 @@ impl Worker {
         requests.finish(index);
     }
 
+    /// Fails the triggered sends whose channels have been revoked.
+    pub(super) fn fail_revoked_triggers(&mut self) {
+        let error_of = |(&id, action): (&OpId, &Deferred)| match action {
+            Deferred::Send { envelope, .. } => {
+                Some((id, self.coll.check_revoked(envelope.channel, envelope.peer).err()?))
+            }
+            Deferred::Access(_) | Deferred::Increment { .. } | Deferred::Wake => None,
+        };
+        let mut revoked = Vec::from_iter(self.triggers.0.iter().filter_map(error_of));
+        revoked.sort_unstable_by_key(|(id, _)| id.0);
+        for (id, error) in revoked {
+            self.fail_triggered(id, error);
+        }
+    }
+
     /// Fails an operation if it is still waiting for its trigger.
     pub(super) fn fail_triggered(&mut self, id: OpId, error: Error) {
         if self.triggers.0.remove(&id).is_some() {

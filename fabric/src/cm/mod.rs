@@ -203,7 +203,7 @@ impl ConnectionManager {
             Packet::Disconnect(frames) | Packet::Quiesced(frames) => {
                 link.final_frames = Some(frames);
                 link.is_quiesced |= matches!(packet, Packet::Quiesced(_));
-                let reason = "it closed its endpoint, or disconnected this one";
+                let reason = "it has closed its endpoint, or the connection";
                 paths.data_path.end(id, reason.to_owned());
                 paths.conns.release(*conn);
                 self.pending_disconnects.insert(id);

@@ -13,6 +13,9 @@ use super::{
     sync::{AtomicU64, Ordering, fence},
 };
 
+/// Set in `gone` by a side that has evicted the other.
+const EVICTING: u64 = 2;
+
 /// Set in the first word of a frame whose payload is in the sender's staging memory. The ring then
 /// carries one word: the length above the offset.
 const STAGED: u64 = 1 << 15;
@@ -281,9 +284,20 @@ impl ShmChannel {
         self.theirs().gone.load(Ordering::Relaxed) != 0
     }
 
+    /// Whether the peer has gone by evicting this side.
+    pub fn is_evicted(&self) -> bool {
+        self.theirs().gone.load(Ordering::Relaxed) & EVICTING != 0
+    }
+
+    /// Closes, and tells the peer that it is evicted.
+    pub fn evict(&self) {
+        self.ours().gone.store(EVICTING, Ordering::Release);
+        self.close();
+    }
+
     /// Tells the peer that this side has closed, before any buffer that the peer knows of is reused.
     pub fn close(&self) {
-        self.ours().gone.store(1, Ordering::Release);
+        self.ours().gone.fetch_or(1, Ordering::Release);
         fence(Ordering::SeqCst);
     }
 }

@@ -216,7 +216,7 @@ impl PeerMappings {
     /// Says on behalf of the peer, which has ended, that it is gone. Returns whether the peer had said
     /// so itself, as one that closes in good order does.
     pub fn mark_dead(&self) -> bool {
-        self.theirs().flags.gone.swap(1, Ordering::AcqRel) != 0
+        self.theirs().flags.gone.fetch_or(1, Ordering::AcqRel) != 0
     }
 
     pub(super) fn ours(&self) -> &Half {

@@ -121,7 +121,7 @@ impl Links {
     /// A peer may have connected before the core has had the provider.
     pub(crate) fn set_responders(&mut self, responders: Arc<dyn Responders>) {
         for link in self.links.iter_mut().filter_map(|(_, link)| link.as_mut()) {
-            link.responder = Some(responders.for_link());
+            link.responder = Some(responders.for_link(link.peer));
         }
         self.responders = Some(responders);
     }
@@ -142,8 +142,9 @@ impl Links {
         stream: Stream,
     ) {
         let id = connection.link;
-        let responder = self.responders.as_ref().map(|responders| responders.for_link());
-        self.links[id.0 as usize] = Some(Link::new(id, conn, is_rank, stream, responder));
+        let responder =
+            self.responders.as_ref().map(|responders| responders.for_link(connection.peer));
+        self.links[id.0 as usize] = Some(Link::new(&connection, conn, is_rank, stream, responder));
         self.reports.push_back(Report::Connected(connection));
         self.settle(id);
         self.signals.wake_program();
@@ -155,7 +156,8 @@ impl Links {
         link.closed = Some(Instant::now());
         link.is_paused = false;
         link.store = Default::default();
-        link.outbox.signal(Kind::Goodbye);
+        let is_evicted = link.eviction.of_peer.load(std::sync::atomic::Ordering::Acquire);
+        link.outbox.signal(if is_evicted { Kind::Evicted } else { Kind::Goodbye });
         let conn = link.conn;
         self.closed.push(id);
         self.watch_all();

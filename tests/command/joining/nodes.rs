@@ -239,10 +239,7 @@ fn with_keep_going_every_node_waits_for_the_last_rank_and_gives_the_first_failur
     let [first, second] = scripts::<2>("-k -n 1", script)
         .0
         .map(|running| ends_with(running, 5, "rank 0 exited with status 5"));
-    assert_eq!(
-        (&*first.stdout, &*second.stdout),
-        ("", "cmd=barrier_out rc=1 msg=rank_0_has_ended\n")
-    );
+    assert_eq!((&*first.stdout, &*second.stdout), ("", "cmd=barrier_out rc=0\n"));
 }
 
 #[test]

@@ -5,4 +5,5 @@ pub mod forcing;
 mod forms;
 pub mod groups;
 pub mod model;
+mod options;
 mod windows;

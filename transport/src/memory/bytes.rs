@@ -14,6 +14,10 @@ pub struct Bytes {
     pub len: usize,
 }
 
+/// A value at any address. A volatile access moves it in one piece, and would move an array byte by byte.
+#[repr(C, packed)]
+struct Unaligned<T>(T);
+
 impl Bytes {
     /// The bytes of a slice, for reading.
     #[inline]
@@ -37,10 +41,11 @@ impl Bytes {
     #[inline]
     pub unsafe fn words<const N: usize>(self) -> Option<([u64; N], Self)> {
         let rest = self.range(8 * N as u64, self.len.checked_sub(8 * N)?)?;
-        // SAFETY: the words are inside. The read is volatile so that a value cannot be fetched
+        // SAFETY: the words are inside. The reads are volatile so that a value cannot be fetched
         // again after it has been checked.
-        let words = unsafe { self.ptr.cast::<[[u8; 8]; N]>().read_volatile() };
-        Some((words.map(u64::from_le_bytes), rest))
+        let word =
+            |index| unsafe { self.ptr.cast::<Unaligned<u64>>().add(index).read_volatile() }.0;
+        Some((std::array::from_fn(|index| u64::from_le(word(index))), rest))
     }
 
     /// Writes little-endian words at `to`, and returns the place after them.
@@ -170,8 +175,6 @@ pub unsafe fn copy_short(from: *const u8, to: *mut u8, len: usize) {
 /// As for [`copy`], and any bits must be a valid `T`.
 #[inline(always)]
 pub unsafe fn copy_word<T: Copy>(from: *const u8, to: *mut u8) {
-    #[repr(C, packed)]
-    struct Unaligned<T>(T);
     // SAFETY: the caller vouches for that many bytes, and the type needs no alignment.
     unsafe { to.cast::<Unaligned<T>>().write_volatile(from.cast::<Unaligned<T>>().read_volatile()) }
 }

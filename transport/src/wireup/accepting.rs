@@ -22,7 +22,7 @@ use super::{
     socket::Socket,
     strangers::Strangers,
 };
-use crate::{EndpointId, log, random, with_descriptor};
+use crate::{EndpointId, contain, log, random, with_descriptor};
 
 /// How long the listeners are left alone after a shortage.
 const PAUSE: Duration = Duration::from_millis(100);
@@ -40,6 +40,7 @@ pub(super) struct Accepting {
     spare: Option<OwnedFd>,
     /// Until when the listeners are left alone, since not even a refusal could be sent.
     paused_until: Option<Instant>,
+    refuses_outsiders: bool,
 }
 
 /// A copy of a listener would not do: a forked child would keep that open after this process had died.
@@ -61,6 +62,7 @@ impl Accepting {
             challenges: HashMap::new(),
             strangers: Strangers::default(),
             paused_until: None,
+            refuses_outsiders: false,
         }
     }
 
@@ -180,7 +182,8 @@ impl Accepting {
         conn: ConnId,
         hello: &Hello,
     ) -> Option<EndpointId> {
-        let nonces = match hello.verify(&cx.admission, self.forget(conn)?) {
+        let proved = hello.verify(&cx.admission, self.forget(conn)?);
+        let nonces = match proved.and_then(|nonces| self.judge(cx, conn, hello).map(|()| nonces)) {
             Ok(nonces) => nonces,
             Err(refusal) => {
                 log!(info, "a caller was refused: {refusal}");
@@ -199,6 +202,26 @@ impl Accepting {
         cx.conns.send_packet(conn, &Packet::Welcome(welcome), Vec::new());
         cx.conns.set_role(conn, Role::Caller);
         Some(hello.from)
+    }
+
+    /// Decides on a caller that has proved the secret, and keeps its credential.
+    fn judge(&self, cx: &mut Context, conn: ConnId, hello: &Hello) -> Result<(), Refusal> {
+        /// The most characters of a policy's reason that its caller is told.
+        const LONGEST_REASON: usize = 1000;
+        let is_outsider = hello.from.job != cx.admission.id.job;
+        if self.refuses_outsiders && is_outsider {
+            return Err(Refusal::Draining);
+        }
+        let Some((socket, _)) = cx.conns.reader(conn) else { return Ok(()) };
+        socket.identity.credential.clone_from(&hello.credential);
+        let Some(policy) = cx.access.policy.as_ref().filter(|_| is_outsider) else { return Ok(()) };
+        let mut verdict = Err("its policy panicked".to_owned());
+        contain(|| verdict = policy(&socket.identity()));
+        verdict.map_err(|why| Refusal::NotAdmitted(why.chars().take(LONGEST_REASON).collect()))
+    }
+
+    pub(super) fn refuse_outsiders(&mut self) {
+        self.refuses_outsiders = true;
     }
 
     /// Frees the port that the program has asked for.

@@ -9,7 +9,7 @@ use std::{
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{ConnId, Connections, Exit};
-use crate::{Capabilities, Connection, EndpointId, InitialCredit, LinkId};
+use crate::{Capabilities, Connection, EndpointId, Eviction, Identity, InitialCredit, LinkId};
 
 /// What one agent says to its like at the other end of a control connection.
 #[derive(Default)]
@@ -86,13 +86,15 @@ pub struct Opening {
     pub peer: EndpointId,
     pub(super) granted: InitialCredit,
     pub(super) credit: u64,
+    pub(super) identity: Identity,
+    pub(super) eviction: Eviction,
 }
 
 impl Opening {
     /// What the core is to be told in [`Event::Connected`](crate::Event::Connected).
     pub fn connection(self, capabilities: Capabilities) -> Box<Connection> {
-        let Self { link, peer, granted, credit } = self;
-        Box::new(Connection { peer, link, capabilities, granted, credit })
+        let Self { link, peer, granted, credit, identity, eviction } = self;
+        Box::new(Connection { peer, link, capabilities, granted, credit, identity, eviction })
     }
 }
 

@@ -4,6 +4,7 @@ use std::{
     collections::VecDeque,
     mem::MaybeUninit,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::atomic::Ordering,
 };
 
 use hashbrown::{HashMap, HashSet};
@@ -17,7 +18,7 @@ use super::{
     packet::Packet,
     socket::{Congestion, Socket},
 };
-use crate::{EndpointId, LinkId, with_descriptor};
+use crate::{EndpointId, Eviction, LinkId, with_descriptor};
 
 /// Set in the epoll key of a connection's pidfd.
 const PROCESS: u64 = 1 << 63;
@@ -53,6 +54,8 @@ struct Conn {
     claims: Option<EndpointId>,
     /// The peer whose link this is, from its opening until the core has ended it.
     serves: Option<EndpointId>,
+    /// That of its link, until the peer has been told that it is evicted.
+    eviction: Option<Eviction>,
 }
 
 /// What has happened to the connections, for the parts of the wire-up that wait for it.
@@ -92,6 +95,7 @@ impl Connections {
 
     /// Has the peer read the end of the connection, which stays open for reading.
     pub fn stop_sending(&mut self, id: ConnId) {
+        self.tell_of_eviction(id);
         if let Some(socket) = self.socket(id) {
             socket.stop_sending();
         }
@@ -112,6 +116,7 @@ impl Connections {
 
     /// Releases a connection and closes it.
     pub fn hang_up(&mut self, id: ConnId) {
+        self.tell_of_eviction(id);
         self.take_socket(id);
         self.release(id);
         self.forget_if_over(id);
@@ -129,6 +134,7 @@ impl Connections {
     /// Releases a connection, and notes that the core has ended its link, or will never hear of it. Until then,
     /// the core's request to connect to that peer is taken to have crossed the news of this link.
     pub fn disown(&mut self, id: ConnId) {
+        self.tell_of_eviction(id);
         self.release(id);
         if let Some(peer) = self.conns.get_mut(&id).and_then(|conn| conn.serves.take()) {
             self.served
@@ -136,6 +142,25 @@ impl Connections {
                 .and_replace_entry_with(|_, count| (count > 1).then(|| count - 1));
         }
         self.forget_if_over(id);
+    }
+
+    /// Tells the peer, once, if the core has evicted it.
+    fn tell_of_eviction(&mut self, id: ConnId) {
+        let is_evicted = |eviction: &mut Eviction| eviction.of_peer.load(Ordering::Acquire);
+        if self.conns.get_mut(&id).and_then(|conn| conn.eviction.take_if(is_evicted)).is_some() {
+            self.send_packet(id, &Packet::Evicted, Vec::new());
+        }
+    }
+
+    pub(super) fn note_evicted_by_peer(&self, id: ConnId) {
+        if let Some(eviction) = self.conns.get(&id).and_then(|conn| conn.eviction.as_ref()) {
+            eviction.by_peer.store(true, Ordering::Release);
+        }
+    }
+
+    /// The peer whose link a connection has.
+    pub(super) fn peer_of(&self, id: ConnId) -> Option<EndpointId> {
+        self.conns.get(&id)?.serves
     }
 
     pub(super) fn new() -> rustix::io::Result<Self> {
@@ -177,6 +202,7 @@ impl Connections {
                 congestion: None,
                 claims: None,
                 serves: None,
+                eviction: None,
             },
         );
         Ok(id)
@@ -300,13 +326,22 @@ impl Connections {
         self.served.contains_key(&peer)
     }
 
-    pub(super) fn open(&mut self, id: ConnId, peer: EndpointId, agent: usize, link: LinkId) {
+    pub(super) fn open(
+        &mut self,
+        id: ConnId,
+        peer: EndpointId,
+        agent: usize,
+        link: LinkId,
+    ) -> Eviction {
         self.claim(id, peer);
+        let eviction = Eviction::default();
         if let Some(conn) = self.conns.get_mut(&id) {
             conn.role = Role::Open(agent, link);
             conn.serves = Some(peer);
+            conn.eviction = Some(eviction.clone());
             *self.served.entry(peer).or_default() += 1;
         }
+        eviction
     }
 }
 

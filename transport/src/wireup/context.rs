@@ -9,13 +9,17 @@ use super::{
     Admission, Agent, ConnId, Connections, Meeting, Message, OnOpen, Opening, Setback,
     keepalive::Keepalives, packet::Packet, socket::Attached,
 };
-use crate::{EndpointId, Error, InitialCredit, LinkId};
+use crate::{Access, Board, EndpointId, Error, InitialCredit, LinkId};
 
 /// For this long after turning a peer away for a shortage, errors name that as a possible cause.
 const AFTERMATH: Duration = Duration::from_secs(10);
 
 pub(super) struct Context {
     pub(super) admission: Admission,
+    pub(super) access: Access,
+    pub(super) board: Board,
+    /// The keys that peers have been asked for, so that nobody can queue answers unasked.
+    pub(super) board_reads: HashSet<(EndpointId, u64)>,
     pub(super) conns: Connections,
     /// Best first.
     pub(super) agents: Vec<Box<dyn Agent>>,
@@ -104,8 +108,10 @@ impl Context {
         if let Some((socket, _)) = self.conns.reader(conn) {
             socket.share_keepalive(&self.keepalives);
         }
-        self.conns.open(conn, peer, agent, link);
-        self.agents[agent].open(&mut self.conns, Opening { link, peer, granted, credit });
+        let identity = self.conns.socket(conn).map(|socket| socket.identity()).unwrap_or_default();
+        let eviction = self.conns.open(conn, peer, agent, link);
+        let opening = Opening { link, peer, granted, credit, identity, eviction };
+        self.agents[agent].open(&mut self.conns, opening);
     }
 
     /// An agent's message in a packet, unless its descriptors have been lost.

@@ -28,6 +28,9 @@ pub(super) enum Command {
     Opened(String, Result<Box<dyn Network>, String>),
     /// The sender is dropped once the port is free.
     CloseService(mpsc::Sender<()>),
+    /// The sender is dropped once that is in force.
+    RefuseOutsiders(mpsc::Sender<()>),
+    ReadBoard(EndpointId, u64),
     Exit(Exit),
     /// The sender is told whether the thread is about to end, once closing need wait no longer.
     Leave(mpsc::Sender<bool>),

@@ -157,7 +157,10 @@ impl ControlThread {
         let any = !self.cx.conns.notices.is_empty();
         while let Some(notice) = self.cx.conns.notices.pop_front() {
             match notice {
-                Notice::Released(peer) => self.review(peer),
+                Notice::Released(peer) => {
+                    self.cx.board_reads.retain(|(other, _)| *other != peer);
+                    self.review(peer);
+                }
                 Notice::Settled(conn, outcome) => self.calls.settled(&mut self.cx, conn, outcome),
             }
         }
@@ -192,6 +195,14 @@ impl ControlThread {
                 self.calls.loaded(cx, &name, &outcome);
             }
             Command::CloseService(_is_free) => self.accepting.close_service(),
+            Command::RefuseOutsiders(_is_in_force) => self.accepting.refuse_outsiders(),
+            Command::ReadBoard(peer, key) => {
+                let is_open = |&conn: &ConnId| cx.conns.peer_of(conn).is_some();
+                if let Some(conn) = cx.conns.claimant(peer).filter(is_open) {
+                    cx.board_reads.insert((peer, key));
+                    cx.conns.send_packet(conn, &Packet::ReadBoard { key }, Vec::new());
+                }
+            }
             Command::Exit(exit) => cx.agents.iter_mut().for_each(|agent| agent.exit(exit.clone())),
             Command::Leave(reply) => {
                 self.stage = Stage::Awaited(reply);
@@ -248,6 +259,18 @@ impl ControlThread {
                     link,
                     Message { body, files: attached.files },
                 );
+            }
+            (Role::Open(..), Ok(Packet::Evicted)) => cx.conns.note_evicted_by_peer(conn),
+            (Role::Open(..), Ok(Packet::ReadBoard { key })) if !cx.conns.is_congested(conn) => {
+                let value = cx.board.read(key);
+                cx.conns.send_packet(conn, &Packet::BoardValue { key, value }, Vec::new());
+            }
+            (Role::Open(..), Ok(Packet::BoardValue { key, value })) => {
+                if let Some(peer) = cx.conns.peer_of(conn)
+                    && cx.board_reads.remove(&(peer, key))
+                {
+                    self.reporter.report(ConnectorEvent::BoardValue { peer, key, value });
+                }
             }
             // To end an open link would promise that its peer has stopped using it.
             (Role::Open(..), _) => {}

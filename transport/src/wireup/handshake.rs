@@ -29,13 +29,26 @@ pub(super) struct Hello {
     pub(super) from: EndpointId,
     /// Absent if the caller knows only a host and a port.
     pub(super) to: Option<EndpointId>,
+    pub(super) credential: Vec<u8>,
     proof: Proof,
 }
 
 impl Hello {
-    pub(super) fn new(admission: &Admission, nonces: Nonces, to: Option<EndpointId>) -> Self {
-        let proof = nonces.prove(&admission.secret, "hello", &(admission.id, to)).into();
-        Self { nonce: nonces.caller, from: admission.id, to, proof }
+    pub(super) fn new(
+        admission: &Admission,
+        nonces: Nonces,
+        to: Option<EndpointId>,
+        credential: &[u8],
+    ) -> Self {
+        let proof =
+            nonces.prove(&admission.secret, "hello", &(admission.id, to, credential)).into();
+        Self {
+            nonce: nonces.caller,
+            from: admission.id,
+            to,
+            credential: credential.to_vec(),
+            proof,
+        }
     }
 
     pub(super) fn verify(&self, admission: &Admission, listener: Nonce) -> Result<Nonces, Refusal> {
@@ -44,7 +57,8 @@ impl Hello {
         if self.to.is_some_and(|to| to != admission.id || to == self.from) {
             return Err(Refusal::WrongEndpoint);
         }
-        if nonces.prove(&admission.secret, "hello", &(self.from, self.to)) != self.proof {
+        let claim = (self.from, self.to, &self.credential[..]);
+        if nonces.prove(&admission.secret, "hello", &claim) != self.proof {
             return Err(Refusal::WrongSecret);
         }
         Ok(nonces)
@@ -96,7 +110,7 @@ mod tests {
     #[test]
     fn a_hello_is_good_for_one_listener_one_secret_and_one_challenge() {
         let listener = admission(0, b"s");
-        let hello = Hello::new(&admission(1, b"s"), NONCES, Some(listener.id));
+        let hello = Hello::new(&admission(1, b"s"), NONCES, Some(listener.id), b"token");
         assert!(hello.verify(&listener, NONCES.listener).is_ok());
         assert!(matches!(hello.verify(&listener, [3; _]), Err(Refusal::WrongSecret)));
         assert!(matches!(

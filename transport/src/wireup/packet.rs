@@ -37,6 +37,15 @@ pub(super) enum Packet {
     Confirm,
     /// From one agent to the other, while their link is being probed and once it is open.
     Message(Vec<u8>),
+    /// The sender's program has cut the receiver off, and the end of the connection follows.
+    Evicted,
+    ReadBoard {
+        key: u64,
+    },
+    BoardValue {
+        key: u64,
+        value: u64,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -47,6 +56,10 @@ pub(super) enum Refusal {
     Busy,
     /// The listener lacks descriptors or memory, as this says.
     Shortage(String),
+    /// Its policy does not admit the caller, for this reason.
+    NotAdmitted(String),
+    /// It takes no more callers from outside its job.
+    Draining,
 }
 
 impl std::fmt::Display for Refusal {
@@ -54,6 +67,8 @@ impl std::fmt::Display for Refusal {
         match self {
             Self::WrongSecret => f.write_str("the two endpoints have different secrets"),
             Self::WrongEndpoint => f.write_str("another endpoint is at that address"),
+            Self::NotAdmitted(why) => write!(f, "it does not admit this one: {}", printable(why)),
+            Self::Draining => f.write_str("it has stopped listening"),
             Self::Busy => f.write_str("it is busy"),
             Self::Shortage(why) => write!(f, "it refused: {}", printable(why)),
         }

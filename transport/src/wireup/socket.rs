@@ -30,7 +30,7 @@ use super::{
     packet::{self, Packet},
     route::UnixName,
 };
-use crate::{ParentOnly, raise_descriptor_limit, with_descriptor};
+use crate::{Identity, ParentOnly, raise_descriptor_limit, with_descriptor};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 pub(super) const NO_ANSWER: &str = "no answer came, and that timed out";
@@ -128,6 +128,8 @@ pub(super) struct Socket {
     stream: Stream,
     pub(super) is_unix: bool,
     pub(super) is_same_user: bool,
+    /// All but its address.
+    pub(super) identity: Identity,
     /// Readable once the other end's process has ended. There is none over TCP, if that process is in another
     /// namespace, or if the call is forbidden.
     pub(super) process: Option<OwnedFd>,
@@ -151,6 +153,7 @@ impl Socket {
             stream,
             is_unix,
             is_same_user: false,
+            identity: Identity::default(),
             process: None,
             incoming: Vec::new(),
             outgoing: VecDeque::new(),
@@ -167,7 +170,12 @@ impl Socket {
         let open = |pid| with_descriptor(|| process::pidfd_open(pid, PidfdFlags::empty())).ok();
         let is_same_user = peer.is_some_and(|peer| peer.uid() == process::geteuid().as_raw());
         let process = peer.and_then(|peer| Pid::from_raw(peer.pid())).and_then(open);
-        Self { is_same_user, process, ..Self::new(stream, true) }
+        let identity = Identity {
+            user: peer.map(|peer| peer.uid()),
+            process: peer.map(|peer| peer.pid() as u32).filter(|&pid| pid != 0),
+            ..Identity::default()
+        };
+        Self { is_same_user, identity, process, ..Self::new(stream, true) }
     }
 
     pub(super) fn over_tcp(stream: Stream, keepalive: Duration) -> Result<Self> {
@@ -215,8 +223,16 @@ impl Socket {
 
     /// The other end's address, over TCP.
     pub(super) fn far(&self) -> Option<IpAddr> {
+        self.far_end().map(|address| address.ip())
+    }
+
+    fn far_end(&self) -> Option<SocketAddr> {
         let address = SocketAddr::try_from(net::getpeername(self).ok()??).ok()?;
-        Some(address.ip().to_canonical())
+        Some(SocketAddr::new(address.ip().to_canonical(), address.port()))
+    }
+
+    pub(super) fn identity(&self) -> Identity {
+        Identity { address: self.far_end(), ..self.identity.clone() }
     }
 
     /// Has the probes of a TCP connection shared out with those of the endpoint's other links.

@@ -20,7 +20,8 @@ use super::{
 };
 use crate::{EndpointId, Error, random};
 
-pub(super) const GONE: &str = "it has closed its endpoint, or its process has ended";
+pub(super) const GONE: &str =
+    "it has closed its endpoint or stopped listening, or its process has ended";
 /// The head start of the first try over the second. Each further one has half as much as the last.
 const STAGGER: Duration = Duration::from_millis(100);
 /// It shrinks no further than to a try's share of this time, so all have started within a second.
@@ -240,7 +241,11 @@ impl Tries {
     fn call_again(&mut self, candidate: Candidate) {
         match candidate {
             Candidate::Unix(_) => self.untried.push_front(candidate),
-            Candidate::Tcp(_) => self.untried.push_back(candidate),
+            Candidate::Tcp(_) => {
+                // It has been reached, so another source address is of no use.
+                self.untried.retain(|&other| !other.has_address_of(candidate));
+                self.untried.push_back(candidate);
+            }
         }
         self.next_start = Instant::now() + jitter(self.retry);
         self.retry = LONGEST_RETRY.min(2 * self.retry);
@@ -336,6 +341,7 @@ impl Tries {
                         &cx.admission,
                         *one.nonces.insert(Nonces { listener, caller }),
                         self.to,
+                        &cx.access.credential,
                     );
                     cx.conns.send_packet(conn, &Packet::Hello(hello), Vec::new());
                 }
@@ -365,7 +371,7 @@ impl Tries {
                     self.note_failure(candidate, &Refusal::Busy.to_string());
                 }
             }
-            (Packet::Refusal(refusal @ Refusal::WrongSecret), _) => {
+            (Packet::Refusal(refusal @ (Refusal::WrongSecret | Refusal::NotAdmitted(_))), _) => {
                 self.reject(cx, conn, refusal.to_string())
             }
             (Packet::Refusal(refusal), _) => self.fail(cx, conn, &refusal.to_string()),

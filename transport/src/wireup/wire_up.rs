@@ -20,7 +20,7 @@ use super::{
     listeners::Listeners,
     spawn,
 };
-use crate::{Connector, ConnectorEvent, EndpointId, Error, Network, Result};
+use crate::{Access, Board, Connector, ConnectorEvent, EndpointId, Error, Network, Result};
 
 /// Where an endpoint listens, and how it calls.
 #[derive(Clone, Debug, Default)]
@@ -41,6 +41,8 @@ pub struct Options {
     pub keepalive: Duration,
     /// The longest that `exit` waits for peers outside the job.
     pub linger: Duration,
+    /// What it presents, and whom it admits.
+    pub access: Access,
 }
 
 /// Opens a provider that a peer has and this endpoint lacks.
@@ -98,6 +100,7 @@ pub struct WireUp {
     service: Option<SocketAddr>,
     events: mpsc::Receiver<ConnectorEvent>,
     waker: Waker,
+    board: Board,
 }
 
 impl WireUp {
@@ -120,6 +123,7 @@ impl WireUp {
             service: None,
             events,
             waker,
+            board: Board::default(),
         })
     }
 
@@ -147,6 +151,9 @@ impl WireUp {
                 keepalives: super::keepalive::Keepalives::new(options.keepalive),
                 proven: Default::default(),
                 admission,
+                access: options.access.clone(),
+                board: self.board.clone(),
+                board_reads: Default::default(),
                 conns,
                 agents: Vec::new(),
                 keepalive: options.keepalive,
@@ -202,6 +209,20 @@ impl Connector for WireUp {
             self.control.order(Command::CloseService(sender));
             let _ = is_free.recv();
         }
+    }
+
+    fn refuse_outsiders(&mut self) {
+        let (sender, is_in_force) = mpsc::channel();
+        self.control.order(Command::RefuseOutsiders(sender));
+        let _ = is_in_force.recv();
+    }
+
+    fn board(&self) -> Board {
+        self.board.clone()
+    }
+
+    fn read_board(&mut self, peer: EndpointId, key: u64) {
+        self.control.order(Command::ReadBoard(peer, key));
     }
 }
 

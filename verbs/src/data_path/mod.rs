@@ -10,6 +10,7 @@ mod parking;
 mod polling;
 mod posting;
 mod qp_index;
+mod refill;
 mod striping;
 mod teardown;
 
@@ -59,6 +60,7 @@ pub(crate) struct DataPath {
     quarantined: Vec<(Fence, Buffer)>,
     /// The buffer of the event that the core was last given.
     lent: Option<EventBuffer>,
+    refill: refill::Refill,
     completions: [sys::ibv_wc; CQE_BATCH],
     /// Links that have failed or been abandoned, and are not yet stopped.
     failed: Vec<LinkId>,
@@ -96,6 +98,7 @@ impl DataPath {
             links_in_flight: Vec::new(),
             quarantined: Vec::new(),
             lent: None,
+            refill: refill::Refill::default(),
             completions: Default::default(),
             failed: Vec::new(),
             lingering: VecDeque::new(),

@@ -11,18 +11,80 @@ use super::{
 use crate::{
     batch::WrKind,
     completions::CQE_BATCH,
-    link::{Outstanding, SQ_BIT},
+    link::{Link, Outstanding, SQ_BIT},
     memory::{Buffer, FRAME},
     sys,
 };
 
+/// Takes the credits that a frame has brought, and returns its length.
+#[inline(always)]
+fn note_received(link: &mut Link, wc: &sys::ibv_wc) -> usize {
+    if wc.wc_flags & sys::IBV_WC_WITH_IMM != 0 {
+        // SAFETY: the flag says that this is the field which is set.
+        let credits = u32::from_be(unsafe { wc.__bindgen_anon_1.imm_data });
+        link.recv_credits = link.recv_credits.saturating_add(credits as usize);
+    }
+    link.has_answered = true;
+    (wc.byte_len as usize).min(FRAME)
+}
+
 impl DataPath {
     /// The next event. `add_new_links` is called before completions are handled, to add new links.
+    /// `tidy` is called unless that would delay a lone frame.
     #[inline(always)]
-    pub(crate) fn next(&mut self, mut add_new_links: impl FnMut(&mut Self)) -> Option<Event<'_>> {
+    pub(crate) fn next(
+        &mut self,
+        mut add_new_links: impl FnMut(&mut Self),
+        tidy: impl FnOnce(),
+    ) -> Option<Event<'_>> {
         if let Some(lent) = self.lent.take() {
             self.recycle(lent);
         }
+        if self.ready.is_empty() && self.has_only_the_cq() {
+            let count = self.device.completions.poll(&mut self.completions);
+            add_new_links(self);
+            if self.ready.is_empty() && self.failed.is_empty() {
+                if count == 0 {
+                    tidy();
+                    return None;
+                }
+                if count == 1
+                    && let Some((link, buffer, len)) = self.take_lone_frame()
+                {
+                    self.lent = Some(EventBuffer { link, buffer, is_receive: true });
+                    // SAFETY: the buffer is not used again before the next call, or the removal of its link.
+                    return Some(Event::Frame(link, unsafe {
+                        Payload::from_raw(Bytes { ptr: buffer.ptr(), len })
+                    }));
+                }
+            }
+            self.handle_cqes(count);
+        }
+        tidy();
+        self.next_by_queue(add_new_links)
+    }
+
+    /// Whether there is nothing to look after but the CQ.
+    #[inline(always)]
+    fn has_only_the_cq(&self) -> bool {
+        self.lingering.is_empty() && !self.has_active_lanes()
+    }
+
+    /// Handles the first CQE if it is a frame for an open link, which then need not pass through the queue.
+    #[inline(always)]
+    fn take_lone_frame(&mut self) -> Option<(LinkId, Buffer, usize)> {
+        let wc = &self.completions[0];
+        if wc.status != sys::IBV_WC_SUCCESS || wc.wr_id & SQ_BIT != 0 || wc.byte_len == 0 {
+            return None;
+        }
+        let id = self.qp_index.find(wc.qp_num)?;
+        let link =
+            self.links.get_mut(id.0 as usize)?.as_mut().filter(|link| link.unopened.is_none())?;
+        Some((id, Buffer(wc.wr_id), note_received(link, wc)))
+    }
+
+    #[inline(never)]
+    fn next_by_queue(&mut self, mut add_new_links: impl FnMut(&mut Self)) -> Option<Event<'_>> {
         if self.ready.is_empty() {
             let now = self.lingering.front().map(|_| Instant::now());
             self.take_completions(&mut add_new_links);
@@ -79,27 +141,52 @@ impl DataPath {
     }
 
     /// Posts a receive buffer again, and owes the link's peer a credit for it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn repost(&mut self, id: Option<LinkId>, buffer: Buffer) {
-        let link = id
-            .and_then(|id| self.links.get_mut(id.0 as usize)?.as_mut())
-            .filter(|link| !link.is_stopped);
-        let qp = link.as_ref().map_or(std::ptr::null_mut(), |link| link.resources.qp.ptr());
-        if qp.is_null() && self.device.srq.is_none() {
-            return;
+        if self.device.srq.is_none() {
+            self.repost_to_qp(id, buffer);
+        } else if self.refill.add(buffer) {
+            self.refill_srq();
         }
-        // SAFETY: the buffer came from this queue, whose owner keeps its slab.
-        let posted = unsafe { self.device.post_receive(qp, buffer) };
-        let (Some(id), Some(link)) = (id, link) else { return };
+        let Some(id) = id else { return };
+        let Some(link) = self.link(id).filter(|link| !link.is_stopped) else { return };
         link.owed += 1;
         link.frames_received += 1;
         if link.frames_received == 4 * link.resources.rx_depth() {
+            std::hint::cold_path();
             link.owed += link.resources.grow_rx_depth();
             link.frames_received = 0;
         }
-        match posted {
-            Ok(()) => self.return_credits(id),
-            Err(cause) => self.fail(id, cause.to_string()),
+        if link.must_return_credits() {
+            self.submit_empty(id, WrKind::Frame);
+        }
+    }
+
+    #[inline(never)]
+    fn repost_to_qp(&mut self, id: Option<LinkId>, buffer: Buffer) {
+        let Some(id) = id else { return };
+        let Some(link) = self.link(id).filter(|link| !link.is_stopped) else { return };
+        let qp = link.resources.qp.ptr();
+        // SAFETY: the buffer came from this QP, which keeps its slab.
+        if let Err(cause) = unsafe { self.device.post_receive(qp, buffer) } {
+            self.fail(id, cause.to_string());
+        }
+    }
+
+    #[inline(never)]
+    fn refill_srq(&mut self) {
+        let Some(srq) = &self.device.srq else { return };
+        // SAFETY: the buffers came from this queue, and have been read.
+        let status = unsafe { self.refill.post(srq.ptr()) };
+        if let Err(cause) = sys::check(status, "post a receive") {
+            self.fail_all(&cause.to_string());
+        }
+    }
+
+    #[cold]
+    fn fail_all(&mut self, reason: &str) {
+        for id in 0..self.links.len() as u32 {
+            self.fail(LinkId(id), reason.to_owned());
         }
     }
 
@@ -117,14 +204,7 @@ impl DataPath {
         loop {
             let count = self.device.completions.poll(&mut self.completions);
             add_new_links(self);
-            if count < 0 {
-                for id in 0..self.links.len() as u32 {
-                    self.fail(LinkId(id), "the completion queue has failed".to_owned());
-                }
-            }
-            for index in 0..count.max(0) as usize {
-                self.handle_cqe(index);
-            }
+            self.handle_cqes(count);
             if count < CQE_BATCH as i32 || self.ready.len() > before {
                 return;
             }
@@ -137,6 +217,17 @@ impl DataPath {
         let mut count = None;
         while count.replace(self.ready.len()) != Some(self.ready.len()) {
             self.take_completions(add_new_links);
+        }
+    }
+
+    /// Handles what `ibv_poll_cq` has returned.
+    #[inline(never)]
+    fn handle_cqes(&mut self, count: i32) {
+        if count < 0 {
+            self.fail_all("the completion queue has failed");
+        }
+        for index in 0..count.max(0) as usize {
+            self.handle_cqe(index);
         }
     }
 
@@ -172,14 +263,7 @@ impl DataPath {
     fn recv_completed(&mut self, id: LinkId, wc: &sys::ibv_wc) {
         let buffer = Buffer(wc.wr_id);
         let Some(link) = self.link(id) else { return };
-        if wc.wc_flags & sys::IBV_WC_WITH_IMM != 0 {
-            // SAFETY: the flag says that this is the field which is set.
-            link.recv_credits = link
-                .recv_credits
-                .saturating_add(u32::from_be(unsafe { wc.__bindgen_anon_1.imm_data }) as usize);
-        }
-        link.has_answered = true;
-        let len = (wc.byte_len as usize).min(FRAME);
+        let len = note_received(link, wc);
         if len == 0 {
             self.repost(Some(id), buffer);
         } else if let Some(unopened) = &mut link.unopened {

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use matchwire_transport::{LinkId, WrId};
+use matchwire_transport::{Bytes, LinkId, Payload, Room, WrId};
 
 use super::DataPath;
 use crate::{
@@ -27,6 +27,35 @@ impl DataPath {
         self.wanted_link(id)
             .filter(|link| link.has_room() && (!is_scarce || link.outstanding.len() < 2))?;
         self.free.last().copied()
+    }
+
+    /// Sends a frame that fits in a WQE, if the link has room and credit and WRs are not being chained.
+    #[inline(always)]
+    pub(crate) fn send_inline(
+        &mut self,
+        id: LinkId,
+        header: &[u64; 3],
+        payload: Payload<'_>,
+    ) -> bool {
+        let len = size_of_val(header) + payload.len();
+        if let Some(Some(link)) = self.links.get_mut(id.0 as usize)
+            && len <= link.inline
+            && link.has_credit()
+            && link.has_room()
+            && !self.is_batching
+            && let Some(&buffer) = self.free.last()
+        {
+            // SAFETY: the buffer is free, holds any frame, and is in a slab that this keeps.
+            let (room, sge) =
+                unsafe { (Room::from_raw(Bytes { ptr: buffer.ptr(), len }), buffer.sge(len)) };
+            room.put_words(header).copy_from(payload);
+            if !self.batch.post_inline(link, sge) {
+                std::hint::cold_path();
+                self.failed.push(id);
+            }
+            return true;
+        }
+        false
     }
 
     pub(crate) fn wr_counts(&self) -> WrCounts {

@@ -3,7 +3,7 @@
 use super::{Action, Single, sealed::Start};
 use crate::{
     Envelope, Result,
-    buffer::{Lend, Shape, Span},
+    buffer::{Lend, Span},
     coll::{Admission, Call},
     request::{RequestIndex, Role},
     worker::Worker,
@@ -37,11 +37,12 @@ impl Start for Collective {
 
     #[inline(always)]
     fn check<B: Lend>(&self, worker: &mut Worker, buffer: &B) -> Result<Admission> {
-        // SAFETY: the buffer's loan borrows its source until the operation has ended, and the span is used
-        // only if the operation starts.
-        let source =
-            buffer.source().map(|all| unsafe { Span::new(all.ptr, all.len, Shape::Plain) });
-        worker.check_collective(&self.0, buffer.byte_len(), source)
+        worker.check_collective(&self.0, buffer.byte_len(), buffer.source_len())
+    }
+
+    #[inline(always)]
+    fn with_source(admission: Admission, source: Span) -> Admission {
+        admission.with_source(source)
     }
 
     #[inline(always)]

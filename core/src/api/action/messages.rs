@@ -61,7 +61,11 @@ impl Start for Send {
 
     #[inline(always)]
     fn check<B: Lend>(&self, worker: &mut Worker, _: &B) -> Result<bool> {
-        worker.check_send(self.envelope.peer)
+        worker.check_send(self.envelope.peer, self.envelope.channel)
+    }
+
+    fn past_limit() -> Option<bool> {
+        Some(false)
     }
 
     #[inline(always)]

@@ -4,12 +4,14 @@ mod collective;
 mod increment;
 mod messages;
 mod one_sided;
+mod recovery;
 
 pub use collective::Collective;
 pub use increment::Increment;
 pub use messages::{Recv, RecvClaimed, RecvMany, Send};
 pub(super) use one_sided::Revoked;
 pub use one_sided::{Accumulate, Atomic, Get, GetAccumulate, Put, Revoke};
+pub use recovery::Recovery;
 
 /// Any of the actions in this module.
 pub trait Action: sealed::Start {}
@@ -62,6 +64,17 @@ pub(super) mod sealed {
 
         /// Refuses what `start` could not take.
         fn check<B: Lend>(&self, worker: &mut Worker, buffer: &B) -> Result<Self::Checked>;
+
+        /// What stands for a `check` that has failed only at a limit, if the operation can wait in a queue beyond that.
+        fn past_limit() -> Option<Self::Checked> {
+            None
+        }
+
+        /// Adds what a collective reads, once that has been lent.
+        #[inline(always)]
+        fn with_source(checked: Self::Checked, _source: Span) -> Self::Checked {
+            checked
+        }
 
         /// Starts or ends the request that has been opened for it.
         fn start(self, worker: &mut Worker, index: RequestIndex, checked: Self::Checked);

@@ -56,7 +56,7 @@ impl Driver {
     pub(super) fn new(mut endpoint: Endpoint) -> Result<(Arc<Shared>, Self), Refused<Endpoint>> {
         let worker = endpoint.worker();
         if worker.requests().expected_completions() > 0 {
-            let text = "a handle has no completion queue; collect the posted operations first";
+            let text = "a handle has no means to collect posted operations; collect them first";
             return Err(Refused { op: endpoint, error: Error::new(ErrorKind::Busy, text) });
         }
         let timer = match Timer::new() {

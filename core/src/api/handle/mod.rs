@@ -5,6 +5,7 @@
 
 mod calls;
 mod driver;
+mod packed;
 mod receives;
 mod run;
 mod shared;
@@ -22,14 +23,15 @@ use std::{
 
 pub use driver::Driver;
 use matchwire_transport::wireup::spawn;
+pub use packed::PackedMessages;
 pub use run::Run;
 use shared::{Guard, Shared};
 pub use streams::{Messages, PeerEvents};
 
 use crate::{Endpoint, Error, Refused, Result};
 
-/// An [`Endpoint`] for threads and async tasks. It is `Clone + Send + Sync`, and its futures are `Send`
-/// and run on any executor.
+/// An [`Endpoint`] for threads and async tasks. It is `Clone + Send + Sync`, and its futures run on any
+/// executor. They are `Send`, and keep a clone of it, so they can be spawned.
 ///
 /// Dropping the last clone drops the endpoint, which blocks while that has open sends.
 /// [`close`](Self::close) does not block.
@@ -54,6 +56,7 @@ struct Inner {
     thread: Option<JoinHandle<()>>,
     /// The process that has that thread.
     process: u32,
+    mailboxes: packed::Mailboxes,
 }
 
 impl Endpoint {
@@ -84,7 +87,12 @@ impl Endpoint {
 
 impl Handle {
     fn new(shared: Arc<Shared>, thread: Option<JoinHandle<()>>) -> Self {
-        Self(Arc::new(Inner { shared, thread, process: std::process::id() }))
+        Self(Arc::new(Inner {
+            shared,
+            thread,
+            process: std::process::id(),
+            mailboxes: Default::default(),
+        }))
     }
 
     #[inline]
@@ -93,7 +101,7 @@ impl Handle {
     }
 
     #[inline]
-    fn lock(&self) -> Guard<'_> {
+    pub(super) fn state(&self) -> Guard<'_> {
         self.shared().lock()
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{
     fmt,
+    marker::PhantomData,
     pin::Pin,
     task::{Context, Poll},
     time::Instant,
@@ -36,7 +37,8 @@ pub(super) struct Pending {
 }
 
 enum Stage<R> {
-    Running(Pending),
+    /// Only an operation that has to wait pays for a clone of the handle.
+    Running(Handle, Pending),
     Ended(Result<Envelope>, R),
     /// The outcome has been given.
     Spent,
@@ -45,21 +47,23 @@ enum Stage<R> {
 /// Starts an operation that no call is waiting for.
 #[inline(always)]
 fn start<A: Single, B: OwnedBuffer>(
-    worker: &mut Worker,
+    handle: &Handle,
     op: Op<A, B>,
     deadline: Deadline,
 ) -> Stage<B::Returned> {
+    let mut guard = handle.state();
+    let worker = guard.worker();
     if worker.is_closing() {
         return Stage::Ended(Err(closed()), op.into_buffer().give_back());
     }
     let mut held = None;
     match op.accept_returning_buffer(worker, Caller::Task, deadline, Some(&mut held)) {
-        Ok((Accepted::Done(envelope), ())) => {
+        Ok((Accepted::Done(envelope), loan)) => {
             // SAFETY: these are the buffer's parts, and its operation has ended.
-            Stage::Ended(Ok(envelope), unsafe { B::reclaim((), held) })
+            Stage::Ended(Ok(envelope), unsafe { B::reclaim(loan, held) })
         }
-        Ok((Accepted::Started(id), ())) => {
-            Stage::Running(Pending::new(id.index(), deadline.moment(worker.host())))
+        Ok((Accepted::Started(id), _)) => {
+            Stage::Running(handle.clone(), Pending::new(id.index(), deadline.moment(worker.host())))
         }
         Err(Refused { op, error }) => Stage::Ended(Err(error), op.into_buffer().give_back()),
     }
@@ -69,23 +73,23 @@ fn start<A: Single, B: OwnedBuffer>(
 #[inline(always)]
 pub(super) fn reclaim<B: OwnedBuffer>((result, held): Outcome) -> (Result<Envelope>, B::Returned) {
     // SAFETY: an owned buffer looks at the kind of what it is given, and the operation has let go of it.
-    (result, unsafe { B::reclaim((), held) })
+    (result, unsafe { B::reclaim_parked(held) })
 }
 
-/// An operation under way, from [`Handle::run`]. It gives the outcome and the buffer.
+/// An operation under way, from [`Handle::run`]. It gives the outcome and the buffer, and may have any lifetime.
 ///
 /// Dropping it cancels the operation, and drops the buffer. A message that a receive had matched goes to
 /// the next receive, in order. A segment that was its buffer is not read or written again.
 #[must_use = "dropping it cancels the operation"]
 pub struct Run<'a, B: OwnedBuffer> {
-    handle: &'a Handle,
     stage: Stage<B::Returned>,
+    lifetime: PhantomData<&'a ()>,
 }
 
 impl Handle {
     /// Starts any operation now, so operations start in the order of these calls.
     #[inline(always)]
-    pub fn run<A: Single, B: OwnedBuffer>(&self, op: Op<A, B>) -> Run<'_, B> {
+    pub fn run<A: Single, B: OwnedBuffer>(&self, op: Op<A, B>) -> Run<'static, B> {
         self.run_timeout(op, Deadline::NEVER)
     }
 
@@ -95,9 +99,9 @@ impl Handle {
         &self,
         op: Op<A, B>,
         deadline: impl Into<Deadline>,
-    ) -> Run<'_, B> {
+    ) -> Run<'static, B> {
         let deadline = deadline.into();
-        Run { handle: self, stage: start(self.lock().worker(), op, deadline) }
+        Run { stage: start(self, op, deadline), lifetime: PhantomData }
     }
 
     /// Starts [`Op::send`] now, and drops the buffer when it ends.
@@ -106,7 +110,7 @@ impl Handle {
         peer: Peer,
         tag: T,
         source: B,
-    ) -> impl Future<Output = Result<()>> + use<'_, T, B> {
+    ) -> impl Future<Output = Result<()>> + use<T, B> {
         let run = self.run(Op::send(peer, tag, source));
         async { run.await.0.map(drop) }
     }
@@ -116,7 +120,7 @@ impl Handle {
     pub fn recv_vec<T: Pod>(
         &self,
         selector: Match,
-    ) -> impl Future<Output = Result<(Vec<T>, Envelope)>> {
+    ) -> impl Future<Output = Result<(Vec<T>, Envelope)>> + use<T> {
         let run = self.run(Op::recv(selector, Fresh::new()));
         async {
             let (result, vec) = run.await;
@@ -129,8 +133,8 @@ impl<B: OwnedBuffer> Run<'_, B> {
     /// Asks for the operation to be cancelled, as [`Endpoint::cancel`](crate::Endpoint::cancel) does.
     /// Awaiting the result tells whether it was, and gives the buffer back.
     pub fn cancel(mut self) -> Self {
-        if let Stage::Running(pending) = &mut self.stage {
-            let mut guard = self.handle.lock();
+        if let Stage::Running(handle, pending) = &mut self.stage {
+            let mut guard = handle.state();
             pending.waiter.stop_spinning(&mut guard);
             guard.worker().cancel(pending.index);
         }
@@ -153,7 +157,7 @@ impl Pending {
         task: &Context<'_>,
     ) -> Poll<(Guard<'a>, Outcome)> {
         let index = self.index;
-        let mut guard = handle.lock();
+        let mut guard = handle.state();
         let is_finished = |state: &mut State| state.worker().requests().is_finished(index);
         let outcome = loop {
             match self.waiter.step(&mut guard, task, self.limit, is_finished) {
@@ -191,7 +195,7 @@ impl Pending {
 
     /// Stops waiting for an operation that has not been collected, and gives the lock.
     pub(super) fn leave<'a>(&mut self, handle: &'a Handle) -> Guard<'a> {
-        let mut guard = handle.lock();
+        let mut guard = handle.state();
         self.waiter.leave(&mut guard);
         guard
     }
@@ -216,15 +220,15 @@ impl<B: OwnedBuffer> Future for Run<'_, B> {
 
     #[inline(always)]
     fn poll(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Self::Output> {
-        let handle = self.handle;
-        if let Stage::Running(pending) = &mut self.stage {
-            let (_guard, outcome) = std::task::ready!(pending.poll(handle, task));
+        if let Stage::Running(handle, pending) = &mut self.stage {
+            let (guard, outcome) = std::task::ready!(pending.poll(handle, task));
+            drop(guard);
             self.stage = Stage::Spent;
             return Poll::Ready(reclaim::<B>(outcome));
         }
         match std::mem::replace(&mut self.stage, Stage::Spent) {
             Stage::Ended(result, buffer) => Poll::Ready((result, buffer)),
-            Stage::Running(_) | Stage::Spent => {
+            Stage::Running(..) | Stage::Spent => {
                 panic!("an operation's future was polled after it had given its outcome")
             }
         }
@@ -236,14 +240,14 @@ impl<B: OwnedBuffer> Unpin for Run<'_, B> {}
 impl<B: OwnedBuffer> Drop for Run<'_, B> {
     #[inline]
     fn drop(&mut self) {
-        if let Stage::Running(pending) = &mut self.stage {
-            pending.leave(self.handle).worker().abandon(pending.index);
+        if let Stage::Running(handle, pending) = &mut self.stage {
+            pending.leave(handle).worker().abandon(pending.index);
         }
     }
 }
 
 impl<B: OwnedBuffer> fmt::Debug for Run<'_, B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Run").field("running", &matches!(self.stage, Stage::Running(_))).finish()
+        f.debug_struct("Run").field("running", &matches!(self.stage, Stage::Running(..))).finish()
     }
 }

@@ -25,7 +25,7 @@ pub(super) enum DriverState {
     Leased(Instant),
 }
 
-pub(super) struct State {
+pub(in crate::api) struct State {
     pub(super) endpoint: Endpoint,
     pub(super) sleepers: Sleepers,
     pub(super) driver: DriverState,
@@ -38,6 +38,10 @@ impl State {
     #[inline(always)]
     pub(super) fn worker(&mut self) -> &mut Worker {
         self.endpoint.worker()
+    }
+
+    pub(in crate::api) fn endpoint(&mut self) -> &mut Endpoint {
+        &mut self.endpoint
     }
 
     pub(super) fn set_driver(&mut self, driver: DriverState) {
@@ -109,7 +113,7 @@ impl Shared {
 }
 
 /// The lock. When it is dropped it wakes the tasks, and the driver, that its holder's work concerns.
-pub(super) struct Guard<'a> {
+pub(in crate::api) struct Guard<'a> {
     /// Absent only while the guard is being dropped.
     state: Option<MutexGuard<'a, State>>,
     timer: &'a Timer,

@@ -54,6 +54,8 @@ struct Sleeper {
     found: Option<Found>,
     /// The position of its condition, until that has come true.
     condition: Option<usize>,
+    /// Whether no future waits for it, so that it is removed once its condition has come true.
+    is_detached: bool,
 }
 
 /// A condition, and the sleeper that waits for it.
@@ -89,6 +91,12 @@ impl Sleepers {
         self.sleepers[key].condition = Some(self.conditions.len());
         self.conditions.push(Watched { key, condition });
         key
+    }
+
+    /// Has a condition tested, for its effects, until it has come true.
+    pub(super) fn add_detached(&mut self, condition: Condition) {
+        let key = self.add_with_condition(condition);
+        self.sleepers[key].is_detached = true;
     }
 
     pub(super) fn remove(&mut self, key: usize) {
@@ -157,15 +165,21 @@ impl Sleepers {
             let last = self.conditions.len() - 1;
             self.last_tested = self.last_tested.checked_sub(1).map_or(last, |next| next.min(last));
             let key = self.conditions[self.last_tested].key;
-            if self.test(key, worker) {
-                self.wake(key);
+            match (self.test(key, worker), self.sleepers[key].is_detached) {
+                (true, true) => self.remove(key),
+                (true, false) => self.wake(key),
+                (false, _) => {}
             }
         }
     }
 
     pub(super) fn test_all(&mut self, worker: &mut Worker) {
-        self.last_tested = self.conditions.len();
-        self.test_some(usize::MAX, worker);
+        // One that has come true may have made an earlier one so.
+        let mut before = usize::MAX;
+        while self.conditions.len() < std::mem::replace(&mut before, self.conditions.len()) {
+            self.last_tested = self.conditions.len();
+            self.test_some(usize::MAX, worker);
+        }
     }
 
     fn wake(&mut self, key: usize) {

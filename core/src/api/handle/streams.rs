@@ -49,7 +49,7 @@ impl<T: Pod> Stream for Messages<T> {
 
     fn poll_next(self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let Self { handle, selector, sink, receives, waiter } = self.get_mut();
-        let mut guard = handle.lock();
+        let mut guard = handle.state();
         loop {
             let outcome = unwind::or_abort(|| receives.next(guard.worker(), *selector, *sink));
             if outcome.is_some() || receives.has_ended() {
@@ -68,7 +68,7 @@ impl<T: Pod> Stream for Messages<T> {
 
 impl<T> Drop for Messages<T> {
     fn drop(&mut self) {
-        let mut guard = self.handle.lock();
+        let mut guard = self.handle.state();
         self.waiter.leave(&mut guard);
         self.receives.abandon(guard.worker());
     }

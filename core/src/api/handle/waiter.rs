@@ -10,7 +10,7 @@ use super::{
     Handle,
     shared::{Guard, State},
 };
-use crate::{Deadline, Error, ErrorKind, Result, setup::WaitMode, worker::Worker};
+use crate::{Deadline, Error, ErrorKind, Result, setup::WaitMode, unwind, worker::Worker};
 
 /// How long a future makes progress: about what it costs to sleep and be woken through the driver.
 pub(super) const SPINNING: Duration = Duration::from_micros(50);
@@ -180,7 +180,7 @@ pub(super) fn closed() -> Error {
 
 impl Handle {
     /// Waits until `look` gives an outcome. Whoever makes progress calls it.
-    pub(super) async fn until<T: Send + 'static>(
+    pub(in crate::api) async fn until<T: Send + 'static>(
         &self,
         deadline: Option<Instant>,
         mut look: impl FnMut(&mut Worker) -> Option<Result<T>> + Send + 'static,
@@ -189,10 +189,10 @@ impl Handle {
             let outcome = if worker.is_closed() { Err(closed()) } else { look(worker)? };
             Some(Box::new(outcome) as _)
         };
-        let key = self.lock().sleepers.add_with_condition(Box::new(condition));
+        let key = self.state().sleepers.add_with_condition(Box::new(condition));
         let mut scoped = ScopedWaiter { handle: self, waiter: Waiter::with_key(key) };
         poll_fn(|task| {
-            let mut guard = self.lock();
+            let mut guard = self.state();
             let is_done = |state: &mut State| state.sleepers.test(key, state.endpoint.worker());
             match scoped.waiter.step(&mut guard, task, deadline, is_done) {
                 Verdict::Done | Verdict::Late => {
@@ -208,25 +208,42 @@ impl Handle {
         .await
     }
 
+    /// Has whoever makes progress call `attempt` until that returns true, unless the endpoint closes first.
+    pub(in crate::api) fn leave_to_driver(
+        &self,
+        mut attempt: impl FnMut(&mut Worker) -> bool + Send + 'static,
+    ) {
+        let mut guard = self.state();
+        if unwind::or_abort(|| attempt(guard.worker())) {
+            // What it owns is dropped under the lock, whose release looks at those that wait for it.
+            return drop(attempt);
+        }
+        let condition = move |worker: &mut Worker| {
+            (worker.is_closed() || attempt(worker)).then(|| Box::new(()) as _)
+        };
+        guard.sleepers.add_detached(Box::new(condition));
+    }
+
     /// Runs any future until the deadline, when it is dropped and this fails with
     /// [`TimedOut`](ErrorKind::TimedOut). It needs no timer from the executor.
     ///
     /// To get an operation's buffer back, use [`run_timeout`](Self::run_timeout).
-    pub fn timeout<F: Future>(
+    pub fn timeout<F: Future, D: Into<Deadline>>(
         &self,
-        deadline: impl Into<Deadline>,
+        deadline: D,
         future: F,
-    ) -> impl Future<Output = Result<F::Output>> {
+    ) -> impl Future<Output = Result<F::Output>> + use<F, D> {
         let deadline = self.moment(deadline.into());
+        let handle = self.clone();
         async move {
             let mut future = std::pin::pin!(future);
             let waiter = Waiter { phase: Phase::Asleep, key: None };
-            let mut scoped = ScopedWaiter { handle: self, waiter };
+            let mut scoped = ScopedWaiter { handle: &handle, waiter };
             poll_fn(|task| {
                 if let Poll::Ready(output) = future.as_mut().poll(task) {
                     return Poll::Ready(Ok(output));
                 }
-                let mut guard = self.shared().lock_passively();
+                let mut guard = handle.shared().lock_passively();
                 if scoped.waiter.step(&mut guard, task, deadline, |_| false) == Verdict::Late {
                     Poll::Ready(Err(Error::TIMED_OUT))
                 } else {

@@ -72,7 +72,7 @@ impl Handle {
         kind: ProbeKind,
         look_now: fn(&mut Worker, &Match) -> Result<Option<T>>,
     ) -> Result<Found<T>> {
-        let mut guard = self.lock();
+        let mut guard = self.state();
         let worker = guard.worker();
         if worker.is_closed() {
             return Err(closed());
@@ -84,31 +84,48 @@ impl Handle {
     }
 
     /// See [`Endpoint::probe`](crate::Endpoint::probe). Dropping it changes nothing.
-    pub async fn probe(&self, selector: Match) -> Result<Envelope> {
-        match self.look(&selector, ProbeKind::Peek, probe::try_probe)? {
-            Found::Now(envelope) => Ok(envelope),
-            Found::Later(index) => Watch::new(self, index).wait(|_, envelope| envelope).await,
+    pub fn probe(&self, selector: Match) -> impl Future<Output = Result<Envelope>> + Send + use<> {
+        let handle = self.clone();
+        async move {
+            match handle.look(&selector, ProbeKind::Peek, probe::try_probe)? {
+                Found::Now(envelope) => Ok(envelope),
+                Found::Later(index) => {
+                    Watch::new(&handle, index).wait(|_, envelope| envelope).await
+                }
+            }
         }
     }
 
     /// See [`Endpoint::claim`](crate::Endpoint::claim). Dropping it loses no message.
     #[doc(alias = "mprobe")]
-    pub async fn claim(&self, selector: Match) -> Result<Claim> {
-        let index = match self.look(&selector, ProbeKind::Claim, probe::try_claim)? {
-            Found::Now(claim) => return Ok(claim),
-            Found::Later(index) => index,
-        };
-        let finish = |worker: &mut Worker, envelope| {
-            let id = worker.take_claim(index);
-            Claim::new(worker, envelope, id)
-        };
-        Watch::new(self, index).wait(finish).await
+    pub fn claim(&self, selector: Match) -> impl Future<Output = Result<Claim>> + Send + use<> {
+        let handle = self.clone();
+        async move {
+            let index = match handle.look(&selector, ProbeKind::Claim, probe::try_claim)? {
+                Found::Now(claim) => return Ok(claim),
+                Found::Later(index) => index,
+            };
+            let finish = |worker: &mut Worker, envelope| {
+                let id = worker.take_claim(index);
+                Claim::new(worker, envelope, id)
+            };
+            Watch::new(&handle, index).wait(finish).await
+        }
     }
 
     /// See [`Endpoint::wait_count`](crate::Endpoint::wait_count). Dropping it changes nothing.
-    pub async fn wait_count(&self, counter: Counter, threshold: u64) -> Result<()> {
+    pub fn wait_count(
+        &self,
+        counter: Counter,
+        threshold: u64,
+    ) -> impl Future<Output = Result<()>> + Send + use<> {
+        let handle = self.clone();
+        async move { handle.watch_count(counter, threshold).await }
+    }
+
+    async fn watch_count(&self, counter: Counter, threshold: u64) -> Result<()> {
         let index = {
-            let mut guard = self.lock();
+            let mut guard = self.state();
             let worker = guard.worker();
             if worker.is_closed() {
                 return Err(closed());

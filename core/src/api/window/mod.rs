@@ -1,15 +1,23 @@
 //! A segment on each rank of a group, with fences.
 
+mod calls;
 mod lock;
+mod runner;
 
-use std::{cell::RefCell, fmt, ops::Range, sync::Arc};
+use std::{
+    fmt,
+    ops::Range,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Instant,
+};
 
 use hashbrown::{HashMap, HashSet};
-pub use lock::{LockGuard, LockMode};
+pub use lock::{LockGuard, LockMode, WindowLock};
+use runner::Runner;
 
 use crate::{
-    Atomics, Deadline, Endpoint, Error, ErrorKind, Flush, Group, Key, Op, Remote, Result, Rights,
-    Segment, Sharing, drop_queue::DropQueue, worker::Chore,
+    Atomics, Endpoint, Error, ErrorKind, Flush, Group, Key, Op, Remote, Result, Rights, Segment,
+    Sharing, drop_queue::DropQueue, worker::Chore,
 };
 
 /// A segment on every rank of a group, from [`Endpoint::alloc_window`].
@@ -35,16 +43,28 @@ use crate::{
 /// ```
 #[doc(alias = "MPI_Win")]
 pub struct Window {
+    parts: Arc<Parts>,
+}
+
+/// A window, which its futures and locks keep alive.
+struct Parts {
     group: Group,
     data: Segment,
     /// The memory of the lock on this rank's part, which peers reach by its key.
     _lock: Segment,
     /// The keys of each rank in turn.
     keys: Vec<u8>,
-    attached: RefCell<Attached>,
-    /// The ranks whose locks this one holds or has asked for.
-    locked: RefCell<HashSet<usize>>,
+    state: Mutex<State>,
     chores: Arc<DropQueue<Chore>>,
+}
+
+struct State {
+    /// The segments that have been attached, by their rank.
+    attached: HashMap<(usize, Content), Remote>,
+    /// The ranks whose locks this one holds or has asked for.
+    locked: HashSet<usize>,
+    /// Those that take part in a fence.
+    fencing: Group,
 }
 
 /// One of the two segments that each rank has.
@@ -67,38 +87,32 @@ impl Content {
     }
 }
 
-/// The segments that have been attached, by their rank.
-type Attached = HashMap<(usize, Content), Remote>;
-
-impl Endpoint {
-    /// Allocates a zeroed segment on each rank of a group, which all call this, each with a length of its
-    /// own. If any of them cannot, all fail.
-    pub fn alloc_window(&mut self, group: &Group, len: usize, sharing: Sharing) -> Result<Window> {
-        self.alloc_window_timeout(group, len, sharing, Deadline::NEVER)
-    }
-
-    /// Like [`alloc_window`](Self::alloc_window), with a deadline at which the group fails.
-    pub fn alloc_window_timeout(
-        &mut self,
+impl Window {
+    async fn allocate(
+        runner: &mut Runner<'_>,
         group: &Group,
         len: usize,
         sharing: Sharing,
-        deadline: impl Into<Deadline>,
-    ) -> Result<Window> {
-        let mut own = [0; KEYS_BYTES];
-        let mut make = |content: Content, len, sharing| {
-            let segment = self.alloc_segment(len, sharing)?;
-            let key = self.grant(&segment, .., Rights::ALL)?;
-            own[content.key_bytes()].copy_from_slice(&key.to_bytes());
-            Ok::<_, Error>(segment)
-        };
-        let of_lock = Sharing::new().atomics(Atomics::AddAndCompare);
-        let segments = make(Content::Data, len, sharing).and_then(|data| {
-            Ok((data, make(Content::Lock, lock::bytes_for(group.size()), of_lock)?))
-        });
+        deadline: Option<Instant>,
+    ) -> Result<Self> {
         // A rank that has failed still takes part, with zeros for its last key. No key starts with one.
         let mut keys = vec![0; group.size() * KEYS_BYTES];
-        self.run_timeout(Op::allgather(group, &mut keys).source(&own), deadline).0?;
+        let own = &mut keys[group.rank() * KEYS_BYTES..];
+        let segments = runner.with(|ep| {
+            let mut make = |content: Content, len, sharing| {
+                let segment = ep.alloc_segment(len, sharing)?;
+                let key = ep.grant(&segment, .., Rights::ALL)?;
+                own[content.key_bytes()].copy_from_slice(&key.to_bytes());
+                Ok::<_, Error>(segment)
+            };
+            let of_lock = Sharing::new().atomics(Atomics::AddAndCompare);
+            Ok::<_, Error>((
+                make(Content::Data, len, sharing)?,
+                make(Content::Lock, lock::bytes_for(group.size()), of_lock)?,
+            ))
+        });
+        let (outcome, keys) = runner.run(Op::allgather(group, keys), deadline).await;
+        outcome?;
         let (data, lock) = segments?;
         let has_failed = |keys: &[u8]| keys[Content::Lock.key_bytes().start] == 0;
         if let Some(rank) = keys.chunks(KEYS_BYTES).position(has_failed) {
@@ -106,87 +120,50 @@ impl Endpoint {
                 format_args!("rank {rank} of the group could not allocate its part of the window");
             return Err(Error::new(ErrorKind::System, text).with_peer(group.peer(rank)));
         }
-        Ok(Window {
-            group: group.clone(),
-            data,
-            _lock: lock,
-            keys,
-            attached: RefCell::default(),
-            locked: RefCell::default(),
-            chores: self.view().chores().clone(),
-        })
+        let state =
+            State { attached: HashMap::new(), locked: HashSet::new(), fencing: group.clone() };
+        let chores = runner.with(|ep| ep.view().chores().clone());
+        let parts =
+            Parts { group: group.clone(), data, _lock: lock, keys, state: state.into(), chores };
+        Ok(Self { parts: parts.into() })
     }
 
-    /// The part of a window that `rank` has, which is attached when it is first asked for.
-    pub fn remote(&mut self, window: &Window, rank: usize) -> Result<Remote> {
-        window.attach(self, rank, Content::Data, Deadline::NEVER)
-    }
-
-    /// Like [`remote`](Self::remote), with a deadline.
-    pub fn remote_timeout(
-        &mut self,
-        window: &Window,
-        rank: usize,
-        deadline: impl Into<Deadline>,
-    ) -> Result<Remote> {
-        window.attach(self, rank, Content::Data, deadline.into())
-    }
-
-    /// A collective of the window's group. Once it returns, every rank's earlier one-sided operations
-    /// are visible.
-    pub fn fence(&mut self, window: &Window) -> Result<()> {
-        self.fence_timeout(window, Deadline::NEVER)
-    }
-
-    /// Like [`fence`](Self::fence), with a deadline at which the group fails.
-    pub fn fence_timeout(&mut self, window: &Window, deadline: impl Into<Deadline>) -> Result<()> {
-        let deadline = deadline.into().fixed(self.view().host());
-        let flushed = self.flush_timeout(Flush::All, deadline);
-        flushed.and(self.run_timeout(Op::barrier(&window.group), deadline).0.map(drop))
-    }
-
-    /// A [`fence`](Self::fence), and then the end of the window, as dropping it is.
-    pub fn free_window(&mut self, window: Window) -> Result<()> {
-        self.free_window_timeout(window, Deadline::NEVER)
-    }
-
-    /// Like [`free_window`](Self::free_window), with a deadline at which the group fails.
-    pub fn free_window_timeout(
-        &mut self,
-        window: Window,
-        deadline: impl Into<Deadline>,
-    ) -> Result<()> {
-        window.check_owner(self)?;
-        let fenced = self.fence_timeout(&window, deadline);
-        self.worker().detach_parts(window.attached.take().into_values());
-        fenced
-    }
-}
-
-impl Window {
     /// The ranks that have it.
     pub fn group(&self) -> &Group {
-        &self.group
+        &self.parts.group
     }
 
     /// This rank's part.
     pub fn segment(&self) -> &Segment {
-        &self.data
+        &self.parts.data
+    }
+
+    /// Has its fences, and so its freeing, be collectives of `survivors` from now on, such as what
+    /// [`shrink`](Endpoint::shrink) has made of its group. Each of those calls this. The parts keep their ranks,
+    /// and no fence reports the failure of an access to a member that is left out.
+    pub fn fence_among(&self, survivors: &Group) {
+        self.parts.state().fencing = survivors.clone();
+    }
+}
+
+impl Parts {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn check_owner(&self, ep: &Endpoint) -> Result<()> {
         ep.view().chores().check_owner(&self.chores, "made the window")
     }
 
-    fn attach(
+    async fn attach(
         &self,
-        ep: &mut Endpoint,
+        runner: &mut Runner<'_>,
         rank: usize,
         content: Content,
-        deadline: Deadline,
+        deadline: Option<Instant>,
     ) -> Result<Remote> {
-        self.check_owner(ep)?;
-        if let Some(&remote) = self.attached.borrow().get(&(rank, content)) {
+        runner.with(|ep| self.check_owner(ep))?;
+        if let Some(&remote) = self.state().attached.get(&(rank, content)) {
             return Ok(remote);
         }
         let absent = || {
@@ -197,15 +174,48 @@ impl Window {
         };
         let keys = self.keys.chunks(KEYS_BYTES).nth(rank).ok_or_else(absent)?;
         let key = Key::from_bytes(&keys[content.key_bytes()])?;
-        let remote = ep.attach_timeout(&key, deadline)?.of_window();
-        self.attached.borrow_mut().insert((rank, content), remote);
-        Ok(remote)
+        let remote = runner
+            .until(deadline, move |worker| worker.attach(&key).transpose())
+            .await?
+            .of_window();
+        let first = *self.state().attached.entry((rank, content)).or_insert(remote);
+        if first != remote {
+            // Another task has attached it meanwhile.
+            runner.with(|ep| ep.worker().detach_parts([remote]));
+        }
+        Ok(first)
+    }
+
+    async fn fence(&self, runner: &mut Runner<'_>, deadline: Option<Instant>) -> Result<()> {
+        let mut flushed = runner.flush(Flush::All, deadline).await;
+        let fencing = self.state().fencing.clone();
+        let is_left_out =
+            |peer| self.group.rank_of(peer).is_some() && fencing.rank_of(peer).is_none();
+        while flushed.as_ref().is_err_and(|error| {
+            error.kind() == ErrorKind::PeerLost && error.peer().is_some_and(is_left_out)
+        }) {
+            flushed = runner.with(|ep| ep.worker().flush_outcome(Flush::All));
+        }
+        let barrier = Op::barrier(&fencing);
+        flushed.and(runner.run(barrier, deadline).await.0.map(drop))
+    }
+
+    async fn free(&self, runner: &mut Runner<'_>, deadline: Option<Instant>) -> Result<()> {
+        runner.with(|ep| self.check_owner(ep))?;
+        let fenced = self.fence(runner, deadline).await;
+        let attached = std::mem::take(&mut self.state().attached);
+        runner.with(|ep| ep.worker().detach_parts(attached.into_values()));
+        // The window has ended all the same, and no fence with a lost member could ever succeed.
+        fenced.or_else(|error| match error.kind() {
+            ErrorKind::PeerLost | ErrorKind::GroupRevoked => Ok(()),
+            _ => Err(error),
+        })
     }
 }
 
-impl Drop for Window {
+impl Drop for Parts {
     fn drop(&mut self) {
-        let attached = self.attached.take();
+        let attached = std::mem::take(&mut self.state().attached);
         if !attached.is_empty() {
             self.chores.push(Chore::Detach(attached.into_values().collect()));
         }
@@ -214,6 +224,6 @@ impl Drop for Window {
 
 impl fmt::Debug for Window {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Window({} bytes on {:?})", self.segment().len(), self.group)
+        write!(f, "Window({} bytes on {:?})", self.segment().len(), self.group())
     }
 }

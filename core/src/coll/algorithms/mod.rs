@@ -8,7 +8,7 @@ use trees::Tree;
 
 use super::{
     call::{Call, Counts, Geometry},
-    group::{Agreement, Topology},
+    group::{Pooling, Topology},
     plan::{Blocks, PlanBuilder},
 };
 use crate::{
@@ -17,16 +17,16 @@ use crate::{
 };
 
 /// Pools `count` words over a tree, which takes the fewest connections.
-pub(super) fn agree(plan: &mut PlanBuilder<'_>, agreement: Agreement, count: usize) {
+pub(super) fn pool(plan: &mut PlanBuilder<'_>, pooling: Pooling, count: usize) {
     let unit = size_of::<u64>();
     let words = Extent::whole(Area::Sink, count * unit);
     let tree = Tree::binomial(plan, 0);
-    match agreement {
-        Agreement::Gather => {
+    match pooling {
+        Pooling::Gather => {
             let blocks = Blocks::Even { len: words.len, unit, ranks: plan.size };
             tree.gather(plan, blocks, words.part(blocks.one(plan.me)), words);
         }
-        Agreement::Reduce(_) => tree.reduce(plan, words, Some(words)),
+        Pooling::Reduce(_) => tree.reduce(plan, words, Some(words)),
     }
     tree.broadcast(plan, words);
 }
@@ -42,6 +42,14 @@ pub(super) fn write(
 ) {
     use Algorithm::*;
     let &Call { root, unit, .. } = call;
+    if call.options().has_root_counts && plan.me != root {
+        if kind == Kind::Gather {
+            plan.send(root, input);
+        } else {
+            plan.receive(root, output);
+        }
+        return plan.wait();
+    }
     let blocks = call.blocks(total, plan.size, Counts::Buffer);
     let tree = if matches!(algorithm, Flat | Direct) {
         Tree::flat(plan, root)
@@ -93,6 +101,9 @@ pub(super) fn write(
             let sum = (plan.me == root).then(|| plan.scratch(total));
             tree.reduce(plan, input, sum);
             tree.scatter(plan, blocks, sum.unwrap_or(Extent::EMPTY), output);
+        }
+        (Kind::Scan, _) if call.options().is_exclusive => {
+            reductions::exclusive_scan(plan, algorithm == Chain, input, output)
         }
         (Kind::Scan, _) => reductions::scan(plan, algorithm == Chain, input, output),
         (Kind::Gather, _) => tree.gather(plan, blocks, input, output),

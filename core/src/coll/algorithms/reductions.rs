@@ -233,3 +233,21 @@ pub(super) fn scan(plan: &mut PlanBuilder<'_>, is_chain: bool, input: Extent, su
         plan.wait();
     }
 }
+
+/// Each rank hands its inclusive result to the next.
+pub(super) fn exclusive_scan(
+    plan: &mut PlanBuilder<'_>,
+    is_chain: bool,
+    input: Extent,
+    output: Extent,
+) {
+    let inclusive = plan.scratch(input.len);
+    scan(plan, is_chain, input, inclusive);
+    if plan.me + 1 < plan.size {
+        plan.send(plan.me + 1, inclusive);
+    }
+    if plan.me > 0 {
+        plan.receive(plan.me - 1, output);
+    }
+    plan.wait();
+}

@@ -1,18 +1,9 @@
-//! Makes new groups out of one: finds their members, and agrees on a name that is new to all of those.
-//!
-//! Each member proposes a serial number, and all claim the highest. A claim fails if another creation on
-//! some rank got there first, and they then try again. Each creation then skips a distance of its own, so
-//! that two seldom meet twice.
+//! Makes new groups out of one: finds their members, and pools what their [`Naming`] needs.
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Group, GroupId, GroupTable, MAX_GROUPS, Members, Report, Topology, names};
-use crate::{Error, ErrorKind, Peer, Reduce, Result, coll::digest::mix};
-
-/// What a member says of its claim. The highest of all the members' counts.
-const GRANTED: u64 = 0;
-const CONTESTED: u64 = 1;
-const NO_ROOM: u64 = 2;
+use super::{Claim, GroupId, GroupTable, Made, Naming, no_room};
+use crate::{Error, Reduce, Result, coll::digest::mix};
 
 /// Which ranks go together.
 #[derive(Clone, Debug)]
@@ -50,7 +41,7 @@ impl Rule {
 
 /// How every member comes to have the same words.
 #[derive(Clone, Copy)]
-pub(crate) enum Agreement {
+pub(crate) enum Pooling {
     /// Each has filled in its own share of them.
     Gather,
     Reduce(Reduce<u64>),
@@ -65,7 +56,7 @@ struct Choice {
     key: i64,
 }
 
-/// What the last agreement was on.
+/// What the last pooling was on.
 #[derive(Clone, Copy)]
 enum Round {
     None,
@@ -77,20 +68,16 @@ enum Round {
 /// The making of new groups, as far as it has got on this rank.
 pub(crate) struct GroupCreation {
     parent: GroupId,
-    /// Is the same on every member, and differs between creations.
-    seed: u64,
+    naming: Naming,
     round: Round,
     /// The ranks of this one's new group, in the parent's terms.
     ranks: Option<Vec<usize>>,
-    proposal: Option<u64>,
-    claimed: Option<u32>,
-    attempts: u64,
 }
 
 /// What a creation needs next.
 pub(crate) enum Next {
-    /// An agreement, with this rank's words for it.
-    Agree(Agreement, Vec<u64>),
+    /// A pooling, with this rank's words for it.
+    Pool(Pooling, Vec<u64>),
     /// The name was contested. The caller must [release](GroupCreation::release) it, and then have another
     /// [proposed](GroupCreation::propose).
     Retry,
@@ -98,28 +85,14 @@ pub(crate) enum Next {
     Done(Result<Option<Made>>),
 }
 
-/// This rank's new group.
-pub(crate) struct Made {
-    pub(crate) group: Group,
-    /// The news of its revocation, from a member that had finished making it sooner.
-    pub(crate) failure: Option<(Peer, Report)>,
-}
-
 impl GroupCreation {
     /// The creation that is the parent's collective with this number.
     pub(crate) fn new(parent: GroupId, number: u64) -> Self {
-        Self {
-            parent,
-            seed: mix(parent.name().into(), number),
-            round: Round::None,
-            ranks: None,
-            proposal: None,
-            claimed: None,
-            attempts: 0,
-        }
+        let naming = Naming::new(mix(parent.name().into(), number));
+        Self { parent, naming, round: Round::None, ranks: None }
     }
 
-    /// Goes on, given the outcome of the last agreement.
+    /// Goes on, given the outcome of the last pooling.
     pub(in crate::coll) fn advance(
         &mut self,
         groups: &mut GroupTable,
@@ -139,16 +112,15 @@ impl GroupCreation {
                 ranks.sort_by_key(|&rank| choices[rank].key);
                 self.choose(groups, ranks)
             }
-            Round::Proposals => self.claim(groups, words[0]),
-            Round::Claims => match words[0] {
-                GRANTED => Next::Done(Ok(self.found(groups))),
-                CONTESTED => Next::Retry,
-                _ => {
-                    let text = format_args!(
-                        "a member is already in {MAX_GROUPS} groups, which is the limit; drop some"
-                    );
-                    Next::Done(Err(Error::new(ErrorKind::Limit, text)))
-                }
+            Round::Proposals => {
+                self.round = Round::Claims;
+                let claim = self.naming.claim(groups, words[0]);
+                Next::Pool(Pooling::Reduce(Reduce::Max), vec![claim as u64])
+            }
+            Round::Claims => match Claim::from_word(words[0]) {
+                Claim::Granted => Next::Done(Ok(self.found(groups))),
+                Claim::Contested => Next::Retry,
+                Claim::NoRoom => Next::Done(Err(no_room())),
             },
         }
     }
@@ -165,7 +137,7 @@ impl GroupCreation {
                 bytemuck::cast_slice_mut(&mut words)[rank] =
                     Choice { has_no_colour, colour: colour.unwrap_or(0), key };
                 self.round = Round::Colours;
-                return Next::Agree(Agreement::Gather, words);
+                return Next::Pool(Pooling::Gather, words);
             }
             Rule::All => (0..size).collect(),
             Rule::Listed(ranks) => ranks.clone(),
@@ -184,31 +156,9 @@ impl GroupCreation {
     }
 
     pub(in crate::coll) fn propose(&mut self, groups: &mut GroupTable) -> Next {
-        self.proposal = self.ranks.is_some().then(|| groups.names().propose());
+        let proposal = if self.ranks.is_some() { self.naming.propose(groups) } else { 0 };
         self.round = Round::Proposals;
-        Next::Agree(Agreement::Reduce(Reduce::Max), vec![self.proposal.unwrap_or(0)])
-    }
-
-    fn claim(&mut self, groups: &mut GroupTable, highest: u64) -> Next {
-        let skipped = mix(self.seed, self.attempts) % 4u64.pow(self.attempts.min(8) as u32);
-        let serial = highest.wrapping_add(skipped);
-        let name = names::name_of(serial);
-        self.attempts += 1;
-        let mut verdict = GRANTED;
-        if let Some(proposal) = self.proposal.take() {
-            let is_in_use = groups.named(name).is_some() || groups.is_being_made(name);
-            if !groups.has_room() {
-                verdict = NO_ROOM;
-            } else if !groups.names().take(serial) || is_in_use {
-                verdict = CONTESTED;
-            } else {
-                groups.names().claim(name);
-                self.claimed = Some(name);
-            }
-            groups.names().withdraw(proposal);
-        }
-        self.round = Round::Claims;
-        Next::Agree(Agreement::Reduce(Reduce::Max), vec![verdict])
+        Next::Pool(Pooling::Reduce(Reduce::Max), vec![proposal])
     }
 
     /// Adds the new group to the table, if this rank is in one.
@@ -216,27 +166,13 @@ impl GroupCreation {
         let ranks = self.ranks.take()?;
         let parent = &groups[self.parent];
         let rank = ranks.iter().position(|&other| other == parent.members().rank())?;
-        let topology = parent.topology.as_ref().map(|topology| {
-            let nodes = ranks.iter().map(|&other| topology.node_of(other) as u64);
-            Topology::new(nodes, rank, topology.has_shm())
-        });
-        let in_job = ranks.iter().map(|&other| parent.members().peer(other).index()).collect();
-        let name = self.claimed.take()?;
-        let claim = groups.names().take_claim(name)?;
-        let id = groups.next_id(self.parent, name);
-        groups.add(Members::listed(id, rank, in_job), topology);
-        groups[id].farewells = claim.farewells;
-        Some(Made { group: groups.handle(id), failure: claim.failure })
+        let topology = parent.topology.as_ref().map(|topology| topology.of_some(&ranks, rank));
+        let peers = ranks.iter().map(|&other| parent.members().peer(other)).collect();
+        self.naming.found(groups, rank, peers, topology)
     }
 
-    /// Gives up its proposal or its claim. Returns the name that it had claimed, on whose channels members
-    /// that did make the group may have sent messages.
+    /// As [`Naming::release`].
     pub(in crate::coll) fn release(&mut self, groups: &mut GroupTable) -> Option<u32> {
-        if let Some(proposal) = self.proposal.take() {
-            groups.names().withdraw(proposal);
-        }
-        let name = self.claimed.take()?;
-        groups.names().take_claim(name);
-        Some(name)
+        self.naming.release(groups)
     }
 }

@@ -19,7 +19,7 @@ impl Drop for Lease {
     }
 }
 
-/// Some of a job's endpoints, numbered from 0, with channels of their own.
+/// Some endpoints, numbered from 0, with channels of their own.
 ///
 /// Every member must start the group's collectives in the same order. It belongs to the endpoint that
 /// made it. Cloning is cheap, and dropping the last clone discards its messages on this rank.
@@ -52,14 +52,6 @@ impl Group {
         Owned::Made(Box::new(self))
     }
 
-    /// Takes the group out of what a request held, if that is one.
-    pub(crate) fn from_made(owned: &mut Owned) -> Option<Self> {
-        let Owned::Made(made) = owned else { return None };
-        let group = made.downcast_ref::<Self>()?.clone();
-        *owned = Owned::Nothing;
-        Some(group)
-    }
-
     /// This endpoint's number.
     #[inline]
     pub fn rank(&self) -> usize {
@@ -78,6 +70,11 @@ impl Group {
     #[inline]
     pub fn peer(&self, rank: usize) -> Peer {
         self.0.members.peer(rank)
+    }
+
+    /// The members, in the order of their ranks.
+    pub fn peers(&self) -> impl Iterator<Item = Peer> {
+        self.0.members.peers()
     }
 
     /// The number of `peer`, if it is a member. With [`peer`](Self::peer), it translates the ranks of
@@ -104,3 +101,7 @@ impl fmt::Debug for Group {
 /// Where an operation that makes a group puts it. That returns the group, if this rank is in one.
 #[derive(Clone, Copy, Debug)]
 pub struct NewGroup(pub(crate) ());
+
+/// Where an [agreement](crate::Op::agree) puts its outcome. That returns the outcome, unless it fails.
+#[derive(Clone, Copy, Debug)]
+pub struct NewAgreement(pub(crate) ());

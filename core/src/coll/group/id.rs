@@ -32,6 +32,10 @@ impl GroupId {
         self.stamp
     }
 
+    pub(crate) fn is_world(self) -> bool {
+        self.name == WORLD
+    }
+
     /// What every member calls the group: MPI's context id.
     #[inline(always)]
     pub(crate) fn name(self) -> u32 {
@@ -44,7 +48,7 @@ impl GroupId {
         self.place as usize
     }
 
-    pub(super) fn messages(self) -> Channel {
+    pub(crate) fn messages(self) -> Channel {
         if self.name == WORLD { Channel::default() } else { Usage::Messages.channel(self.name) }
     }
 

@@ -3,14 +3,14 @@
 use super::GroupId;
 use crate::Peer;
 
-/// The ranks of a group, in terms of the job's.
+/// The ranks of a group, as peers of this endpoint.
 pub(crate) struct Members {
     id: GroupId,
     rank: usize,
     size: usize,
-    /// Each member's rank in the job. Both lists are empty for the job itself.
-    in_job: Vec<u32>,
-    /// The members' ranks, in the order of those.
+    /// By rank. Both lists are empty for the whole job.
+    peers: Vec<Peer>,
+    /// The members' ranks, in the order of their peers.
     sorted: Vec<u32>,
 }
 
@@ -20,15 +20,15 @@ impl Members {
             id: GroupId::of_job(me),
             rank: me.index() as usize,
             size: size as usize,
-            in_job: vec![],
+            peers: vec![],
             sorted: vec![],
         }
     }
 
-    pub(super) fn listed(id: GroupId, rank: usize, in_job: Vec<u32>) -> Self {
-        let mut sorted: Vec<_> = (0..in_job.len() as u32).collect();
-        sorted.sort_unstable_by_key(|&rank| in_job[rank as usize]);
-        Self { id, rank, size: in_job.len(), in_job, sorted }
+    pub(in crate::coll) fn listed(id: GroupId, rank: usize, peers: Vec<Peer>) -> Self {
+        let mut sorted: Vec<_> = (0..peers.len() as u32).collect();
+        sorted.sort_unstable_by_key(|&rank| peers[rank as usize]);
+        Self { id, rank, size: peers.len(), peers, sorted }
     }
 
     #[inline]
@@ -47,26 +47,26 @@ impl Members {
         self.size
     }
 
-    pub(super) fn peers(&self) -> impl Iterator<Item = Peer> {
+    pub(crate) fn peers(&self) -> impl Iterator<Item = Peer> {
         (0..self.size).map(|rank| self.peer(rank))
     }
 
     #[inline]
     pub(crate) fn peer(&self, rank: usize) -> Peer {
-        let index = match self.in_job.get(rank) {
-            Some(&index) => index,
-            None if self.in_job.is_empty() => u32::try_from(rank).unwrap_or(Peer::NO_RANK),
+        let index = match self.peers.get(rank) {
+            Some(&peer) => return peer,
+            None if self.peers.is_empty() => u32::try_from(rank).unwrap_or(Peer::NO_RANK),
             None => Peer::NO_RANK,
         };
         Peer::new(index, self.id.stamp())
     }
 
     pub(crate) fn rank_of(&self, peer: Peer) -> Option<usize> {
-        let index = Some(peer.index()).filter(|_| peer.stamp() == self.id.stamp())?;
-        if self.in_job.is_empty() {
-            return Some(index as usize).filter(|&rank| rank < self.size);
+        if self.peers.is_empty() {
+            let is_of_job = |&rank: &usize| rank < self.size && peer.stamp() == self.id.stamp();
+            return Some(peer.index() as usize).filter(is_of_job);
         }
-        let at = self.sorted.binary_search_by_key(&index, |&rank| self.in_job[rank as usize]);
+        let at = self.sorted.binary_search_by_key(&peer, |&rank| self.peers[rank as usize]);
         Some(self.sorted[at.ok()?] as usize)
     }
 }

@@ -1,7 +1,11 @@
-//! What a `Group` frame says.
+//! What `Group` frames say.
 //!
-//! Its channel bits are the group's name, its arguments are the number of a collective and the subject, and
-//! its one field is the subject's detail.
+//! A piece of news is a [`Bulletin`]: a subject, two arguments and any number of words. Each frame has the arguments
+//! in its header, and up to five of the words. Its channel bits have the subject, and above that how many words are
+//! still to come.
+
+use hashbrown::HashMap;
+use smallvec::SmallVec;
 
 use super::{Cause, Report};
 use crate::{
@@ -9,10 +13,95 @@ use crate::{
     conn::{Connections, Control, Frame, Header, Kind, Violation},
 };
 
-const REVOKED: u64 = 0;
-const QUESTION: u64 = 1;
-const ANSWER: u64 = 2;
-const FAREWELL: u64 = 3;
+const SUBJECT_BITS: u32 = 8;
+/// A bulletin may have this many words whatever it is about.
+const FEW_WORDS: usize = 64;
+
+#[derive(Clone, Copy, PartialEq, Eq, strum::FromRepr)]
+#[repr(u8)]
+pub(crate) enum Subject {
+    Revoked = 0,
+    Question = 1,
+    Answer = 2,
+    Farewell = 3,
+    /// These five are the messages of a consensus.
+    Ask = 4,
+    Contribute = 5,
+    Propose = 6,
+    Accept = 7,
+    Left = 8,
+}
+
+pub(crate) struct Bulletin {
+    pub(crate) subject: Subject,
+    /// The name of the group, or the key of a consensus.
+    pub(crate) key: u64,
+    /// The number of a collective, or of an instance of a consensus.
+    pub(crate) number: u64,
+    pub(crate) words: SmallVec<[u64; Control::MAX_FIELDS]>,
+    /// If not, its words were too many to keep, and it has none.
+    pub(crate) is_whole: bool,
+}
+
+impl Bulletin {
+    pub(crate) const NONSENSE: Violation = Violation("it sent news of a group that makes no sense");
+
+    pub(crate) fn send(&self, conn: &mut Connections, peer: Peer) {
+        let mut rest = &self.words[..];
+        loop {
+            let fields;
+            (fields, rest) = rest.split_at(rest.len().min(Control::MAX_FIELDS));
+            let bits = (rest.len() as u32) << SUBJECT_BITS | self.subject as u32;
+            let header = Header::new(Kind::Group, [self.key, self.number]);
+            let header = header.on_channel(Channel::from_bits(bits));
+            conn.send_control(peer, Control::of_slice(header, fields));
+            if rest.is_empty() {
+                return;
+            }
+        }
+    }
+}
+
+/// The bulletins whose last frames have yet to come.
+#[derive(Default)]
+pub(crate) struct Bulletins(HashMap<Peer, Bulletin>);
+
+impl Bulletins {
+    /// Returns the bulletin that a frame completes. `most_words` tells how long one with a key can be.
+    pub(crate) fn take(
+        &mut self,
+        mut frame: Frame<'_>,
+        most_words: impl FnOnce(u64) -> usize,
+    ) -> Result<Option<Bulletin>, Violation> {
+        let bits = frame.header.channel().bits();
+        let subject = Subject::from_repr(bits as u8).ok_or(Bulletin::NONSENSE)?;
+        let [key, number] = frame.header.arguments();
+        let earlier = if self.0.is_empty() { None } else { self.0.remove(&frame.peer) };
+        let mut bulletin = earlier.unwrap_or(Bulletin {
+            subject,
+            key,
+            number,
+            words: SmallVec::new(),
+            is_whole: true,
+        });
+        while !frame.payload.is_empty() {
+            bulletin.words.extend(frame.fields::<1>()?);
+        }
+        let count = bulletin.words.len();
+        if !bulletin.is_whole || count > FEW_WORDS && count > most_words(bulletin.key) {
+            (bulletin.words, bulletin.is_whole) = (SmallVec::new(), false);
+        }
+        if bits >> SUBJECT_BITS > 0 {
+            self.0.insert(frame.peer, bulletin);
+            return Ok(None);
+        }
+        Ok(Some(bulletin))
+    }
+
+    pub(crate) fn forget(&mut self, peer: Peer) {
+        self.0.remove(&peer);
+    }
+}
 
 /// What a member will still do in one collective with the member that asks. The numbers go in frames.
 #[derive(Clone, Copy, PartialEq, Eq, strum::FromRepr)]
@@ -27,7 +116,7 @@ pub(crate) enum Standing {
     Absent = 4,
 }
 
-#[derive(Clone, Copy)]
+/// A bulletin about a group's collectives.
 pub(crate) enum News {
     Revoked(Report),
     /// The sender waits for the receiver in a collective, and has this history up to that one.
@@ -47,39 +136,44 @@ pub(crate) enum News {
 
 impl News {
     /// Tells a peer this of the group with `name`.
-    pub(crate) fn send(self, conn: &mut Connections, peer: Peer, name: u32) {
-        let (number, subject, detail) = match self {
-            Self::Revoked(Report { from, cause, culprit }) => {
-                (from, REVOKED, (cause as u64) << 32 | u64::from(culprit))
+    pub(crate) fn send(&self, conn: &mut Connections, peer: Peer, name: u32) {
+        let mut words = SmallVec::new();
+        let (subject, number) = match *self {
+            Self::Revoked(Report { from, cause, culprit, ref absent }) => {
+                words.extend([cause as u64, culprit as u64]);
+                words.extend(absent.iter().map(|&rank| rank as u64));
+                (Subject::Revoked, from)
             }
-            Self::Question { number, history } => (number, QUESTION, history),
-            Self::Answer { number, standing } => (number, ANSWER, standing as u64),
-            Self::Farewell { finished } => (finished, FAREWELL, 0),
+            Self::Question { number, history } => {
+                words.push(history);
+                (Subject::Question, number)
+            }
+            Self::Answer { number, standing } => {
+                words.push(standing as u64);
+                (Subject::Answer, number)
+            }
+            Self::Farewell { finished } => (Subject::Farewell, finished),
         };
-        let header =
-            Header::new(Kind::Group, [number, subject]).on_channel(Channel::from_bits(name));
-        conn.send_control(peer, Control::new(header, [detail]));
+        Bulletin { subject, key: name.into(), number, words, is_whole: true }.send(conn, peer);
     }
 
     /// Returns the group's name too.
-    pub(crate) fn read(mut frame: Frame<'_>) -> Result<(u32, Self), Violation> {
-        const UNKNOWN: Violation = Violation("it sent news of a group that makes no sense");
-        let name = frame.header.channel().bits();
-        let [number, subject] = frame.header.arguments();
-        let [detail] = frame.fields()?;
-        let news = match subject {
-            REVOKED => {
-                let cause = Cause::from_repr((detail >> 32) as usize).ok_or(UNKNOWN)?;
-                Self::Revoked(Report { from: number, cause, culprit: detail as u32 })
+    pub(crate) fn read(bulletin: &Bulletin) -> Option<(u32, Self)> {
+        let number = bulletin.number;
+        let news = match (bulletin.subject, &bulletin.words[..]) {
+            (Subject::Revoked, &[cause, culprit, ref absent @ ..]) => Self::Revoked(Report {
+                from: number,
+                cause: Cause::from_repr(cause as usize)?,
+                culprit: culprit as usize,
+                absent: absent.iter().map(|&rank| rank as usize).collect(),
+            }),
+            (Subject::Question, &[history]) => Self::Question { number, history },
+            (Subject::Answer, &[standing]) => {
+                Self::Answer { number, standing: Standing::from_repr(standing as usize)? }
             }
-            QUESTION => Self::Question { number, history: detail },
-            ANSWER => {
-                let standing = Standing::from_repr(detail as usize).ok_or(UNKNOWN)?;
-                Self::Answer { number, standing }
-            }
-            FAREWELL => Self::Farewell { finished: number },
-            _ => return Err(UNKNOWN),
+            (Subject::Farewell, []) => Self::Farewell { finished: number },
+            _ => return None,
         };
-        Ok((name, news))
+        Some((bulletin.key.try_into().ok()?, news))
     }
 }

@@ -1,9 +1,10 @@
-//! Revokes a group, in ULFM's sense: spreads the news that a collective has failed, so that no member waits
-//! for ever.
+//! Spreads the news that a collective has failed, or that the program has revoked its group, so that no member
+//! waits for ever.
 //!
 //! A member that waits for another has a connection with it. So each member that knows tells all those
 //! that it is connected with. It also tells the ones at a distance of a power of two, so that the news
-//! gets round without waiting for anybody's collectives. One that has missed it hears when it asks.
+//! gets round without waiting for anybody's collectives, and always the next one that is alive. One that has missed
+//! it hears when it asks.
 
 use std::{collections::VecDeque, sync::Arc};
 
@@ -21,6 +22,8 @@ pub(crate) enum Cause {
     Disagreed = 2,
     Failed = 3,
     Left = 4,
+    /// Its program has revoked the group, and so the channel for the members' own messages too.
+    Revoked = 5,
 }
 
 impl Cause {
@@ -39,6 +42,10 @@ impl Cause {
                 ErrorKind::GroupFailed,
                 "dropped the group, or closed, without starting a collective",
             ),
+            Self::Revoked => {
+                let text = format_args!("{} has revoked the group", conn.name(culprit));
+                return Error::new(ErrorKind::GroupRevoked, text).with_peer(culprit);
+            }
         };
         let name = conn.name(culprit);
         let text = format_args!("{name} {deed}, so the group's collectives cannot go on");
@@ -46,14 +53,42 @@ impl Cause {
     }
 }
 
-/// What members tell each other of a failure.
-#[derive(Clone, Copy)]
+/// Says which ranks of a group had not joined a collective.
+pub(crate) fn absentees(conn: &Connections, members: &Members, ranks: &[usize]) -> String {
+    const NAMED: usize = 16;
+    let names = ranks.iter().take(NAMED).map(|&rank| conn.name(members.peer(rank)));
+    let mut text = Vec::from_iter(names).join(", ");
+    if ranks.len() > NAMED {
+        text += &format!(" and {} more", ranks.len() - NAMED);
+    }
+    text + " had not joined the collective"
+}
+
+/// What members tell each other of a failure. It names them by their ranks in the group.
+#[derive(Clone)]
 pub(crate) struct Report {
     /// The first collective that fails.
     pub(crate) from: u64,
     pub(crate) cause: Cause,
-    /// A rank of the job.
-    pub(super) culprit: u32,
+    pub(crate) culprit: usize,
+    /// Those that had not joined that collective, if the culprit has timed out in it.
+    pub(crate) absent: Vec<usize>,
+}
+
+impl Report {
+    pub(super) fn explain(&self, conn: &Connections, members: &Members) -> Error {
+        let culprit = members.peer(self.culprit);
+        if self.absent.is_empty() {
+            return self.cause.explain(conn, culprit);
+        }
+        let text = format!(
+            "{} timed out, so the group's collectives cannot go on: {}",
+            conn.name(culprit),
+            absentees(conn, members, &self.absent)
+        );
+        let others = self.absent.iter().copied().filter(|&rank| rank != members.rank());
+        Error::of_absent(ErrorKind::GroupFailed, text, others.collect()).with_peer(culprit)
+    }
 }
 
 /// Why a group's collectives fail, from one of them on.
@@ -86,7 +121,7 @@ impl Notifier {
         report: Report,
     ) {
         self.latest.pop_back_if(|(last, _)| last.id() == members.id());
-        self.latest.push_back((members.clone(), report));
+        self.latest.push_back((members.clone(), report.clone()));
         if self.latest.len() > RETOLD {
             self.latest.pop_front();
         }
@@ -94,10 +129,21 @@ impl Notifier {
         for distance in (0..).map(|bit| 1 << bit).take_while(|&distance| distance < size) {
             let _lost = conn.watch(members.peer((members.rank() + distance) % size));
         }
+        reach_successor(conn, members);
+        let news = News::Revoked(report);
         for peer in members.peers() {
             // A connection that has yet to be made is told when it is.
             if conn.is_connected(peer) {
-                News::Revoked(report).send(conn, peer, members.id().name());
+                news.send(conn, peer, members.id().name());
+            }
+        }
+    }
+
+    /// Keeps the news going round each revoked group that a lost peer was to pass it on in.
+    pub(super) fn peer_lost(&self, conn: &mut Connections, peer: Peer) {
+        for (members, report) in &self.latest {
+            if report.cause == Cause::Revoked && members.rank_of(peer).is_some() {
+                reach_successor(conn, members);
             }
         }
     }
@@ -105,8 +151,15 @@ impl Notifier {
     pub(super) fn tell_newcomer(&self, conn: &mut Connections, peer: Peer) {
         for (members, report) in &self.latest {
             if members.rank_of(peer).is_some() {
-                News::Revoked(*report).send(conn, peer, members.id().name());
+                News::Revoked(report.clone()).send(conn, peer, members.id().name());
             }
         }
     }
+}
+
+/// Connects to the first member after this one that is not known to be lost.
+fn reach_successor(conn: &mut Connections, members: &Members) {
+    let size = members.size();
+    let _is_any_left = (1..size)
+        .any(|distance| conn.watch(members.peer((members.rank() + distance) % size)).is_ok());
 }

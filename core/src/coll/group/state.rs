@@ -1,8 +1,13 @@
 //! What this rank keeps for one group.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering},
+};
 
-use super::{Farewells, GroupId, Members, Report, Revocation, Topology, id::WORLD, roster::Roster};
+use super::{
+    Cause, Farewells, GroupId, Members, Report, Revocation, Topology, id::WORLD, roster::Roster,
+};
 use crate::{
     Error,
     coll::{digest::mix, tuning::Trials},
@@ -14,6 +19,8 @@ pub(in crate::coll) struct GroupState {
     members: Arc<Members>,
     /// The number of the next collective.
     next: u64,
+    /// The same, on the board that the other members can read.
+    published: Arc<AtomicU64>,
     /// A hash of all the calls so far, which is the same on members that have agreed on each.
     history: u64,
     /// Whether the members are agreeing on something that later collectives must wait for.
@@ -33,7 +40,7 @@ pub(in crate::coll) struct GroupState {
 }
 
 /// How far this rank has got with a group's collectives, or had when it freed the group.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(crate) struct Record {
     /// How many it has started.
     pub(crate) started: u64,
@@ -41,11 +48,16 @@ pub(crate) struct Record {
 }
 
 impl GroupState {
-    pub(super) fn new(members: Arc<Members>, topology: Option<Topology>) -> Self {
+    pub(super) fn new(
+        members: Arc<Members>,
+        topology: Option<Topology>,
+        published: Arc<AtomicU64>,
+    ) -> Self {
         Self {
             id: members.id(),
             members,
             next: 0,
+            published,
             history: 0,
             is_held_up: false,
             revocation: None,
@@ -86,6 +98,7 @@ impl GroupState {
     pub(crate) fn enter(&mut self, digest: u64) -> u64 {
         self.history = mix(self.history, digest);
         self.next += 1;
+        self.published.store(self.next, Ordering::Relaxed);
         self.next - 1
     }
 
@@ -114,6 +127,16 @@ impl GroupState {
         (revocation.from <= number).then(|| revocation.error.clone())
     }
 
+    pub(crate) fn report(&self) -> Option<&Report> {
+        self.revocation.as_ref()?.report.as_ref()
+    }
+
+    /// The error of the members' own messages, once the program has revoked the group on any of them.
+    #[inline]
+    pub(crate) fn message_error(&self) -> Option<Error> {
+        self.report().filter(|report| report.cause == Cause::Revoked).and_then(|_| self.error_of(0))
+    }
+
     pub(crate) fn set_revocation(&mut self, revocation: Revocation) {
         self.revocation = Some(revocation);
     }
@@ -139,7 +162,6 @@ impl GroupState {
     }
 
     pub(super) fn record(&self) -> Record {
-        let failure = self.revocation.as_ref().and_then(|revocation| revocation.report);
-        Record { started: self.next, failure }
+        Record { started: self.next, failure: self.report().cloned() }
     }
 }

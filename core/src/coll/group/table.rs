@@ -7,13 +7,14 @@ use std::{
 };
 
 use hashbrown::HashMap;
+use matchwire_transport::Board;
 
 use super::{
-    Cause, Group, GroupId, GroupState, Members, Record, Report, Revocation, Topology, farewell,
-    id::WORLD, names::Names, revocation::Notifier,
+    Cause, Group, GroupId, GroupState, Members, Record, Report, Revocation, Topology, Usage,
+    farewell, id::WORLD, names::Names, revocation::Notifier,
 };
 use crate::{
-    Error, Peer, Result,
+    Channel, Error, Peer, Result,
     conn::Connections,
     drop_queue::{DropQueue, DropSignal},
 };
@@ -31,6 +32,8 @@ pub(in crate::coll) struct GroupTable {
     records: HashMap<u32, Record>,
     freed: VecDeque<u32>,
     dropped: Arc<DropQueue<GroupId>>,
+    /// Under the name of each group that has a state or a record, how many of its collectives have started.
+    board: Board,
 }
 
 /// The collectives that a revocation has newly condemned, and their error.
@@ -41,7 +44,7 @@ pub(crate) struct Condemned {
 
 impl GroupTable {
     /// A table that has the group of the whole job.
-    pub(crate) fn new(me: Peer, ranks: u32, drops: &Arc<DropSignal>) -> Self {
+    pub(crate) fn new(me: Peer, ranks: u32, drops: &Arc<DropSignal>, board: Board) -> Self {
         let mut table = Self {
             states: slab::Slab::new(),
             places: HashMap::new(),
@@ -50,6 +53,7 @@ impl GroupTable {
             records: HashMap::new(),
             freed: VecDeque::new(),
             dropped: DropQueue::new(drops),
+            board,
         };
         table.add(Members::of_job(me, ranks), None);
         table
@@ -57,7 +61,11 @@ impl GroupTable {
 
     /// The program's handle of the whole job.
     pub(crate) fn world(&self) -> Group {
-        self.handle(self.states[WORLD as usize].id())
+        self.handle(self.world_id())
+    }
+
+    pub(crate) fn world_id(&self) -> GroupId {
+        self.states[WORLD as usize].id()
     }
 
     /// The program's handle of a group, which must be made only once.
@@ -80,13 +88,14 @@ impl GroupTable {
     }
 
     /// The id of the group that is added next.
-    pub(super) fn next_id(&self, parent: GroupId, name: u32) -> GroupId {
-        parent.sibling(name, self.states.vacant_key())
+    pub(super) fn next_id(&self, name: u32) -> GroupId {
+        self.world_id().sibling(name, self.states.vacant_key())
     }
 
     pub(super) fn add(&mut self, members: Members, topology: Option<Topology>) {
         self.places.insert(members.id().name(), members.id().place());
-        self.states.insert(GroupState::new(members.into(), topology));
+        let published = self.board.publish(members.id().name().into());
+        self.states.insert(GroupState::new(members.into(), topology, published));
     }
 
     /// The group that the program names, unless it has been dropped or is another endpoint's.
@@ -105,13 +114,27 @@ impl GroupTable {
         self.states.get(place)
     }
 
+    /// The error of a message on a channel that has been revoked. The world's is the default one, on which that
+    /// spares peers from outside the job. The null peer stands for any source.
+    #[inline]
+    pub(crate) fn message_error(&self, channel: Channel, peer: Peer) -> Option<Error> {
+        let state = match Usage::of(channel) {
+            Some((Usage::Messages, name)) => self.named(name)?,
+            None if channel == Channel::default() => &self.states[WORLD as usize],
+            Some((Usage::Collectives, _)) | None => return None,
+        };
+        state
+            .message_error()
+            .filter(|_| peer == Peer::NULL || state.members().rank_of(peer).is_some())
+    }
+
     pub(crate) fn is_being_made(&self, name: u32) -> bool {
         self.names.is_claimed(name)
     }
 
     /// The record of a group that this rank has, or has freed lately.
     pub(crate) fn record(&self, name: u32) -> Option<Record> {
-        self.named(name).map(GroupState::record).or_else(|| self.records.get(&name).copied())
+        self.named(name).map(GroupState::record).or_else(|| self.records.get(&name).cloned())
     }
 
     /// What a stall report calls the group with this name.
@@ -131,56 +154,67 @@ impl GroupTable {
             && let Some(oldest) = self.freed.pop_front()
         {
             self.records.remove(&oldest);
+            if self.named(oldest).is_none() {
+                self.board.remove(oldest.into());
+            }
         }
         self.records.insert(id.name(), state.record());
         self.freed.push_back(id.name());
     }
 
-    /// Revokes a group from its collective numbered `from` on, and tells the other members. Returns the
-    /// collectives that the caller must fail, unless an earlier revocation has covered them.
+    /// Revokes a group, and tells the other members. Returns the collectives that the caller must fail, unless the
+    /// report adds nothing to an earlier one.
     #[cold]
     pub(crate) fn revoke(
         &mut self,
         conn: &mut Connections,
         id: GroupId,
-        from: u64,
-        culprit: Peer,
-        cause: Cause,
+        report: Report,
     ) -> Option<Condemned> {
         let state = &mut self.states[id.place()];
-        let numbers = from..state.revoked_from();
-        if numbers.is_empty() {
+        let numbers = report.from..state.revoked_from();
+        let is_escalation = report.cause == Cause::Revoked && state.message_error().is_none();
+        if numbers.is_empty() && !is_escalation {
             return None;
         }
-        let error = cause.explain(conn, culprit);
+        let error = report.explain(conn, state.members());
         matchwire_transport::log!(warn, at = conn.me().index(), "{error}");
-        let report = Report { from, cause, culprit: culprit.index() };
-        state.set_revocation(Revocation { from, error: error.clone(), report: Some(report) });
+        let from = report.from;
+        state.set_revocation(Revocation {
+            from,
+            error: error.clone(),
+            report: Some(report.clone()),
+        });
         self.notifier.spread(conn, state.members(), report);
         Some(Condemned { numbers, error })
     }
 
-    /// Takes a peer's report, and returns the group to revoke and the culprit. The report of a group that is
-    /// being made is kept until it has been. One that is not from a member, about a member, is ignored.
+    /// Takes a peer's report, and returns the group to revoke. The report of a group that is being made is kept until
+    /// it has been. One that is not from a member, about members, is ignored.
     pub(crate) fn hear_report(
         &mut self,
         peer: Peer,
         name: u32,
-        report: Report,
-    ) -> Option<(GroupId, Peer)> {
+        report: &Report,
+    ) -> Option<GroupId> {
+        let is_explicit = report.cause == Cause::Revoked;
         if let Some(state) = self.named(name) {
             let members = state.members();
-            let culprit = Peer::new(report.culprit, state.id().stamp());
-            return members
-                .rank_of(peer)
-                .and(members.rank_of(culprit))
-                .and(Some((state.id(), culprit)));
+            let is_sound =
+                report.absent.iter().chain([&report.culprit]).all(|&rank| rank < members.size())
+                    && (report.from == 0 || !is_explicit);
+            return members.rank_of(peer).filter(|_| is_sound).map(|_| state.id());
         }
         let claim = self.names.claim_mut(name)?;
-        if claim.failure.is_none_or(|(_, known)| report.from < known.from) {
-            claim.failure = Some((peer, report));
+        if is_explicit || claim.failure.as_ref().is_none_or(|(_, known)| report.from < known.from) {
+            claim.failure = Some((peer, report.clone()));
         }
         None
+    }
+
+    /// Finds another way for the news of any revocation that a lost peer was to pass on.
+    pub(crate) fn peer_lost(&self, conn: &mut Connections, peer: Peer) {
+        self.notifier.peer_lost(conn, peer);
     }
 
     /// Tells a peer that has just connected of the latest revocations of its groups.

@@ -2,7 +2,7 @@
 
 use hashbrown::HashMap;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Topology {
     /// The node of each rank, numbered in the order of their first ranks. Empty if there is only one.
     nodes: Vec<u32>,
@@ -37,6 +37,11 @@ impl Topology {
             .map(|(rank, _)| rank)
             .collect();
         Self { is_blocked: nodes.is_sorted(), nodes, leaders, neighbours, has_shm }
+    }
+
+    /// That of a group of some of the ranks, of which this one is number `rank`.
+    pub(crate) fn of_some(&self, ranks: &[usize], rank: usize) -> Self {
+        Self::new(ranks.iter().map(|&other| self.node_of(other) as u64), rank, self.has_shm)
     }
 
     pub(crate) fn leaders(&self) -> &[u32] {

@@ -22,15 +22,15 @@ use self::{
 };
 use super::{
     Key, Rights,
-    key::KeyAttributes,
+    key::{Grantee, KeyAttributes},
     key_frames::KeyFrames,
     local_target::LocalTarget,
     lock::Lock,
     record::{KeyRecord, RECORD_BYTES, RecordContents},
 };
 use crate::{
-    Atomics, Buf, Envelope, Error, Peer, Result, Segment, SegmentRange, Sharing,
-    buffer::Store,
+    Atomics, Envelope, Error, ErrorKind, Peer, Result, Segment, SegmentRange, Sharing,
+    buffer::{Backing, Store},
     conn::{Connections, EndedLink, Kind, Mr, Violation},
     context::Context,
     drop_queue::{DropQueue, DropSignal},
@@ -67,6 +67,8 @@ pub(super) struct ExportedKey {
     mr: Option<Mr>,
     /// The peers whose NICs may be using the MR.
     holders: HashSet<Peer>,
+    /// The only peer that may use it, if it is not for all.
+    grantee: Option<Peer>,
     store: Arc<Store>,
 }
 
@@ -118,6 +120,8 @@ pub(crate) struct Exports {
     served: ServedKeys,
     /// The keys, valid or revoked, among whose holders each peer is.
     held_by: HashMap<Peer, HashSet<u64>>,
+    /// The valid keys that are for each peer alone.
+    granted_to: HashMap<Peer, HashSet<u64>>,
     revocations: Revocations,
     segments: Segments,
     quarantine: Quarantine,
@@ -134,6 +138,7 @@ impl Exports {
             valid: HashMap::new(),
             served: ServedKeys::default(),
             held_by: HashMap::new(),
+            granted_to: HashMap::new(),
             revocations: Revocations::default(),
             segments: Segments::default(),
             quarantine: Quarantine::new(drops),
@@ -142,7 +147,7 @@ impl Exports {
         }
     }
 
-    /// Makes a segment of `bytes`, which `buf` owns unless they are foreign. It takes `buf` if it succeeds.
+    /// Makes a segment of `bytes`. It takes their `backing` if it succeeds.
     ///
     /// # Safety
     ///
@@ -150,11 +155,12 @@ impl Exports {
     pub(crate) unsafe fn make_segment(
         &mut self,
         bytes: Bytes,
-        buf: &mut Buf,
+        backing: &mut Backing,
         sharing: Sharing,
     ) -> Result<Segment> {
         let lock = self.records.allocate(RECORD_BYTES)?;
-        let store = Store { bytes, buf: std::mem::take(buf), lock, sharing, quarantines: 0.into() };
+        let store =
+            Store { bytes, backing: std::mem::take(backing), lock, sharing, quarantines: 0.into() };
         Ok(Segment::new(store, self.dropped.clone()))
     }
 
@@ -167,16 +173,34 @@ impl Exports {
         conn: &mut Connections,
         range: &SegmentRange,
         rights: Rights,
+        grantee: Option<Peer>,
     ) -> Result<Key> {
         let store = range.store.clone();
+        if rights != Rights::READ {
+            store.check_writable()?;
+        }
+        let id_of = |peer| {
+            conn.peers().check(peer)?;
+            conn.watch(peer)?;
+            conn.peers()
+                .id_of(peer)
+                .ok_or_else(|| Error::invalid("a key cannot be granted to the null peer"))
+        };
+        let grantee_id = grantee.map(id_of).transpose()?;
         let sharing = store.sharing;
         let bytes = Bytes { ptr: range.as_ptr(), len: range.len() };
         let network = conn.mr_network().filter(|_| !sharing.node_only && bytes.len > 0);
         let has_nic_atomics = sharing.atomics == Atomics::AddAndCompare
             && network.is_some_and(|network| conn.has_atomics(network));
         let skew = bytes.ptr.addr() as u8;
-        let attributes =
-            KeyAttributes { len: bytes.len, rights, sharing, base_low_bits: skew, has_nic_atomics };
+        let attributes = KeyAttributes {
+            len: bytes.len,
+            rights,
+            sharing,
+            base_low_bits: skew,
+            has_nic_atomics,
+            grantee: Grantee::of(grantee_id),
+        };
         let key_id = u64::from_le_bytes(random()?) | 1;
         let record = self.records.allocate(RECORD_BYTES)?;
         let mut mr = None;
@@ -190,14 +214,20 @@ impl Exports {
         let lock = store.lock.ptr().wrapping_add(LOCK_OFFSET);
         let target = LocalTarget::new(bytes.ptr, lock, sharing.atomics);
         self.segments.add_key(&store, key_id);
-        let key = ExportedKey { attributes, target, record, mr, holders: HashSet::new(), store };
+        let key =
+            ExportedKey { attributes, target, record, mr, holders: HashSet::new(), grantee, store };
+        if let Some(grantee) = grantee {
+            self.granted_to.entry(grantee).or_default().insert(key_id);
+        }
         let mapped_record = key.publish(conn, key_id, range);
         let registered_record = mr.and_then(|mr| conn.register_beside(mr, key.record.place()));
         self.valid.insert(key_id, key);
         let nic = mr
             .filter(|_| has_nic_atomics)
             .and_then(|mr| Some((conn.local_atomics(mr)?, mr.start())));
-        self.served.lock().insert(key_id, ServedKey { attributes, target, nic });
+        self.served
+            .lock()
+            .insert(key_id, ServedKey { attributes, target, nic, grantee: grantee_id });
         Ok(Key {
             owner: conn.peers().id(),
             id: key_id,
@@ -205,6 +235,19 @@ impl Exports {
             mapped_record,
             registered_record,
         })
+    }
+
+    /// Frees a segment's lock, if a peer has died in the middle of an accumulate on it.
+    pub(crate) fn recover(&self, conn: &Connections, segment: &Segment) -> Result<()> {
+        self.check_own(segment)?;
+        // SAFETY: the segment's block has a lock there, which is only ever used atomically.
+        let lock = unsafe { &*segment.store.lock.ptr().wrapping_add(LOCK_OFFSET).cast::<Lock>() };
+        if lock.clear_poison(conn.own_signer()) {
+            return Ok(());
+        }
+        let text =
+            "a peer was cut off in the middle of an accumulate on the segment, and may yet go on";
+        Err(Error::new(ErrorKind::Busy, text))
     }
 
     pub(super) fn valid(&self, key_id: u64) -> Option<&ExportedKey> {
@@ -249,7 +292,10 @@ impl Exports {
         holder: Peer,
         key_id: u64,
     ) -> Result<(), Violation> {
-        if let Some(key) = self.valid.get_mut(&key_id) {
+        if self.find(key_id).is_some_and(|key| key.grantee.is_some_and(|grantee| grantee != holder))
+        {
+            return frames.refuse(cx, holder, key_id);
+        } else if let Some(key) = self.valid.get_mut(&key_id) {
             key.holders.insert(holder);
         } else if let Some(revoked) = self.revocations.get_mut(key_id) {
             if revoked.key.holders.insert(holder) {
@@ -278,6 +324,9 @@ impl Exports {
         let Some(key) = self.valid.remove(&key_id) else { return };
         self.served.lock().remove(&key_id);
         key.record().revoke();
+        if let Some(key_ids) = key.grantee.and_then(|grantee| self.granted_to.get_mut(&grantee)) {
+            key_ids.remove(&key_id);
+        }
         for &holder in &key.holders {
             frames.send(cx, holder, Kind::Revoke, key_id);
         }
@@ -298,6 +347,18 @@ impl Exports {
 
     pub(super) fn revoke_all(&mut self, cx: &mut Context, frames: &mut KeyFrames) {
         for key_id in Vec::from_iter(self.valid.keys().copied()) {
+            self.revoke_one(cx, frames, key_id);
+        }
+    }
+
+    /// Revokes the keys that were granted to a peer which is lost.
+    pub(super) fn revoke_grants(
+        &mut self,
+        cx: &mut Context,
+        frames: &mut KeyFrames,
+        grantee: Peer,
+    ) {
+        for key_id in self.granted_to.remove(&grantee).unwrap_or_default() {
             self.revoke_one(cx, frames, key_id);
         }
     }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use hashbrown::HashMap;
-use matchwire_transport::{LocalAtomics, RemoteAddr};
+use matchwire_transport::{EndpointId, LocalAtomics, RemoteAddr};
 
 use crate::{
     reduce::Update,
@@ -13,6 +13,7 @@ use crate::{
 pub(in crate::rma) struct ServedKey {
     pub(in crate::rma) attributes: KeyAttributes,
     pub(in crate::rma) target: LocalTarget,
+    pub(in crate::rma) grantee: Option<EndpointId>,
     /// The NIC that does its atomics, and where its MR starts.
     pub(super) nic: Option<(Arc<dyn LocalAtomics>, RemoteAddr)>,
 }

@@ -17,6 +17,7 @@ mod running;
 use matchwire_transport::Payload;
 
 use self::{
+    attachments::Reached,
     attachments::{Attachment, Attachments},
     direct::DirectExecutor,
     emulated::{Emulated, EmulatedOrigin},
@@ -71,11 +72,19 @@ impl Origin {
         let unknown = || Error::invalid("the key is of an endpoint that this one has not met");
         let owner = cx.conn.peers().find(key.owner).ok_or_else(unknown)?;
         cx.conn.watch(owner)?;
-        let reached = if owner == cx.me() {
+        let me = cx.conn.peers().id();
+        let reached = if !key.attributes.grantee.admits(me) {
+            Err(Denial::ForAnother)
+        } else if owner == cx.me() {
             attach::reach_own(exports, key).map(Some)
         } else {
             attach::reach_peer(cx, &mut self.mrs, frames, owner, key)
         };
+        // The owner's record says so too, whatever the key's bytes do.
+        let is_for_another = |reached: &Reached| !reached.attributes.grantee.admits(me);
+        let reached = reached.and_then(|it| {
+            if it.as_ref().is_some_and(is_for_another) { Err(Denial::ForAnother) } else { Ok(it) }
+        });
         let reached = reached.map_err(|denial| denial.error(&cx.conn, owner))?;
         Ok(reached.map(|reached| self.attachments.insert(owner, key.id, reached)))
     }
@@ -374,6 +383,9 @@ fn count_traffic(cx: &mut Context, index: RequestIndex, route: Route, len: usize
 #[cold]
 fn owner_gone(conn: &Connections, owner: Peer) -> Error {
     let name = conn.name(owner);
-    let text = format_args!("{name} is lost: it has closed, disconnected or ended");
+    if conn.is_evicted_by(owner) {
+        return Error::evicted(&name).with_peer(owner);
+    }
+    let text = format_args!("{name} is lost: it has closed or ended");
     Error::new(ErrorKind::PeerLost, text).with_peer(owner)
 }

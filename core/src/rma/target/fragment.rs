@@ -1,6 +1,6 @@
 //! One fragment of an emulated access at its target: its checks, its effect and its replies.
 
-use matchwire_transport::{Payload, Room};
+use matchwire_transport::{EndpointId, Payload, Room};
 
 use crate::{
     buffer::{Cursor, Shape, Span},
@@ -54,6 +54,14 @@ enum StepError {
     Poisoned,
 }
 
+/// Who has sent a fragment.
+#[derive(Clone, Copy)]
+pub(super) struct Requester {
+    pub(super) id: Option<EndpointId>,
+    /// Whether it shares memory with this endpoint.
+    pub(super) is_on_node: bool,
+}
+
 pub(super) struct RmaFragment {
     key: u64,
     /// The origin's name for the access, which the replies repeat.
@@ -62,8 +70,7 @@ pub(super) struct RmaFragment {
     runs: Vec<StridedBlocks>,
     /// How much of the runs has been done.
     cursor: Cursor,
-    /// Whether its origin shares memory with this endpoint.
-    is_from_node: bool,
+    origin: Requester,
     waiter: Waiter,
 }
 
@@ -79,12 +86,12 @@ impl RmaFragment {
     pub(super) fn parse(
         frame: &mut Frame<'_>,
         mut runs: Vec<StridedBlocks>,
-        is_from_node: bool,
+        origin: Requester,
     ) -> Result<Self, Violation> {
         let [key, access] = frame.header.arguments();
         let fields = FragmentFields::parse(frame, &mut runs)?;
         let cursor = Cursor::default();
-        Ok(Self { key, access, fields, runs, cursor, is_from_node, waiter: Waiter::default() })
+        Ok(Self { key, access, fields, runs, cursor, origin, waiter: Waiter::default() })
     }
 
     pub(super) fn into_runs(self) -> Vec<StridedBlocks> {
@@ -152,7 +159,10 @@ impl RmaFragment {
         let attributes = &key.attributes;
         let op = self.fields.op;
         attributes.allow(&op)?;
-        if attributes.sharing.node_only && !self.is_from_node {
+        if key.grantee.is_some() && key.grantee != self.origin.id {
+            return Err(Denial::ForAnother);
+        }
+        if attributes.sharing.node_only && !self.origin.is_on_node {
             return Err(Denial::NodeOnly);
         }
         if self.fields.end > attributes.len as u64 {

@@ -15,7 +15,7 @@ use matchwire_transport::Room;
 
 pub(super) use self::responder::Owner;
 use self::{
-    fragment::{Delay, ReplyPath},
+    fragment::{Delay, ReplyPath, Requester},
     queue::{Queue, Spares},
 };
 use super::exports::ServedKeys;
@@ -77,15 +77,10 @@ impl EmulatedTarget {
         cx: &mut Context,
         frame: Frame<'_>,
     ) -> Result<(), Violation> {
+        let id = cx.conn.peers().id_of(frame.peer);
         let mut tx = cx.conn.live_tx(frame.peer);
-        let is_from_node = tx.link().can_map();
-        self.waiting.entry(frame.peer).take(
-            &self.keys,
-            &mut tx,
-            &mut self.spares,
-            frame,
-            is_from_node,
-        )
+        let origin = Requester { id, is_on_node: tx.link().can_map() };
+        self.waiting.entry(frame.peer).take(&self.keys, &mut tx, &mut self.spares, frame, origin)
     }
 
     /// Serves the fragments of an origin that have had to wait. `moved` is set if any ends.

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use matchwire_transport::Room;
 
-use super::fragment::{Delay, ReplyPath, RmaFragment};
+use super::fragment::{Delay, ReplyPath, Requester, RmaFragment};
 use crate::{
     conn::{Frame, LockHolderId, Violation},
     rma::{exports::ServedKeys, retry::LockRetry, wire::MAX_UNANSWERED},
@@ -46,10 +46,10 @@ impl Queue {
         path: &mut impl ReplyPath,
         spares: &mut Spares,
         mut frame: Frame<'_>,
-        is_from_node: bool,
+        origin: Requester,
     ) -> Result<(), Violation> {
         let mut fragment =
-            RmaFragment::parse(&mut frame, spares.runs.pop().unwrap_or_default(), is_from_node)?;
+            RmaFragment::parse(&mut frame, spares.runs.pop().unwrap_or_default(), origin)?;
         if self.0.len() == MAX_UNANSWERED {
             return Err(Violation(
                 "it sent more unanswered one-sided fragments than the limit allows",

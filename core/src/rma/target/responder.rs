@@ -5,10 +5,10 @@ use std::sync::{
     atomic::{Ordering, fence},
 };
 
-use matchwire_transport::{Payload, Replies, Responder, Responders, Room};
+use matchwire_transport::{Board, EndpointId, Payload, Replies, Responder, Responders, Room};
 
 use super::{
-    fragment::ReplyPath,
+    fragment::{ReplyPath, Requester},
     queue::{Queue, Spares},
 };
 use crate::{
@@ -22,18 +22,20 @@ use crate::{
 pub(in crate::rma) struct Owner {
     keys: ServedKeys,
     id: Arc<OwnerId>,
+    board: Board,
 }
 
 impl Owner {
-    pub(in crate::rma) fn new(keys: ServedKeys, id: OwnerId) -> Self {
-        Self { keys, id: id.into() }
+    pub(in crate::rma) fn new(keys: ServedKeys, id: OwnerId, board: Board) -> Self {
+        Self { keys, id: id.into(), board }
     }
 }
 
 impl Responders for Owner {
-    fn for_link(&self) -> Box<dyn Responder> {
+    fn for_link(&self, peer: EndpointId) -> Box<dyn Responder> {
         Box::new(LinkResponder {
             owner: self.clone(),
+            origin: Requester { id: Some(peer), is_on_node: false },
             queue: Queue::default(),
             spares: Spares::default(),
         })
@@ -42,6 +44,7 @@ impl Responders for Owner {
 
 struct LinkResponder {
     owner: Owner,
+    origin: Requester,
     queue: Queue,
     spares: Spares,
 }
@@ -81,8 +84,14 @@ impl Responder for LinkResponder {
             fence(Ordering::Release);
             let frame = Frame { peer: Peer::NULL, header, payload };
             let taken =
-                self.queue.take(&self.owner.keys, &mut path, &mut self.spares, frame, false);
+                self.queue.take(&self.owner.keys, &mut path, &mut self.spares, frame, self.origin);
             return taken.map(|()| true).map_err(|Violation(fault)| fault);
+        }
+        if header.is(Kind::ReadBoard) {
+            let value =
+                Header::new(Kind::BoardValue, [header.arg(), self.owner.board.read(header.arg())]);
+            let _always_room = path.reply(0, |_, _| Some((value, 0)));
+            return Ok(true);
         }
         let is_for_access = header.is(Kind::Ping) && matches!(Errand::of(header), Errand::Access);
         if is_for_access {

@@ -156,7 +156,8 @@ impl Receiver {
         self.needs_slow_checks
     }
 
-    /// Notes that a receive has been prepared, and so may be dropped away from the endpoint.
+    /// Notes that a channel has been revoked, or that a receive has been prepared, and so may be dropped away from
+    /// the endpoint.
     pub(crate) fn require_slow_checks(&mut self) {
         self.needs_slow_checks = true;
     }

@@ -8,11 +8,11 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 
 use super::{
-    Receiver, Refusal,
+    Receiver, Refusal, SourceState,
     unexpected::{Body, Message, Place, UnexpectedQueue},
 };
 use crate::{
-    Envelope, Error, Match, Peer, Result,
+    Envelope, Error, Match, OpId, Peer, Result,
     buffer::Span,
     context::Context,
     drop_queue::DropQueue,
@@ -199,6 +199,19 @@ impl Receiver {
             _ => &self.posted,
         };
         queue.pattern_of(request.id().index().number())
+    }
+
+    /// Has the next message that matches received into nothing, by a request that nobody collects.
+    pub(crate) fn discard_next(
+        &mut self,
+        cx: &mut Context,
+        selector: &Match,
+        source: SourceState,
+    ) -> OpId {
+        let index = cx.requests.open(Owner::Abandoned, Span::EMPTY, None);
+        let id = cx.requests[index].id();
+        self.start(cx, index, selector, source);
+        id
     }
 
     /// The unexpected messages, oldest first.

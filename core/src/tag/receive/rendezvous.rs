@@ -105,8 +105,7 @@ impl Receiver {
         let peer = request.envelope.peer;
         let len = rendezvous_of(request).len;
         let mut tx = cx.conn.live_tx(peer);
-        let can_read =
-            tx.link().capabilities().max_transfer > 0 && !request.span.is_scattered_by_slices();
+        let can_read = tx.link().capabilities().max_transfer > 0 && !request.span.is_sequential();
         match tx.map(source.rkey) {
             MapResult::Mapped(memory) => match memory.payload(source, len) {
                 Some(data) => self.copy_from_mapping(cx, index, data),

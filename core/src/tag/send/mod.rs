@@ -21,10 +21,14 @@ use crate::{
     request::{Request, RequestIndex, Send, SendPhase, State},
 };
 
+/// It is added to the count of open sends, so that the one comparison on the fast path fails.
+const SLOW_CHECKS: usize = 1 << (usize::BITS - 2);
+
 #[derive(Default)]
 pub(crate) struct Sender {
     peers: PeerMap<SendQueues>,
-    /// The open sends to all peers together. While that is below the limit, so is each peer's count.
+    /// The open sends to all peers together, plus any `SLOW_CHECKS`. While that is below the limit, so is each
+    /// peer's count.
     open: usize,
     /// The peers for which a claim may be waiting for its time.
     claiming: Vec<Peer>,
@@ -63,6 +67,11 @@ impl Sender {
     #[inline(always)]
     pub(crate) fn is_below_limit(&self) -> bool {
         self.open < MAX_OPEN_SENDS
+    }
+
+    /// Has every later send checked as if it might be beyond the limit, since some channel has been revoked.
+    pub(crate) fn require_slow_checks(&mut self) {
+        self.open |= SLOW_CHECKS;
     }
 
     /// Refuses a send to a peer that has as many open as the limit allows.
@@ -132,7 +141,7 @@ impl Sender {
             assert_eq!((sends().count(), started), counts, "the open and the started sends");
             all += sends().count();
         }
-        assert_eq!(all, self.open, "the open sends to all peers");
+        assert_eq!(all, self.open & !SLOW_CHECKS, "the open sends to all peers");
     }
 }
 

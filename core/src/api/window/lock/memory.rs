@@ -1,17 +1,19 @@
 //! The memory of the lock on one part of a window, and the accesses to it.
 //!
 //! It holds a word that counts the ranks that want the lock, a word that gives out tickets, and a
-//! seat for each rank, which only that rank writes.
+//! seat for each rank, which only that rank writes for as long as it is not lost.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::LockMode;
 use crate::{
-    Deadline, Endpoint, Envelope, Error, Op, Reduce, Remote, Result,
-    action::Single,
-    api::accept::{Accepted, Caller},
-    buffer::OwnedBuffer,
-    request::Owner,
+    Deadline, Op, Reduce, Remote, Result,
+    action::{Atomic, Put},
+    api::{
+        accept::Caller,
+        window::runner::{Runner, leave_running},
+    },
+    worker::Worker,
 };
 
 const COUNTS: usize = 0;
@@ -75,82 +77,104 @@ impl Seat {
 
 /// One rank's way to a lock. No access to a lock is ever cancelled: one that is late goes on without
 /// its caller, and later ones are ordered behind it, so its effect is never in doubt.
+#[derive(Clone, Copy)]
 pub(super) struct LockMemory {
     remote: Remote,
     rank: usize,
     /// When to stop waiting for an access.
-    limit: Deadline,
+    limit: Option<Instant>,
 }
 
 impl LockMemory {
-    /// `deadline` must have been fixed.
-    pub(super) fn new(ep: &Endpoint, remote: Remote, rank: usize, deadline: Deadline) -> Self {
-        let host = ep.view().host();
-        let end = deadline.moment(host).and_then(|end| end.max(host.now()).checked_add(COURTESY));
-        Self { remote, rank, limit: end.into() }
+    pub(super) fn new(
+        runner: &mut Runner<'_>,
+        remote: Remote,
+        rank: usize,
+        deadline: Option<Instant>,
+    ) -> Self {
+        let limit = deadline.and_then(|end| end.max(runner.now()).checked_add(COURTESY));
+        Self { remote, rank, limit }
     }
 
-    pub(super) fn lift_deadline(&mut self) {
-        self.limit = Deadline::NEVER;
+    pub(super) fn set_limit(&mut self, limit: Option<Instant>) {
+        self.limit = limit;
+    }
+
+    pub(super) fn limit(&self) -> Option<Instant> {
+        self.limit
     }
 
     /// Adds to the counts, and returns what they were.
-    pub(super) fn add_to_counts(&self, ep: &mut Endpoint, amount: u64) -> Result<u64> {
-        self.fetch_add(ep, COUNTS, amount)
+    pub(super) async fn add_to_counts(&self, runner: &mut Runner<'_>, amount: u64) -> Result<u64> {
+        self.fetch_add(runner, COUNTS, amount).await
     }
 
-    pub(super) fn take_ticket(&self, ep: &mut Endpoint) -> Result<u64> {
-        self.fetch_add(ep, TICKETS, 1)
+    pub(super) async fn take_ticket(&self, runner: &mut Runner<'_>) -> Result<u64> {
+        self.fetch_add(runner, TICKETS, 1).await
     }
 
-    fn fetch_add(&self, ep: &mut Endpoint, offset: usize, amount: u64) -> Result<u64> {
+    async fn fetch_add(&self, runner: &mut Runner<'_>, offset: usize, amount: u64) -> Result<u64> {
+        let op = runner.with(|ep| self.addition(ep.view(), offset, amount));
+        Ok(runner.access(op, self.limit).await?.0.fetched())
+    }
+
+    fn addition(&self, worker: &Worker, offset: usize, amount: u64) -> Op<Atomic, ()> {
         let op = Op::fetch_op(self.remote.at(offset), amount, Reduce::Sum);
-        let op = if self.may_overtake(ep) { op.ordered() } else { op };
-        Ok(self.run(ep, op)?.0.fetched())
+        if self.may_overtake(worker) { op.ordered() } else { op }
+    }
+
+    fn seating<B: crate::Source>(&self, worker: &Worker, rank: usize, words: B) -> Op<Put, B> {
+        let target = self.remote.at(SEATS + rank * size_of::<SeatWords>());
+        Op::put(target, words).ordered_if(self.may_overtake(worker))
     }
 
     /// Writes this rank's seat, and waits until that is visible.
-    pub(super) fn sit(&self, ep: &mut Endpoint, seat: Seat) -> Result<()> {
-        let target = self.remote.at(SEATS + self.rank * size_of::<SeatWords>());
+    pub(super) async fn sit(&self, runner: &mut Runner<'_>, seat: Seat) -> Result<()> {
+        self.seat(runner, self.rank, seat).await
+    }
+
+    /// The same for any rank's.
+    pub(super) async fn seat(
+        &self,
+        runner: &mut Runner<'_>,
+        rank: usize,
+        seat: Seat,
+    ) -> Result<()> {
         let words = seat.encode();
-        let is_ordered = self.may_overtake(ep);
-        if self.limit == Deadline::NEVER {
-            return ep.run(Op::put(target, &words).ordered_if(is_ordered)).0.map(drop);
+        if let (Runner::Blocking(ep), None) = (&mut *runner, self.limit) {
+            return ep.run(self.seating(ep.view(), rank, &words)).0.map(drop);
         }
-        self.run(ep, Op::put(target, words.to_vec()).ordered_if(is_ordered)).map(drop)
+        let op = runner.with(|ep| self.seating(ep.view(), rank, words));
+        runner.access(op, self.limit).await.map(drop)
     }
 
     /// Reads every rank's seat into `seats`, which it gives back.
-    pub(super) fn look(&self, ep: &mut Endpoint, seats: Vec<SeatWords>) -> Result<Vec<SeatWords>> {
-        Ok(self.run(ep, Op::get(self.remote.at(SEATS), seats))?.1)
-    }
-
-    fn may_overtake(&self, ep: &Endpoint) -> bool {
-        ep.view().has_accesses_to(self.remote.owner())
-    }
-
-    /// Runs an access, or leaves it running at the limit.
-    fn run<B: OwnedBuffer>(
+    pub(super) async fn look(
         &self,
-        ep: &mut Endpoint,
-        op: Op<impl Single, B>,
-    ) -> Result<(Envelope, B::Returned)> {
-        let worker = ep.worker();
-        let (accepted, loan) =
-            op.accept(worker, Caller::Task, Deadline::NEVER).map_err(|refused| refused.error)?;
-        let (outcome, held) = match accepted {
-            Accepted::Done(envelope) => (Ok(envelope), None),
-            Accepted::Started(id) => {
-                let index = id.index();
-                if !worker.wait_until(self.limit, |worker| worker.requests().is_finished(index)) {
-                    worker.requests_mut().set_owner(index, Owner::Abandoned);
-                    return Err(Error::TIMED_OUT);
-                }
-                worker.requests_mut().collect(index)
-            }
-        };
-        // SAFETY: these are the buffer's parts, and its operation has ended.
-        Ok((outcome?, unsafe { B::reclaim(loan, held) }))
+        runner: &mut Runner<'_>,
+        seats: Vec<SeatWords>,
+    ) -> Result<Vec<SeatWords>> {
+        Ok(runner.access(Op::get(self.remote.at(SEATS), seats), self.limit).await?.1)
+    }
+
+    /// Empties this rank's seat if it `is_seated`, and takes `counted` off the counts, with nobody waiting for either.
+    pub(super) fn leave_unattended(&self, worker: &mut Worker, is_seated: bool, counted: u64) {
+        if is_seated
+            && let op = self.seating(worker, self.rank, Seat::Empty.encode())
+            && let Ok((accepted, ())) = op.accept(worker, Caller::Task, Deadline::NEVER)
+        {
+            leave_running(worker, accepted.id());
+        }
+        if counted != 0
+            && let op = self.addition(worker, COUNTS, counted.wrapping_neg())
+            && let Ok((accepted, ())) = op.accept(worker, Caller::Task, Deadline::NEVER)
+        {
+            leave_running(worker, accepted.id());
+        }
+    }
+
+    fn may_overtake(&self, worker: &Worker) -> bool {
+        worker.has_accesses_to(self.remote.owner())
     }
 }
 

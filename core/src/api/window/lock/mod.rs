@@ -5,25 +5,24 @@
 //! its seat as holding before it acts, so the seat of a lost rank tells whether it can have left the part
 //! half changed. A lost waiter stays counted, which only sends later ranks through the queue.
 
+mod guards;
 mod memory;
 mod queue;
 
-use std::{
-    fmt,
-    ops::{Deref, DerefMut},
-};
+use std::{sync::Arc, time::Instant};
 
+pub use guards::{LockGuard, WindowLock};
 pub(super) use memory::bytes_for;
 use memory::{LockMemory, Seat};
 use queue::Queue;
 
-use super::{Content, Window};
-use crate::{Deadline, Endpoint, Error, ErrorKind, Flush, Remote, Result};
+use super::{Content, Parts, runner::Runner};
+use crate::{Error, ErrorKind, Flush, Remote, Result, worker::Worker};
 
 /// The counts have the exclusive ranks above the shared ones.
 const ONE_EXCLUSIVE: u64 = 1 << 32;
 
-/// How a [`Window`] is locked. Ranks whose modes exclude each other get a lock in the order in which
+/// How a [`Window`](crate::Window) is locked. Ranks whose modes exclude each other get a lock in the order in which
 /// they asked for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -55,128 +54,122 @@ impl LockMode {
     }
 }
 
-impl Endpoint {
-    /// Waits for the lock on the part of a window that `rank` has. Fails with
-    /// [`Poisoned`](ErrorKind::Poisoned) if a rank is lost while it holds that lock. One that is lost
-    /// while it waits is passed over.
-    ///
-    /// The lock holds up only those who ask for it. It needs the progress of `rank` where atomics do.
-    pub fn lock<'a>(
-        &'a mut self,
-        window: &'a Window,
-        rank: usize,
-        mode: LockMode,
-    ) -> Result<LockGuard<'a>> {
-        self.lock_timeout(window, rank, mode, Deadline::NEVER)
-    }
-
-    /// Like [`lock`](Self::lock), with a deadline at which this rank leaves the queue. An attempt that is
-    /// under way gets 50 ms more, so a deadline that has passed takes a lock that is free.
-    pub fn lock_timeout<'a>(
-        &'a mut self,
-        window: &'a Window,
-        rank: usize,
-        mode: LockMode,
-        deadline: impl Into<Deadline>,
-    ) -> Result<LockGuard<'a>> {
-        let deadline = deadline.into().fixed(self.view().host());
-        let data = window.attach(self, rank, Content::Data, deadline)?;
-        let lock = window.attach(self, rank, Content::Lock, deadline)?;
-        if !window.locked.borrow_mut().insert(rank) {
-            let text = format_args!("this rank already holds the lock of rank {rank}");
-            return Err(Error::new(ErrorKind::Busy, text));
-        }
-        let memory = LockMemory::new(self, lock, window.group().rank(), deadline);
-        let mut guard =
-            LockGuard { window, ep: self, rank, data, memory, counted: 0, stage: Stage::Asking };
-        guard.take(mode, deadline)?;
-        Ok(guard)
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
-    Asking,
-    Held,
-    GivenUp,
-}
-
-/// A lock that is held. It dereferences to the endpoint, and dropping it is [`unlock`](Self::unlock).
-#[must_use = "the lock is given up when this is dropped"]
-pub struct LockGuard<'a> {
-    window: &'a Window,
-    ep: &'a mut Endpoint,
+/// A rank has one seat at each lock, which this stands for while it is in use.
+struct Reservation {
+    window: Arc<Parts>,
     rank: usize,
+}
+
+impl Reservation {
+    fn new(window: &Arc<Parts>, rank: usize) -> Option<Self> {
+        let is_free = window.state().locked.insert(rank);
+        is_free.then(|| Self { window: window.clone(), rank })
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.window.state().locked.remove(&self.rank);
+    }
+}
+
+/// One rank's claim on one lock, and what it must undo to give that up. Each of those is marked as done when its access
+/// starts, since no access to a lock is cancelled.
+struct Tenure {
+    reservation: Reservation,
     data: Remote,
     memory: LockMemory,
-    /// What this rank has added to the counts, or is sure to.
+    /// Whether the lock has been held, and this rank's operations on the part may not be visible.
+    needs_flush: bool,
+    is_seated: bool,
+    /// What this rank has added to the counts.
     counted: u64,
-    stage: Stage,
 }
 
-impl LockGuard<'_> {
-    /// The part that is locked.
-    pub fn part(&self) -> Remote {
-        self.data
+impl Tenure {
+    /// One that has not asked yet. Tasks that share a handle wait for each other here.
+    async fn new(
+        runner: &mut Runner<'_>,
+        window: &Arc<Parts>,
+        rank: usize,
+        deadline: Option<Instant>,
+    ) -> Result<Self> {
+        let data = window.attach(runner, rank, Content::Data, deadline).await?;
+        let lock = window.attach(runner, rank, Content::Lock, deadline).await?;
+        let reservation = match Reservation::new(window, rank) {
+            Some(reservation) => reservation,
+            None => {
+                let window = window.clone();
+                let is_blocking = matches!(runner, Runner::Blocking(_));
+                let reserve = move |worker: &mut Worker| match Reservation::new(&window, rank) {
+                    // An unlock that has timed out may have left its work to the endpoint.
+                    None if is_blocking && !worker.has_leftovers() => {
+                        let text = format_args!("this rank already holds the lock of rank {rank}");
+                        Some(Err(Error::new(ErrorKind::Busy, text)))
+                    }
+                    reservation => reservation.map(Ok),
+                };
+                runner.until(deadline, reserve).await?
+            }
+        };
+        let memory = LockMemory::new(runner, lock, window.group.rank(), deadline);
+        Ok(Self { reservation, data, memory, needs_flush: false, is_seated: false, counted: 0 })
     }
 
-    /// Waits until this rank's operations on the part are visible, and gives up the lock.
-    pub fn unlock(mut self) -> Result<()> {
-        self.give_up()
-    }
-
-    fn take(&mut self, mode: LockMode, deadline: Deadline) -> Result<()> {
-        self.memory.sit(self.ep, Seat::Arriving)?;
+    async fn take(
+        &mut self,
+        runner: &mut Runner<'_>,
+        mode: LockMode,
+        recovers: bool,
+        deadline: Option<Instant>,
+    ) -> Result<()> {
+        self.is_seated = true;
+        self.memory.sit(runner, Seat::Arriving).await?;
         self.counted = mode.weight();
-        if mode.has_rival_among(self.memory.add_to_counts(self.ep, self.counted)?) {
-            let queue = Queue::join(self.ep, &self.memory, self.window.group(), mode)?;
-            queue.take_lock(self.ep, deadline)?;
+        if mode.has_rival_among(self.memory.add_to_counts(runner, self.counted).await?) {
+            let queue =
+                Queue::join(runner, &self.memory, &self.reservation.window.group, mode, recovers)
+                    .await?;
+            queue.take_lock(runner, deadline).await?;
         } else {
-            self.memory.sit(self.ep, Seat::Holding(mode))?;
+            self.memory.sit(runner, Seat::Holding(mode)).await?;
         }
-        self.memory.lift_deadline();
-        self.stage = Stage::Held;
+        self.memory.set_limit(None);
+        self.needs_flush = true;
         Ok(())
     }
 
-    fn give_up(&mut self) -> Result<()> {
-        let flushed = match std::mem::replace(&mut self.stage, Stage::GivenUp) {
-            Stage::Asking => Ok(()),
-            Stage::Held => self.ep.flush(Flush::Peer(self.data.owner())),
-            Stage::GivenUp => return Ok(()),
-        };
-        let left = self.memory.sit(self.ep, Seat::Empty);
-        let uncounted = match self.counted {
-            0 => Ok(()),
-            counted => self.memory.add_to_counts(self.ep, counted.wrapping_neg()).map(drop),
-        };
-        flushed.and(left).and(uncounted)
+    /// If that is not over within the memory's limit, the rest is for [`give_up_unattended`](Self::give_up_unattended).
+    async fn give_up(&mut self, runner: &mut Runner<'_>) -> Result<()> {
+        let mut outcome = Ok(());
+        if self.needs_flush {
+            outcome = runner.flush(Flush::Peer(self.data.owner()), self.memory.limit()).await;
+            if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::TimedOut) {
+                return outcome;
+            }
+            self.needs_flush = false;
+        }
+        if std::mem::take(&mut self.is_seated) {
+            outcome = outcome.and(self.memory.sit(runner, Seat::Empty).await);
+        }
+        if let counted @ 1.. = std::mem::take(&mut self.counted) {
+            outcome = outcome
+                .and(self.memory.add_to_counts(runner, counted.wrapping_neg()).await.map(drop));
+        }
+        outcome
     }
-}
 
-impl Drop for LockGuard<'_> {
-    fn drop(&mut self) {
-        let _ = self.give_up();
-        self.window.locked.borrow_mut().remove(&self.rank);
+    fn is_given_up(&self) -> bool {
+        !self.needs_flush && !self.is_seated && self.counted == 0
     }
-}
 
-impl Deref for LockGuard<'_> {
-    type Target = Endpoint;
-
-    fn deref(&self) -> &Endpoint {
-        self.ep
-    }
-}
-
-impl DerefMut for LockGuard<'_> {
-    fn deref_mut(&mut self) -> &mut Endpoint {
-        self.ep
-    }
-}
-
-impl fmt::Debug for LockGuard<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "LockGuard(rank {})", self.rank)
+    /// Gives it up with no caller to wait for that. Returns false if it must be called again, after more progress.
+    fn give_up_unattended(&self, worker: &mut Worker) -> bool {
+        let which = Flush::Peer(self.data.owner());
+        if self.needs_flush && worker.check_flush(which).is_ok() && !worker.has_drained(which) {
+            return false;
+        }
+        self.memory.leave_unattended(worker, self.is_seated, self.counted);
+        true
     }
 }

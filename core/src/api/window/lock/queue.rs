@@ -11,14 +11,12 @@ use super::{
     LockMode,
     memory::{LockMemory, Seat, SeatWords},
 };
-use crate::{Deadline, Endpoint, Error, ErrorKind, Group, Result};
+use crate::{Endpoint, Error, ErrorKind, Group, Result, api::window::runner::Runner};
 
 /// The pause between looks is this fraction of the time that the wait is likely to go on.
 const PAUSES: u32 = 4;
 const SHORTEST_PAUSE: Duration = Duration::from_micros(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
-/// A pause that is this long is slept through from its start.
-const LONG_PAUSE: Duration = Duration::from_micros(500);
 /// Once the queue has stood still for this long, those at its head are connected to, so that their
 /// loss is noticed.
 const SUSPICION: Duration = Duration::from_millis(2);
@@ -27,6 +25,8 @@ pub(super) struct Queue<'a> {
     memory: &'a LockMemory,
     group: &'a Group,
     mode: LockMode,
+    /// Whether a holder that is lost is passed over, and its seat emptied.
+    recovers: bool,
     ticket: u64,
     seats: Vec<SeatWords>,
     /// The ranks that may be ahead of this one. One that is seen not to be can only come back behind it.
@@ -37,31 +37,58 @@ pub(super) struct Queue<'a> {
 
 impl<'a> Queue<'a> {
     /// Takes a place in the queue, for a rank that is arriving.
-    pub(super) fn join(
-        ep: &mut Endpoint,
+    pub(super) async fn join(
+        runner: &mut Runner<'_>,
         memory: &'a LockMemory,
         group: &'a Group,
         mode: LockMode,
+        recovers: bool,
     ) -> Result<Self> {
-        let ticket = memory.take_ticket(ep)?;
+        let ticket = memory.take_ticket(runner).await?;
         let seats = vec![SeatWords::default(); group.size()];
-        Ok(Self { memory, group, mode, ticket, seats, ahead: Vec::new(), lost: HashSet::new() })
+        Ok(Self {
+            memory,
+            group,
+            mode,
+            recovers,
+            ticket,
+            seats,
+            ahead: Vec::new(),
+            lost: HashSet::new(),
+        })
     }
 
     /// Waits until this rank holds the lock.
-    pub(super) fn take_lock(mut self, ep: &mut Endpoint, deadline: Deadline) -> Result<()> {
+    pub(super) async fn take_lock(
+        mut self,
+        runner: &mut Runner<'_>,
+        deadline: Option<Instant>,
+    ) -> Result<()> {
         loop {
-            self.memory.sit(ep, Seat::Waiting { mode: self.mode, ticket: self.ticket })?;
+            self.memory.sit(runner, Seat::Waiting { mode: self.mode, ticket: self.ticket }).await?;
             self.ahead.extend(self.others());
-            self.await_turn(ep, deadline)?;
-            self.memory.sit(ep, Seat::Holding(self.mode))?;
+            self.await_turn(runner, deadline).await?;
+            self.memory.sit(runner, Seat::Holding(self.mode)).await?;
             // A rank that was passed over as lost may only be cut off from this one, and have gone on.
-            self.look(ep)?;
-            let is_rival = |seat| matches!(seat, Seat::Holding(mode) if mode.excludes(self.mode));
-            if !self.others().any(|rank| is_rival(self.seat(rank))) {
-                return Ok(());
+            self.look(runner).await?;
+            if !self
+                .others()
+                .any(|rank| matches!(self.seat(rank), Seat::Holding(_)) && self.is_ahead(rank))
+            {
+                return self.unseat_lost_holders(runner).await;
             }
         }
+    }
+
+    /// The lock must be held alone, so that no other rank does the same.
+    async fn unseat_lost_holders(&self, runner: &mut Runner<'_>) -> Result<()> {
+        for &rank in self.lost.iter().filter(|_| self.recovers) {
+            if let Seat::Holding(mode) = self.seat(rank) {
+                self.memory.seat(runner, rank, Seat::Empty).await?;
+                self.memory.add_to_counts(runner, mode.weight().wrapping_neg()).await?;
+            }
+        }
+        Ok(())
     }
 
     fn others(&self) -> impl Iterator<Item = usize> + use<> {
@@ -69,8 +96,8 @@ impl<'a> Queue<'a> {
         (0..self.group.size()).filter(move |&rank| rank != me)
     }
 
-    fn look(&mut self, ep: &mut Endpoint) -> Result<()> {
-        self.seats = self.memory.look(ep, std::mem::take(&mut self.seats))?;
+    async fn look(&mut self, runner: &mut Runner<'_>) -> Result<()> {
+        self.seats = self.memory.look(runner, std::mem::take(&mut self.seats)).await?;
         Ok(())
     }
 
@@ -78,9 +105,10 @@ impl<'a> Queue<'a> {
         Seat::decode(self.seats[rank])
     }
 
-    fn has_sent_prefilled(&self, rank: usize) -> bool {
+    fn is_ahead(&self, rank: usize) -> bool {
         match self.seat(rank) {
             Seat::Empty => false,
+            Seat::Holding(_) if self.recovers && self.lost.contains(&rank) => false,
             Seat::Holding(mode) => mode.excludes(self.mode),
             Seat::Arriving | Seat::Waiting { .. } if self.lost.contains(&rank) => false,
             Seat::Arriving => true,
@@ -88,27 +116,30 @@ impl<'a> Queue<'a> {
         }
     }
 
-    fn await_turn(&mut self, ep: &mut Endpoint, deadline: Deadline) -> Result<()> {
-        let mut pace = Pace::new(ep.view().host().now());
+    async fn await_turn(
+        &mut self,
+        runner: &mut Runner<'_>,
+        deadline: Option<Instant>,
+    ) -> Result<()> {
+        let mut pace = Pace::new(runner.now());
         loop {
-            self.look(ep)?;
+            self.look(runner).await?;
             let mut ahead = std::mem::take(&mut self.ahead);
-            ahead.retain(|&rank| self.has_sent_prefilled(rank));
+            ahead.retain(|&rank| self.is_ahead(rank));
             self.ahead = ahead;
             if self.ahead.is_empty() {
                 return Ok(());
             }
-            let now = ep.view().host().now();
+            let now = runner.now();
             let quiet = pace.note(now, self.ahead.len());
-            let is_late = deadline.has_passed(ep.view().host());
-            if self.notice_losses(ep, quiet >= SUSPICION || is_late)? {
+            let left = deadline.map_or(Duration::MAX, |end| end.saturating_duration_since(now));
+            if runner.with(|ep| self.notice_losses(ep, quiet >= SUSPICION || left.is_zero()))? {
                 continue;
             }
-            if is_late {
+            if left.is_zero() {
                 return Err(Error::TIMED_OUT);
             }
-            let left = deadline.moment(ep.view().host()).map_or(Duration::MAX, |end| end - now);
-            rest(ep, pace.pause(now).min(left));
+            runner.rest(pace.pause(now).min(left)).await;
         }
     }
 
@@ -132,7 +163,9 @@ impl<'a> Queue<'a> {
             let Some(loss) = loss else { continue };
             // Of those that were known to be lost, only holders are still ahead.
             if self.lost.contains(rank) {
-                let text = format_args!("a window's lock will never be given up: {loss}");
+                let text = format_args!(
+                    "a window's lock will never be given up, unless `recover_lock` takes it: {loss}"
+                );
                 return Err(Error::new(ErrorKind::Poisoned, text).with_peer(peer));
             }
             newly_lost.push(*rank);
@@ -172,10 +205,4 @@ impl Pace {
         let queued = ((self.last_move - self.start) / turns).saturating_mul(self.ahead as u32 - 1);
         ((now - self.last_move).max(queued) / PAUSES).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
     }
-}
-
-/// Makes progress for a while. A wait spins and yields before it sleeps, in the hope of news, and the end
-/// of a pause is no news: a waiter that did so in each of its long pauses would keep a core busy.
-fn rest(ep: &mut Endpoint, pause: Duration) {
-    if pause < LONG_PAUSE { ep.idle(pause) } else { ep.worker().idle_asleep(pause) }
 }

@@ -1,7 +1,13 @@
 //! Which bytes of a buffer take part in an operation, and in what order.
 
-use std::{ops::Range, sync::Arc};
+mod nested;
 
+use std::{
+    ops::Range,
+    sync::{Arc, OnceLock},
+};
+
+use self::nested::Nested;
 use super::{Shape, Shaped};
 use crate::{Error, ErrorKind, Result, strided::StridedBlocks};
 
@@ -39,8 +45,8 @@ pub struct ByteLayout {
     pub(crate) distances: usize,
     /// The bitwise OR of the blocks' lengths.
     pub(crate) lengths: usize,
-    /// Whether it is known to select no byte twice, and so can be written to.
-    disjoint: bool,
+    /// Whether it is known to select no byte twice, and so can be written to. A nested one may find out when it is asked.
+    disjoint: OnceLock<bool>,
 }
 
 #[derive(Debug)]
@@ -52,6 +58,7 @@ enum Form {
         dims: Vec<Dim>,
     },
     Pieces(Vec<Piece>),
+    Nested(Nested),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -137,7 +144,7 @@ impl Layout {
             first,
             distances,
             lengths,
-            disjoint,
+            disjoint: disjoint.into(),
         })))
     }
 
@@ -161,6 +168,12 @@ impl Layout {
         &self.0
     }
 
+    /// The bytes that it selects, if they are adjacent and in order.
+    pub(crate) fn as_range(&self) -> Option<Range<usize>> {
+        let (start, len) = if self.is_empty() { (0, 0) } else { self.0.block_at(0) };
+        (len == self.len()).then_some(start..start + len)
+    }
+
     /// The shape of a span over it, which must not outlast it.
     #[inline(always)]
     pub(crate) fn shape(&self) -> Shape {
@@ -182,7 +195,7 @@ impl ByteLayout {
                 ),
             ));
         }
-        if written && !self.disjoint {
+        if written && !self.is_disjoint() {
             return Err(Error::invalid(
                 "cannot write to a layout whose pieces overlap or whose dimensions interleave",
             ));
@@ -224,7 +237,7 @@ impl ByteLayout {
             extent,
             first: start,
             lengths: block,
-            disjoint: nested.is_some(),
+            disjoint: nested.is_some().into(),
         })
     }
 
@@ -240,6 +253,7 @@ impl ByteLayout {
                 Odometer::at(start, dims, from / block).offset + from % block,
                 block - from % block,
             ),
+            Form::Nested(nested) => nested.block_at(from),
         }
     }
 
@@ -280,6 +294,7 @@ impl ByteLayout {
                     odometer.advance(dims, run.count);
                 }
             }
+            Form::Nested(nested) => nested.walk(from, len, &mut visit),
         }
     }
 }
@@ -344,7 +359,7 @@ mod tests {
         let len = len % (model.len() - from + 1);
         assert_eq!(walked(layout, from, len), model[from..from + len]);
         let distinct = model.iter().collect::<std::collections::HashSet<_>>().len();
-        assert!(!layout.0.disjoint || distinct == model.len());
+        assert!(!layout.0.is_disjoint() || distinct == model.len());
     }
 
     proptest! {
@@ -358,6 +373,32 @@ mod tests {
                 model = (0..count).flat_map(|n| model.iter().map(move |at| at + 2 * n * stride)).collect();
             }
             agrees(&Layout::strided::<u16>(start, block, &dims).unwrap(), &model, cut);
+        }
+
+        #[test]
+        fn a_nested_walk_equals_shifted_copies(
+            pieces in prop::collection::vec((0..9usize, 0..3usize), 0..3), cut: (usize, usize),
+            levels in prop::collection::vec((0..4usize, -9..9isize, 0..5usize, any::<bool>()), 1..4),
+        ) {
+            let mut model: Vec<usize> = pieces.iter().flat_map(|&(at, len)| at..at + len).collect();
+            let mut layout = Layout::pieces::<u8>(pieces.iter().map(|&(at, len)| at..at + len)).unwrap();
+            for (count, stride, start, joins) in levels {
+                let start = start + (-stride).max(0) as usize * count.saturating_sub(1);
+                let origins = Vec::from_iter((0..count).map(|n| start.wrapping_add_signed(n as isize * stride)));
+                model = origins.iter().flat_map(|origin| model.iter().map(move |at| origin + at)).collect();
+                layout = match joins {
+                    true => Layout::joined::<u8>(origins.iter().map(|&origin| (origin, layout.clone()))).unwrap(),
+                    false => layout.repeated::<u8>(start, count, stride).unwrap(),
+                };
+            }
+            agrees(&layout, &model, cut);
+            let distinct = model.iter().collect::<std::collections::HashSet<_>>().len();
+            assert_eq!(layout.0.is_disjoint(), distinct == model.len());
+            for (from, &at) in model.iter().enumerate() {
+                let (start, len) = layout.0.block_at(from);
+                assert_eq!(model[from..from + len], Vec::from_iter(at..start + len));
+                assert_eq!(start, at);
+            }
         }
 
         #[test]
