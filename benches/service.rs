@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use matchwire::{Builder, Endpoint, Handle, Match, Op, Peer, PeerEvent};
+use matchwire::{Builder, Endpoint, Handle, Match, Op, Peer, PeerEvent, Rights, Sharing};
 use procfs::process::Process;
 use rustix::{
     process::{Resource, getrlimit, setrlimit},
@@ -233,18 +233,21 @@ impl Side {
     }
 }
 
+/// Keeps this thread and its new ones to some of its cores, chosen by their places. Returns those that it had.
+fn keep_to_cores(is_chosen: impl Fn(usize) -> bool) -> Result<CpuSet> {
+    let allowed = sched_getaffinity(None)?;
+    ensure!(allowed.count() >= 2, "it needs two cores");
+    let mut own = CpuSet::new();
+    let cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
+    cores.enumerate().filter(|&(place, _)| is_chosen(place)).for_each(|(_, core)| own.set(core));
+    sched_setaffinity(None, &own)?;
+    Ok(allowed)
+}
+
 /// The median time of each side in nanoseconds, and the median of their ratios.
 fn compare(sides: &mut [Side; 2], leads: bool) -> Result<[f64; 3]> {
-    let (runtime, allowed) =
-        (tokio::runtime::Builder::new_current_thread().build()?, sched_getaffinity(None)?);
-    let mut own = CpuSet::new();
-    own.set(
-        (0..CpuSet::MAX_CPU)
-            .filter(|&core| allowed.is_set(core))
-            .nth(leads.into())
-            .context("it needs two cores")?,
-    );
-    sched_setaffinity(None, &own)?;
+    let runtime = tokio::runtime::Builder::new_current_thread().build()?;
+    let allowed = keep_to_cores(|place| place == usize::from(leads))?;
     let mut turn = |_| Ok([sides[0].play(leads, &runtime)?, sides[1].play(leads, &runtime)?]);
     let turns = (0..TURNS).map(&mut turn).collect::<Result<Vec<_>>>()?;
     sched_setaffinity(None, &allowed)?;
@@ -290,6 +293,7 @@ fn threaded() -> Result<()> {
 
 /// Answers each message whose header data asks for that.
 fn echo(place: &str) -> Result<()> {
+    keep_to_cores(|place| place == 0)?;
     let mut ep = builder().open()?;
     let peer = ep.dial(place)?;
     while let Ok(envelope) = ep.recv(Match::any().from(peer), &mut [0u64]) {
@@ -300,51 +304,71 @@ fn echo(place: &str) -> Result<()> {
     Ok(())
 }
 
-/// The messages a second that some threads send through one handle, if each waits for an answer after every `window`.
-fn rate(handle: &Handle, peer: Peer, threads: u64, window: u64) -> Result<f64> {
+/// The operations a second that some threads do, each of which repeats `batch`. That is given the thread's number, and
+/// returns how many it has done.
+fn rate(threads: u64, batch: &(impl AsyncFn(u64) -> Result<u64> + Sync)) -> Result<f64> {
     let start = Instant::now();
-    let talk = |tag: u64| -> Result<u64> {
+    let work = |number: u64| -> Result<u64> {
         tokio::runtime::Builder::new_current_thread().build()?.block_on(async {
-            let mut word = vec![0u64];
-            let mut sent = 0;
-            while !(sent % (16 * window) == 0 && start.elapsed() > 4 * BATCH) {
-                for left in (0..window).rev() {
-                    handle.run(Op::send(peer, tag, &[0u64]).data((left == 0).into())).await.0?;
-                }
-                let outcome;
-                (outcome, word) = handle.run(Op::recv(Match::tag(tag).from(peer), word)).await;
-                outcome?;
-                sent += window;
+            let mut done = 0;
+            while start.elapsed() < 4 * BATCH {
+                done += batch(number).await?;
             }
-            Ok(sent)
+            Ok(done)
         })
     };
-    let sent = std::thread::scope(|scope| {
-        let talkers = Vec::from_iter((0..threads).map(|tag| scope.spawn(move || talk(tag))));
-        talkers
+    let done = std::thread::scope(|scope| {
+        let workers = Vec::from_iter((0..threads).map(|number| scope.spawn(move || work(number))));
+        workers
             .into_iter()
-            .map(|talker| talker.join().expect("no thread panics"))
+            .map(|worker| worker.join().expect("no thread panics"))
             .sum::<Result<u64>>()
     })?;
-    Ok(sent as f64 / start.elapsed().as_secs_f64())
+    Ok(done as f64 / start.elapsed().as_secs_f64())
+}
+
+fn beside_one_thread(what: &str, batch: impl AsyncFn(u64) -> Result<u64> + Sync) -> Result<()> {
+    for threads in [2, 4, 16] {
+        let turn = |_| Ok([rate(1, &batch)?, rate(threads, &batch)?]);
+        let turns = (0..TURNS / 4).map(turn).collect::<Result<Vec<_>>>()?;
+        let alone = median(turns.iter().map(|turn| turn[0] / 1e6).collect());
+        let ratio = median(turns.iter().map(|turn| turn[1] / turn[0]).collect());
+        println!(
+            "one thread does {alone:.2} million {what} a second, and {threads} on one handle {ratio:.2} times as many"
+        );
+    }
+    Ok(())
 }
 
 fn threads() -> Result<()> {
     let mut server = listen(builder())?;
     let _partner = Client::start("echo", &[&server])?;
     let peer = joined(&mut server)?;
+    let segment = server.alloc_segment(8, Sharing::new())?;
+    let key = server.grant(&segment, .., Rights::WRITE)?;
+    let remote = server.attach(&key)?;
     let handle = server.into_handle()?;
-    for (window, what) in [(1, "round trips"), (64, "messages, 64 at a time,")] {
-        for threads in [2, 4, 16] {
-            let turn =
-                |_| Ok([rate(&handle, peer, 1, window)?, rate(&handle, peer, threads, window)?]);
-            let turns = (0..TURNS / 4).map(turn).collect::<Result<Vec<_>>>()?;
-            let alone = median(turns.iter().map(|turn| turn[0] / 1e6).collect());
-            let ratio = median(turns.iter().map(|turn| turn[1] / turn[0]).collect());
-            println!(
-                "one thread does {alone:.2} million {what} a second, and {threads} on one handle {ratio:.2} times as many"
-            );
+    // These need no partner, so the threads have every core.
+    beside_one_thread("puts", async |_| {
+        for _ in 0..256 {
+            handle.run(Op::put(remote.at(0), &[0u64])).await.0?;
         }
+        Ok(256)
+    })?;
+    let allowed = keep_to_cores(|place| place != 0)?;
+    for (window, what) in [(1, "round trips"), (64, "messages, 64 at a time,")] {
+        beside_one_thread(what, async |tag| {
+            let mut word = vec![0u64];
+            for _ in 0..16 {
+                for left in (0..window).rev() {
+                    handle.run(Op::send(peer, tag, &[0u64]).data((left == 0).into())).await.0?;
+                }
+                let outcome;
+                (outcome, word) = handle.run(Op::recv(Match::tag(tag).from(peer), word)).await;
+                outcome?;
+            }
+            Ok(16 * window)
+        })?;
     }
-    Ok(())
+    Ok(sched_setaffinity(None, &allowed)?)
 }

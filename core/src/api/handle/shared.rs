@@ -2,7 +2,7 @@
 
 use std::{
     ops::{Deref, DerefMut},
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError},
     time::{Duration, Instant},
 };
 
@@ -14,6 +14,9 @@ use crate::{Endpoint, foreign, unwind, worker::Worker};
 const LEASE: Duration = Duration::from_micros(400);
 /// One wait in this many reads the clock, to renew the lease.
 const WAITS_PER_CLOCK_READ: u8 = 8;
+/// A thread that finds the lock taken tries it again after this long, and sleeps on it after that many tries.
+const BACK_OFF: Duration = Duration::from_micros(10);
+const TRIES: u32 = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum DriverState {
@@ -31,6 +34,11 @@ pub(in crate::api) struct State {
     pub(super) driver: DriverState,
     /// How many futures are making progress.
     pub(super) spinners: usize,
+    /// How many turns they have had.
+    pub(super) turns: u32,
+    /// Whether the last to come back found that another had had a turn meanwhile. If not, the others are on threads
+    /// that are not running, and lose nothing by a long turn.
+    pub(super) are_turns_shared: bool,
     waits_until_clock_read: u8,
 }
 
@@ -77,6 +85,8 @@ impl Shared {
             sleepers: Sleepers::default(),
             driver: DriverState::Awake,
             spinners: 0,
+            turns: 0,
+            are_turns_shared: false,
             waits_until_clock_read: 0,
         };
         Self { state: state.into(), timer }
@@ -96,8 +106,32 @@ impl Shared {
         let address = std::ptr::from_ref(self).addr();
         let outer_lock = foreign::replace_held_lock(address);
         assert!(outer_lock != address, "a reduction's function cannot use the handle that runs it");
-        let state = self.state.lock().unwrap_or_else(|poisoned| self.recover(poisoned));
+        let state = self.state.try_lock().unwrap_or_else(|refusal| self.wait_for_lock(refusal));
         Guard { state: Some(state), timer: &self.timer, outer_lock, needs_rearming: false }
+    }
+
+    /// Keeps away from the lock for a while before each try. Its holder can then make many calls in a row, whereas
+    /// passing the endpoint from core to core for each would take several times as long as the calls.
+    #[cold]
+    fn wait_for_lock<'a>(
+        &'a self,
+        mut refusal: TryLockError<MutexGuard<'a, State>>,
+    ) -> MutexGuard<'a, State> {
+        for _ in 0..TRIES {
+            if let TryLockError::Poisoned(poisoned) = refusal {
+                return self.recover(poisoned);
+            }
+            let end = Instant::now() + BACK_OFF;
+            while Instant::now() < end {
+                std::thread::yield_now();
+            }
+            refusal = match self.state.try_lock() {
+                Ok(state) => return state,
+                Err(refusal) => refusal,
+            };
+        }
+        drop(refusal);
+        self.state.lock().unwrap_or_else(|poisoned| self.recover(poisoned))
     }
 
     /// Goes on after a waker's panic, which changes nothing. Any other has left the state unfit for use.
@@ -139,7 +173,7 @@ impl Guard<'_> {
     pub(super) fn may_skip_clock(&mut self) -> bool {
         self.waits_until_clock_read = self.waits_until_clock_read.saturating_sub(1);
         self.waits_until_clock_read > 0
-            && self.spinners == 0
+            && (self.spinners == 0 || !self.are_turns_shared)
             && matches!(self.driver, DriverState::Leased(_))
     }
 

@@ -37,6 +37,8 @@ pub(super) struct Waiter {
     phase: Phase,
     /// Its key among the sleepers.
     key: Option<usize>,
+    /// The number of its last turn at spinning.
+    turn: u32,
 }
 
 /// What one poll of a wait has come to.
@@ -84,7 +86,7 @@ fn spin(state: &mut State, passes: u32, is_done: &mut impl FnMut(&mut State) -> 
 impl Waiter {
     /// One that has its key among the sleepers from the start.
     pub(super) fn with_key(key: usize) -> Self {
-        Self { phase: Phase::New, key: Some(key) }
+        Self { phase: Phase::New, key: Some(key), turn: 0 }
     }
 
     /// Does one poll's share of the wait.
@@ -96,6 +98,9 @@ impl Waiter {
         deadline: Option<Instant>,
         mut is_done: impl FnMut(&mut State) -> bool,
     ) -> Verdict {
+        if matches!(self.phase, Phase::Spinning { .. }) {
+            guard.are_turns_shared = guard.turns != self.turn;
+        }
         if is_done(guard) {
             return Verdict::Done;
         }
@@ -120,11 +125,13 @@ impl Waiter {
         };
         guard.lease(now);
         guard.sleepers.expire(now);
-        let passes = if guard.spinners > 1 { 1 } else { PASSES };
-        if spin(guard, passes, &mut is_done) {
+        self.turn = guard.turns.wrapping_add(1);
+        guard.turns = self.turn;
+        let is_alone = guard.spinners <= 1 || !guard.are_turns_shared;
+        if spin(guard, if is_alone { PASSES } else { 1 }, &mut is_done) {
             return Verdict::Done;
         }
-        let yields = mode == WaitMode::Auto && guard.spinners <= 1 && now > since + YIELD_AFTER;
+        let yields = mode == WaitMode::Auto && is_alone && now > since + YIELD_AFTER;
         Verdict::Again { yields }
     }
 
@@ -237,7 +244,7 @@ impl Handle {
         let handle = self.clone();
         async move {
             let mut future = std::pin::pin!(future);
-            let waiter = Waiter { phase: Phase::Asleep, key: None };
+            let waiter = Waiter { phase: Phase::Asleep, key: None, turn: 0 };
             let mut scoped = ScopedWaiter { handle: &handle, waiter };
             poll_fn(|task| {
                 if let Poll::Ready(output) = future.as_mut().poll(task) {

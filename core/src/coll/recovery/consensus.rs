@@ -10,6 +10,8 @@
 //! partition. It also follows that a decision need not be sent: any message of the next instance, from a member that
 //! trusts this one, means that the value accepted here was decided.
 //!
+//! A group of two needs none of that, since any failure leaves one member alone. The two just swap their votes.
+//!
 //! Suspicion need not be right. A live member that hears of its own from one that it trusts is excluded, and must
 //! then act as if it had died.
 
@@ -254,7 +256,7 @@ impl Consensus {
 
     /// Takes a message of the present instance and view.
     fn take(&mut self, from: u32, body: Body, out: &mut impl Outbox) {
-        let is_parent = self.parent == Some(from);
+        let is_parent = self.parent == Some(from) || self.is_pair();
         let child = self.children.iter_mut().find(|child| child.rank == from);
         match (body, child) {
             (Body::Contribute(vote), Some(child)) => {
@@ -268,7 +270,7 @@ impl Consensus {
                 self.accept(value, out);
             }
             // Only a contribution can have come before its receiver knew of the group.
-            (Body::Ask, None)
+            (Body::Ask, _)
                 if is_parent && self.phase == Phase::Contributed && self.instance == 0 =>
             {
                 self.contribute(out);
@@ -298,7 +300,10 @@ impl Consensus {
         };
         let place = self.me - self.view.partition_point(|suspect| suspect.rank < self.me) as u32;
         self.parent = place.checked_sub(1).map(|place| rank_at(place / RADIX));
-        let children = place * RADIX + 1..alive.min((place + 1) * RADIX + 1);
+        let mut children = place * RADIX + 1..alive.min((place + 1) * RADIX + 1);
+        if self.is_pair() {
+            (self.parent, children) = (None, 1 - place..2 - place);
+        }
         self.children =
             children.map(|place| Child { rank: rank_at(place), phase: Phase::Gathering }).collect();
         self.gathered = Vote::NEUTRAL;
@@ -312,6 +317,9 @@ impl Consensus {
             for rank in self.neighbours() {
                 self.send(rank, &Body::Ask, out);
             }
+        }
+        if self.is_pair() {
+            return self.swap(vote, out);
         }
         if self.phase == Phase::Gathering && self.have_children_reached(Phase::Contributed) {
             self.gathered = self.gathered.with(vote);
@@ -335,13 +343,30 @@ impl Consensus {
         }
     }
 
+    /// Whether the group has two members, each of which is then the other's child.
+    fn is_pair(&self) -> bool {
+        self.size == 2 && self.view.is_empty()
+    }
+
+    fn swap(&mut self, vote: Vote, out: &mut impl Outbox) {
+        if self.phase == Phase::Gathering {
+            self.gathered = self.gathered.with(vote);
+            self.contribute(out);
+        }
+        if self.have_children_reached(Phase::Contributed) {
+            let value = Value { vote: self.gathered, failed: Vec::new() };
+            self.accepted = Some(Decision { value, to_cut: Vec::new() });
+            self.decide(Some(1 - self.me), out);
+        }
+    }
+
     fn have_children_reached(&self, phase: Phase) -> bool {
         self.children.iter().all(|child| child.phase >= phase)
     }
 
     fn contribute(&mut self, out: &mut impl Outbox) {
         self.phase = Phase::Contributed;
-        if let Some(parent) = self.parent {
+        if let Some(parent) = self.parent.or(self.is_pair().then(|| 1 - self.me)) {
             self.send(parent, &Body::Contribute(self.gathered), out);
         }
     }
