@@ -85,6 +85,7 @@ fn idle(ep: &mut Endpoint, world: &Group) -> Result<()> {
 
 /// Rank 1 posts messages of 1 KiB until it is refused. Rank 0 then asks for the last one first.
 fn flood(ep: &mut Endpoint, world: &Group) -> Result<()> {
+    const COUNT: u64 = u64::MAX - 1;
     let other = world.peer(1 - world.rank());
     if world.rank() == 1 {
         let (payload, mut posted) = (ep.alloc(1024)?.freeze(), 0u64);
@@ -96,6 +97,7 @@ fn flood(ep: &mut Endpoint, world: &Group) -> Result<()> {
                 Err(_) => {}
             }
         }
+        ep.post(Op::send(other, COUNT, [posted]).queued())?;
         while let Ok(done) = ep.wait_next() {
             done.result()?;
         }
@@ -104,10 +106,9 @@ fn flood(ep: &mut Endpoint, world: &Group) -> Result<()> {
     let peak = || Process::myself()?.status()?.vmhwm.context("the kernel gave no peak");
     let before = peak()?;
     let _ = ep.probe_timeout(Match::tag(u64::MAX), Duration::from_secs(3));
-    let mut held = 0;
-    while ep.try_probe(Match::tag(held).from(other))?.is_some() {
-        held += 1;
-    }
+    let mut count = [0u64];
+    ep.recv(Match::tag(COUNT).from(other), &mut count)?;
+    let [held] = count;
     for tag in (0..held).rev() {
         ep.recv(Match::tag(tag).from(other), &mut [0u8; 1024])?;
     }

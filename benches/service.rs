@@ -3,6 +3,7 @@
 
 use std::{
     process::{Child, Command},
+    sync::{Barrier, OnceLock},
     time::{Duration, Instant},
 };
 
@@ -307,24 +308,28 @@ fn echo(place: &str) -> Result<()> {
 /// The operations a second that some threads do, each of which repeats `batch`. That is given the thread's number, and
 /// returns how many it has done.
 fn rate(threads: u64, batch: &(impl AsyncFn(u64) -> Result<u64> + Sync)) -> Result<f64> {
-    let start = Instant::now();
-    let work = |number: u64| -> Result<u64> {
+    let ready = Barrier::new(threads as usize);
+    let start = OnceLock::new();
+    let work = |number: u64| -> Result<(u64, Duration)> {
         tokio::runtime::Builder::new_current_thread().build()?.block_on(async {
+            ready.wait();
+            let start = start.get_or_init(Instant::now);
             let mut done = 0;
             while start.elapsed() < 4 * BATCH {
                 done += batch(number).await?;
             }
-            Ok(done)
+            Ok((done, start.elapsed()))
         })
     };
-    let done = std::thread::scope(|scope| {
+    let shares = std::thread::scope(|scope| {
         let workers = Vec::from_iter((0..threads).map(|number| scope.spawn(move || work(number))));
         workers
             .into_iter()
             .map(|worker| worker.join().expect("no thread panics"))
-            .sum::<Result<u64>>()
+            .collect::<Result<Vec<_>>>()
     })?;
-    Ok(done as f64 / start.elapsed().as_secs_f64())
+    let time = shares.iter().map(|share| share.1).max().unwrap_or_default();
+    Ok(shares.iter().map(|share| share.0).sum::<u64>() as f64 / time.as_secs_f64())
 }
 
 fn beside_one_thread(what: &str, batch: impl AsyncFn(u64) -> Result<u64> + Sync) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::{
     fmt,
     os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd},
-    sync::{Arc, Weak},
+    sync::{Arc, Weak, atomic::Ordering},
     time::Instant,
 };
 
@@ -93,12 +93,19 @@ impl Driver {
             return false;
         };
         let mut guard = shared.lock_passively();
+        shared.is_driving.store(true, Ordering::Relaxed);
+        self.take_turn(&mut guard);
+        shared.is_driving.store(false, Ordering::Relaxed);
+        true
+    }
+
+    fn take_turn(&mut self, guard: &mut Guard<'_>) {
         let now = guard.worker().now();
         let mode = guard.worker().config().wait;
         match guard.driver {
             DriverState::Leased(end) if now < end => {
                 self.is_serving = false;
-                return true;
+                return;
             }
             DriverState::Leased(_) => guard.spinners = 0,
             DriverState::Armed | DriverState::Awake => {}
@@ -118,10 +125,9 @@ impl Driver {
             self.is_serving = !guard.sleepers.has_wakeups();
         }
         self.is_serving &= mode == WaitMode::Auto && now < self.last_moved + SPINNING;
-        if mode == WaitMode::Spin || self.is_serving || !self.arm(&mut guard, now) {
+        if mode == WaitMode::Spin || self.is_serving || !self.arm(guard, now) {
             self.timer.fire();
         }
-        true
     }
 
     /// Has the timer fire at the next event or deadline, or returns false if there is work now.

@@ -2,7 +2,10 @@
 
 use std::{
     ops::{Deref, DerefMut},
-    sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError},
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError, TryLockError,
+        atomic::{AtomicBool, Ordering},
+    },
     time::{Duration, Instant},
 };
 
@@ -74,6 +77,8 @@ impl State {
 
 pub(super) struct Shared {
     state: Mutex<State>,
+    /// Set while the driver holds the lock, which it never takes twice in a row.
+    pub(super) is_driving: AtomicBool,
     pub(super) timer: Arc<Timer>,
 }
 
@@ -89,7 +94,7 @@ impl Shared {
             are_turns_shared: false,
             waits_until_clock_read: 0,
         };
-        Self { state: state.into(), timer }
+        Self { state: state.into(), is_driving: false.into(), timer }
     }
 
     /// Takes the lock for a call that may change what the endpoint waits for.
@@ -120,6 +125,9 @@ impl Shared {
         for _ in 0..TRIES {
             if let TryLockError::Poisoned(poisoned) = refusal {
                 return self.recover(poisoned);
+            }
+            if self.is_driving.load(Ordering::Relaxed) {
+                break;
             }
             let end = Instant::now() + BACK_OFF;
             while Instant::now() < end {
