@@ -58,6 +58,10 @@ pub struct Builder {
     access: Access,
 }
 
+// Its policy of admission is never called through it.
+impl std::panic::UnwindSafe for Builder {}
+impl std::panic::RefUnwindSafe for Builder {}
+
 impl Builder {
     /// A builder with nothing set.
     pub fn new() -> Self {

@@ -19,6 +19,8 @@ pub(crate) struct Boxed {
 unsafe impl Send for Boxed {}
 // SAFETY: a shared reference gives no access to the value.
 unsafe impl Sync for Boxed {}
+impl std::panic::UnwindSafe for Boxed {}
+impl std::panic::RefUnwindSafe for Boxed {}
 
 impl Boxed {
     /// Also returns where the value is, until this is dropped or taken apart.
