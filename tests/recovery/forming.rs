@@ -12,6 +12,7 @@ on_every_provider! {
     lists_in_different_orders_are_a_mismatch: Job::of(2),
     a_lost_member_fails_the_forming_on_all: Job::of(3).losing(2),
     a_group_that_is_formed_between_two_calls_goes_to_the_second: Job::of(2).set("grace", "60s"),
+    the_same_holds_among_four: Job::of(4).set("grace", "60s"),
     a_late_member_is_named_and_then_joins: Job::of(3).set("grace", "60s"),
 }
 
@@ -76,7 +77,7 @@ fn a_lost_member_fails_the_forming_on_all(mut r: Rank) {
 
 fn a_group_that_is_formed_between_two_calls_goes_to_the_second(mut r: Rank) {
     let peers = Vec::from_iter(r.world.peers());
-    if r.rank == 0 {
+    if r.rank == r.seed as usize % peers.len() {
         assert_eq!(
             kind_of(r.ep.form_group_timeout(&peers, Duration::from_millis(1))),
             ErrorKind::TimedOut
@@ -89,6 +90,10 @@ fn a_group_that_is_formed_between_two_calls_goes_to_the_second(mut r: Rank) {
     let group = r.ep.form_group(&peers).unwrap();
     r.stage.raise("formed");
     r.ep.barrier(&group).unwrap();
+}
+
+fn the_same_holds_among_four(r: Rank) {
+    a_group_that_is_formed_between_two_calls_goes_to_the_second(r);
 }
 
 fn a_late_member_is_named_and_then_joins(mut r: Rank) {

@@ -159,7 +159,7 @@ fn a_link_without_its_control_connection_is_disconnected_through_the_fabric() {
     outlive_control_connection(&mut client, peer, &mut server);
     let other = server.endpoint.connect(&client.endpoint.address());
     server.ep().disconnect(other).unwrap();
-    assert_lost(&mut client, peer, "disconnected this one");
+    assert_lost(&mut client, peer, "closed its endpoint, or the connection");
 }
 
 #[test]

@@ -32,7 +32,10 @@ pub fn packet(bytes: &[u8]) {
         | Packet::Answer { .. }
         | Packet::Decline(_)
         | Packet::Confirm
-        | Packet::Message(_) => {}
+        | Packet::Message(_)
+        | Packet::Evicted
+        | Packet::ReadBoard { .. }
+        | Packet::BoardValue { .. } => {}
     }
 }
 

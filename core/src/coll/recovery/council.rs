@@ -127,10 +127,11 @@ impl Council {
     }
 
     /// Whether a formation that has lost its caller may yet give a group to the next, or has one for it.
-    pub(super) fn may_be_resumed(&self) -> bool {
-        let suspects = self.suspects().count();
-        let has_group = matches!(self.unclaimed, Some((_, Ok(_))));
-        self.is_busy() && suspects == 0 || has_group && suspects + 1 < self.members.size()
+    pub(super) fn may_be_resumed(&self, conn: &Connections) -> bool {
+        // Members that have their group have left the council, so being a suspect says nothing of them.
+        let is_there = |peer| peer != conn.me() && conn.peers().lost(peer).is_none();
+        self.is_busy() && self.suspects().next().is_none()
+            || matches!(self.unclaimed, Some((_, Ok(_)))) && self.members.peers().any(is_there)
     }
 
     /// Whether any caller waits for it.

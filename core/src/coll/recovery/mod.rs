@@ -206,7 +206,7 @@ impl Recovery {
             return;
         }
         let Some(council) = self.councils.get(&key) else { return };
-        let may_be_resumed = key & FORMING != 0 && council.may_be_resumed();
+        let may_be_resumed = key & FORMING != 0 && council.may_be_resumed(&scheduler.cx.conn);
         if !(council.is_awaited() || council.is_cutting() || may_be_resumed) {
             self.dissolve(scheduler, key);
         }
