@@ -208,8 +208,13 @@ impl Exports {
             let access = attributes.mr_access();
             let is_of_arena = range.span().contiguous_in_arena().is_some();
             // SAFETY: the key, and then the quarantine, keeps the segment until the MR is deregistered.
-            mr = Some(unsafe { conn.register_mr(network, bytes, access, is_of_arena) }?);
-            self.registrations += 1;
+            mr = match unsafe { conn.register_mr(network, bytes, access, is_of_arena) } {
+                Ok(mr) => Some(mr),
+                // Linux will not pin some mappings of files. Accesses through such a key are emulated.
+                Err(_) if store.backing.owner.is_some() && !has_nic_atomics => None,
+                Err(error) => return Err(error),
+            };
+            self.registrations += u64::from(mr.is_some());
         }
         let lock = store.lock.ptr().wrapping_add(LOCK_OFFSET);
         let target = LocalTarget::new(bytes.ptr, lock, sharing.atomics);
