@@ -10,7 +10,8 @@
 //! partition. It also follows that a decision need not be sent: any message of the next instance, from a member that
 //! trusts this one, means that the value accepted here was decided.
 //!
-//! A group of two needs none of that, since any failure leaves one member alone. The two just swap their votes.
+//! A group of two needs none of that, since any failure leaves one member alone, as a partition does. The two just swap
+//! their votes.
 //!
 //! Suspicion need not be right. A live member that hears of its own from one that it trusts is excluded, and must
 //! then act as if it had died.

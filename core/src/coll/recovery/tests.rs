@@ -187,8 +187,11 @@ fn check(seed: u64) {
         for (other, theirs) in (0..).zip(&run.members) {
             let is_trusted =
                 |third| !member.consensus.suspects(third) && !theirs.consensus.suspects(third);
-            // Even a member that has died since must have decided the same, unless the two were partitioned.
-            if !breaks_links || (0..size).any(is_trusted) {
+            // Even a member that has died since must have decided the same, unless the two were partitioned. In a
+            // group of two, a death is such a partition: the dead member's vote may have been lost.
+            if (!breaks_links || (0..size).any(is_trusted))
+                && (size != 2 || run.network.broken.is_empty())
+            {
                 let agree = member.decided.iter().zip(&theirs.decided).all(|(a, b)| a == b);
                 assert!(agree, "ranks {rank} and {other} disagree with seed {seed}");
             }
