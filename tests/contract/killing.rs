@@ -26,19 +26,8 @@ fn job(seed: u64) -> Job {
         .round(seed)
 }
 
-macro_rules! rounds {
-    ($($name:ident: $count:literal = $provider:expr,)*) => {$(
-        #[test]
-        fn $name() {
-            for seed in seeds($count).take(if processes::is_rank() { 1 } else { usize::MAX }) {
-                let job = job(seed).set("provider", $provider);
-                on!(@$name concat!(module_path!(), "::", stringify!($name)), job, with_sound_links);
-            }
-        }
-    )*};
-}
-
 rounds! {
+    job, with_sound_links;
     shm: 20 = "shm",
     tcp: 8 = "tcp",
     fabric: 4 = devices::fabric(),

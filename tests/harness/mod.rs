@@ -53,6 +53,19 @@ macro_rules! on {
     ($providers:tt $($body:ident: $job:expr,)*) => { $(on!(@one $providers $body, $job);)* };
 }
 
+/// Makes a test for each provider, which runs `$body` in that many jobs. `$job` makes each from its seed.
+macro_rules! rounds {
+    ($job:ident, $body:ident; $($name:ident: $count:literal = $provider:expr,)*) => {$(
+        #[test]
+        fn $name() {
+            for seed in seeds($count).take(if processes::is_rank() { 1 } else { usize::MAX }) {
+                let job = $job(seed).set("provider", $provider);
+                on!(@$name concat!(module_path!(), "::", stringify!($name)), job, $body);
+            }
+        }
+    )*};
+}
+
 macro_rules! on_every_provider {
     ($($tests:tt)*) => {
         on! { [shm = "shm", tcp = "tcp", verbs = "verbs", fabric = crate::harness::devices::fabric(), simulated] $($tests)* }

@@ -16,19 +16,8 @@ fn job(seed: u64) -> Job {
     Job::of(ranks).needs(Need::NoSharedLocks).losing_the_doomed().round(seed)
 }
 
-macro_rules! rounds {
-    ($($name:ident: $count:literal = $provider:expr,)*) => {$(
-        #[test]
-        fn $name() {
-            for seed in seeds($count).take(if processes::is_rank() { 1 } else { usize::MAX }) {
-                let job = job(seed).set("provider", $provider);
-                on!(@$name concat!(module_path!(), "::", stringify!($name)), job, outlive_real_kills);
-            }
-        }
-    )*};
-}
-
 rounds! {
+    job, outlive_real_kills;
     shm: 20 = "shm",
     tcp: 8 = "tcp",
     fabric: 3 = devices::fabric(),
