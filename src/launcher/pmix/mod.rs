@@ -97,6 +97,7 @@ fn flag(key: &'static [u8]) -> pmix_info_t {
 
 impl Pmix {
     pub(super) fn join(path: &Path) -> Result<Self> {
+        let succession = Succession::enter()?;
         // SAFETY: the library's initialisers set up only its own state.
         let library = unsafe { Libpmix::new(path) }.map_err(|cause| {
             failure(format_args!(
@@ -106,7 +107,6 @@ impl Pmix {
         })?;
         let library = &*Box::leak(Box::new(library));
         let mut me = pmix_proc_t::default();
-        let succession = Succession::enter();
         let mut pmix = Self {
             library,
             me,

@@ -4,23 +4,29 @@
 //! node, which then ends without that rank's next program. So a program connects only once the last
 //! programs of all the node's ranks have gone. The server's store cannot tell that, since some clear
 //! it when their clients have finalized. Each program therefore locks a file of its own in the
-//! server's directory, which the launcher removes.
+//! server's directory, which the launcher removes. The file also names the rank's script, since the
+//! server does not tell a waiting program that another rank's script has ended without one.
 
 use std::{
     env::var_os,
+    ffi::OsString,
     fs::{self, File},
-    io::{self, ErrorKind},
+    io::{self, ErrorKind, Write},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
 use rustix::{
     fs::{FlockOperation, fcntl_lock},
-    io::retry_on_intr,
-    process::{FlockType, fcntl_getlk, geteuid},
+    io::{Errno, retry_on_intr},
+    process::{FlockType, Pid, fcntl_getlk, geteuid, test_kill_process},
 };
 
-use crate::launcher::offer::pmix_job_id;
+use super::GLANCE;
+use crate::{
+    Result,
+    launcher::{failure, offer::pmix_job_id},
+};
 
 /// This program's place among those of its rank.
 #[derive(Default)]
@@ -33,12 +39,38 @@ pub(super) struct Succession {
     folder: PathBuf,
 }
 
+/// The process that the launcher started for a rank of this node.
+struct Script {
+    rank: OsString,
+    pid: Pid,
+}
+
 impl Succession {
-    /// Waits for the last programs to end. Without a directory to use, this one counts as the first.
-    pub(super) fn enter() -> Self {
+    /// Waits for the last programs to end, and for their ranks to start the next. Without a directory to
+    /// use, this one counts as the first.
+    pub(super) fn enter() -> Result<Self> {
         let rank = std::env::var("PMIX_RANK").ok().and_then(|rank| rank.parse().ok());
         let entered = directory().zip(rank).and_then(|(path, rank)| enter(&path, rank).ok());
-        entered.unwrap_or_default()
+        let Some((succession, scripts)) = entered else { return Ok(Self::default()) };
+        scripts.iter().try_for_each(|script| succession.await_program_of(script))?;
+        Ok(succession)
+    }
+
+    fn await_program_of(&self, script: &Script) -> Result<()> {
+        loop {
+            let has_ended = test_kill_process(script.pid) == Err(Errno::SRCH);
+            if self.folder.join(&script.rank).exists() {
+                return Ok(());
+            }
+            if has_ended {
+                return Err(failure(format_args!(
+                    "rank {} has ended, and this rank's script has started one more program; every \
+                     rank must run as many",
+                    script.rank.display()
+                )));
+            }
+            std::thread::sleep(GLANCE);
+        }
     }
 
     /// Whether another rank of this node has started its program, and that has ended.
@@ -57,11 +89,31 @@ fn directory() -> Option<PathBuf> {
     is_private.then(|| path.join(format!("matchwire-{}", pmix_job_id())))
 }
 
-/// The file of a rank's program is `PROGRAM/RANK`. It is empty until it has been locked.
-fn enter(directory: &Path, rank: u32) -> io::Result<Succession> {
+/// The id of this rank's script: the outermost of this process and its ancestors that was given a rank. There is
+/// none if the launcher is out of sight, as from a container, whose ids mean nothing to the other ranks.
+fn own_script() -> Option<u32> {
+    // Slurm's daemon is root's, so its variables cannot be read, but it names the process.
+    let task = std::env::var("SLURM_TASK_PID").ok().and_then(|pid| pid.parse().ok());
+    let mut pid = std::process::id();
+    while task != Some(pid) {
+        let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        let parent = status.lines().find_map(|line| line.strip_prefix("PPid:"))?;
+        let parent = parent.trim().parse().ok().filter(|&parent| parent > 1)?;
+        let variables = fs::read(format!("/proc/{parent}/environ")).ok()?;
+        if !variables.split(|&byte| byte == 0).any(|entry| entry.starts_with(b"PMIX_RANK=")) {
+            break;
+        }
+        pid = parent;
+    }
+    Some(pid)
+}
+
+/// The file of a rank's program is `PROGRAM/RANK`. It is empty until it has been locked, and then has the id of
+/// the rank's script, or 0. Also returns the scripts of the last programs.
+fn enter(directory: &Path, rank: u32) -> io::Result<(Succession, Vec<Script>)> {
     let folder = |program: u32| directory.join(program.to_string());
     let mut program = 0;
-    let file = loop {
+    let mut file = loop {
         fs::create_dir_all(folder(program))?;
         match File::create_new(folder(program).join(rank.to_string())) {
             Err(cause) if cause.kind() == ErrorKind::AlreadyExists => program += 1,
@@ -70,13 +122,17 @@ fn enter(directory: &Path, rank: u32) -> io::Result<Succession> {
     };
     // Where there are no locks, the number still keeps the programs' keys apart.
     if fcntl_lock(&file, FlockOperation::NonBlockingLockExclusive).is_ok() {
-        file.set_len(1)?;
+        file.write_all(own_script().unwrap_or(0).to_string().as_bytes())?;
     }
+    let mut scripts = Vec::new();
     if let Some(last) = program.checked_sub(1) {
         for entry in fs::read_dir(folder(last))? {
-            let earlier = File::open(entry?.path())?;
+            let entry = entry?;
+            let earlier = File::open(entry.path())?;
             let _ = retry_on_intr(|| fcntl_lock(&earlier, FlockOperation::LockShared));
+            let pid = io::read_to_string(&earlier)?.parse().ok().and_then(Pid::from_raw);
+            scripts.extend(pid.map(|pid| Script { rank: entry.file_name(), pid }));
         }
     }
-    Ok(Succession { program, _file: Some(file), folder: folder(program) })
+    Ok((Succession { program, _file: Some(file), folder: folder(program) }, scripts))
 }

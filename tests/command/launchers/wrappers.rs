@@ -94,6 +94,11 @@ pub fn a_script_runs_one_program_after_another_or_is_told_why_not(trial: &Trial)
     }
 }
 
+pub fn a_program_that_another_rank_never_runs_fails(trial: &Trial) {
+    let script = r#""$@" && if [ "${PMIX_RANK:-$PMI_RANK}" = 0 ]; then "$@"; fi"#;
+    super::is_refused(&mut trial.wrapped(script), "rank 1");
+}
+
 /// Rank 1 is still running when rank 0 starts its next program.
 pub fn end_at_different_times() {
     let (mut ep, world) = join();
