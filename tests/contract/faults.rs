@@ -81,9 +81,9 @@ fn shake_and_send([a, b]: &mut [Endpoint; 2]) -> bool {
     errors.iter().all(Option::is_none)
 }
 
-/// Each rank takes its share of the steps, between two endpoints of its own.
+/// Each rank takes its share of the steps, between two endpoints of its own. The ranks stay unconnected until
+/// all are done, since the call that fails may be any thread's, and a heartbeat between them is one.
 fn whichever_system_call_fails_both_sides_hear_and_nothing_leaks(mut r: Rank) {
-    r.barrier();
     assert!(shake_and_send(&mut [r.open("s"), r.open("s")]));
     let descriptors = || Process::myself().unwrap().fd_count().unwrap();
     let (before, mut failures) = (descriptors(), 0);
@@ -104,6 +104,8 @@ fn whichever_system_call_fails_both_sides_hear_and_nothing_leaks(mut r: Rank) {
             break;
         }
     }
+    r.stage.raise(&format!("done-{}", r.rank));
+    (0..r.world.size()).for_each(|rank| r.stage.await_flag(&format!("done-{rank}")));
     r.ep.send(r.world.peer(0), 1, &[failures]).unwrap();
     if r.rank == 0 {
         let all = (0..r.world.size()).map(|_| r.ep.recv_vec::<usize>(Match::tag(1)).unwrap().0[0]);
