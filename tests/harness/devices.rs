@@ -64,8 +64,10 @@ pub fn on_verbs(path: &str, mut job: Job, body: fn(Rank)) {
     }
 }
 
-fn chosen_fabric() -> String {
-    std::env::var("SUITE_FABRIC").unwrap_or("tcp".to_owned())
+fn chosen_fabric() -> &'static str {
+    static NAME: LazyLock<String> =
+        LazyLock::new(|| std::env::var("SUITE_FABRIC").unwrap_or("tcp".to_owned()));
+    &NAME
 }
 
 /// The value of the `provider` setting for tests of libfabric.
@@ -139,7 +141,7 @@ pub fn has_fabric(path: &str) -> bool {
 
 /// Unless the job says otherwise, it stays on loopback or on the guest's devices.
 pub fn on_fabric(path: &str, mut job: Job, body: fn(Rank)) {
-    let variant = Variant::Fabric { name: &chosen_fabric() };
+    let variant = Variant::Fabric { name: chosen_fabric() };
     if !variant.suits(path, &job) {
         return;
     }
@@ -147,7 +149,7 @@ pub fn on_fabric(path: &str, mut job: Job, body: fn(Rank)) {
     job.settings.insert(0, (None, "interface", interface));
     job.settings.append(&mut job.fabric_settings);
     if processes::is_rank() || has_fabric(path) {
-        if let Some(profile) = chosen_fabric().leak().strip_prefix("strict") {
+        if let Some(profile) = chosen_fabric().strip_prefix("strict") {
             job = job.behind(StandIn::Fabric, profile.trim_start_matches(':'));
         }
         processes::run(path, spread(job), body);
