@@ -124,8 +124,9 @@ fn a_target_that_computes_is_reached_or_said_to_be_needed(mut r: Rank) {
     }
     let remote = r.attach_from(r.other);
     let id = r.ep.post(Op::put(remote.at(0), vec![40u64])).unwrap();
+    assert!(!remote.needs_progress(Rights::WRITE) || r.ep.try_wait(id).unwrap().is_none());
+    // A device may have writes and no atomics.
     if remote.needs_progress(Rights::ALL) {
-        assert!(r.ep.try_wait(id).unwrap().is_none());
         r.stage.raise("tried");
     }
     r.ep.wait(id).unwrap().result().unwrap();
