@@ -24,7 +24,8 @@ mod nodes {
 }
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let mut server = pmi::Server::new(&nodes::Layout, Some([7; 32]), bytes.len() % 2 == 1);
+    let keeps_going = bytes.len() % 2 == 1;
+    let mut server = pmi::Server::new(&nodes::Layout, Some([7; 32]), keeps_going);
     let mut unanswered = [0usize; SIZE];
     for (rank, line) in (0..SIZE).cycle().zip(String::from_utf8_lossy(bytes).lines()) {
         if line.is_empty() {
@@ -35,7 +36,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             unanswered[rank] += 1;
         }
     }
-    server.depart(0);
+    // One departure ends every barrier, unless the job keeps going.
+    (0..if keeps_going { SIZE } else { 1 }).for_each(|rank| server.depart(rank));
     for (rank, answer) in server.answers {
         assert!(answer.starts_with("cmd=") && answer.find('\n') == Some(answer.len() - 1));
         unanswered[rank] -= 1;
