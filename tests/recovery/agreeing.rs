@@ -11,6 +11,7 @@ on_every_provider! {
     the_survivors_of_a_dead_root_agree_and_shrink: Job::of(4).losing(0),
     a_member_that_has_dropped_the_group_or_closed_has_failed: Job::of(4),
     a_member_that_one_has_disconnected_is_excluded_and_cut_off_from_all: Job::of(4),
+    a_disconnected_member_is_excluded_whatever_it_hears_first: Job::of(4),
     a_shrink_beside_an_agreement_is_a_mismatch_on_all: Job::of(3),
     a_call_that_has_timed_out_is_taken_over_by_the_next: Job::of(3),
 }
@@ -80,7 +81,8 @@ fn a_member_that_has_dropped_the_group_or_closed_has_failed(mut r: Rank) {
     }
 }
 
-fn a_member_that_one_has_disconnected_is_excluded_and_cut_off_from_all(mut r: Rank) {
+/// Rank 3 disconnects rank 2, and the others shrink the world. Rank 2 hears of the one or the other first.
+fn exclude_a_disconnected_member(mut r: Rank, hears_before_the_shrink: bool) {
     r.barrier();
     let outcast = r.world.peer(2);
     if r.rank == 3 {
@@ -92,15 +94,29 @@ fn a_member_that_one_has_disconnected_is_excluded_and_cut_off_from_all(mut r: Ra
     r.stage.await_flag("cut");
     if r.rank == 2 {
         let error = r.ep.recv(Match::any().from(r.world.peer(3)), &mut [0u8]).unwrap_err();
-        assert!(error.is_eviction(), "{error}");
+        assert_eq!(error.kind(), ErrorKind::PeerLost, "{error}");
+        // One that learns first that it is excluded ends its links itself.
+        assert!(error.is_eviction() || !hears_before_the_shrink, "{error}");
+        r.stage.raise("heard");
         assert_eq!(kind_of(r.ep.shrink(&r.world)), ErrorKind::Excluded);
         assert_eq!(kind_of(r.ep.agree(&r.world, 0)), ErrorKind::Excluded);
         return assert_eq!(kind_of(r.ep.watch(r.world.peer(0))), ErrorKind::PeerLost);
+    }
+    if hears_before_the_shrink {
+        r.progress_until("heard");
     }
     let rest = r.ep.shrink(&r.world).unwrap();
     assert!(rest.size() == 3 && rest.rank_of(outcast).is_none());
     assert_eq!(kind_of(r.ep.watch(outcast)), ErrorKind::PeerLost);
     r.ep.barrier(&rest).unwrap();
+}
+
+fn a_member_that_one_has_disconnected_is_excluded_and_cut_off_from_all(r: Rank) {
+    exclude_a_disconnected_member(r, true);
+}
+
+fn a_disconnected_member_is_excluded_whatever_it_hears_first(r: Rank) {
+    exclude_a_disconnected_member(r, false);
 }
 
 fn a_shrink_beside_an_agreement_is_a_mismatch_on_all(mut r: Rank) {
