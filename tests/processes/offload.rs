@@ -2,7 +2,7 @@
 
 use std::io::IoSlice;
 
-use matchwire::{Level, Match, Op, Reduce, Sharing, Slices};
+use matchwire::{Error, ErrorKind, Level, Match, Op, Reduce, Sharing, Slices};
 use rustix::{
     process::{Pid, Resource, Rlimit, Signal, kill_process, setrlimit},
     thread::{CapabilitySet, capabilities, set_capabilities},
@@ -12,6 +12,7 @@ use crate::harness::{processes::eventually, *};
 
 on! { [shm = "shm"]
     a_stopped_receiver_gets_long_messages_from_any_memory: Job::of(2),
+    a_failed_scope_waits_for_a_receive_that_its_sender_has_claimed: Job::of(2),
 }
 
 on! { [verbs = "verbs"]
@@ -55,6 +56,25 @@ fn a_stopped_receiver_gets_long_messages_from_any_memory(mut r: Rank) {
     let (head, tail) = last.split_at(1000);
     r.ep.send(r.other, 5, Slices::new(&[IoSlice::new(head), IoSlice::new(tail)])).unwrap();
     kill_process(Pid::from_raw(pid).unwrap(), Signal::CONT).unwrap();
+}
+
+fn a_failed_scope_waits_for_a_receive_that_its_sender_has_claimed(mut r: Rank) {
+    r.barrier();
+    if r.rank == 0 {
+        r.expect(r.from(9), 8, 9);
+        r.ep.send(r.other, 1, &pattern(LEN, 1)).unwrap();
+        r.stage.raise("written");
+        return r.ep.send(r.other, 2, &pattern(8, 2)).unwrap();
+    }
+    let (selector, mut sink, ready) = (r.from(1), r.ep.alloc(LEN).unwrap(), pattern(8, 9));
+    let outcome = r.ep.scope(|scope| {
+        scope.post(Op::recv(selector, &mut sink))?;
+        scope.post(Op::send(r.other, 9, &ready))?;
+        r.stage.await_flag("written");
+        Err::<(), _>(Error::new(ErrorKind::System, "on purpose"))
+    });
+    assert!(outcome.is_err() && sink[..] == pattern(LEN, 1));
+    r.expect(r.from(2), 8, 2);
 }
 
 pub fn count(r: &mut Rank, name: &str) -> u64 {

@@ -46,7 +46,7 @@ pub(super) struct Adverts {
     rts_seen: u64,
 }
 
-fn is_posted(requests: &RequestTable, receive: OpId) -> bool {
+pub(super) fn is_posted(requests: &RequestTable, receive: OpId) -> bool {
     requests.find(receive).is_some_and(|index| matches!(requests[index].state, State::Posted))
 }
 
@@ -109,13 +109,19 @@ impl Adverts {
     }
 
     fn is_promised(&self, receive: OpId) -> bool {
-        self.all.iter().any(|advert| advert.receive == receive && advert.stage == Stage::Promised)
+        self.promised().any(|promised| promised == receive)
+    }
+
+    /// The receives that their sender has been seen to claim.
+    pub(super) fn promised(&self) -> impl Iterator<Item = OpId> {
+        let promised = self.all.iter().filter(|advert| advert.stage == Stage::Promised);
+        promised.map(|advert| advert.receive)
     }
 
     /// Closes them all, and returns the receives that are promised.
     pub(super) fn close_all(&mut self) -> impl Iterator<Item = OpId> {
         self.close_where(|_| true);
-        self.all.iter().map(|advert| advert.receive)
+        self.promised()
     }
 }
 

@@ -24,14 +24,15 @@ pub(super) struct Fenced {
 }
 
 impl Receiver {
-    /// Fails a receive or a probe that can still match.
+    /// Fails a receive or a probe that can still match. One that its sender has claimed goes on instead, since that
+    /// may be writing to its buffer, and its RTS is on its way.
     pub(crate) fn fail_unmatched(&mut self, cx: &mut Context, index: RequestIndex, error: Error) {
         let state = cx.requests[index].state;
         if let State::MultiRecv(_) = state {
             self.retire(cx, index, Some(error));
         } else if let State::Probing(kind) = state {
             self.probes.fail(&mut cx.requests, index, kind, error);
-        } else {
+        } else if self.retract(cx, index) {
             self.posted.remove(index.number());
             cx.requests.fail(index, error);
         }
@@ -41,9 +42,7 @@ impl Receiver {
     pub(in crate::tag) fn cancel(&mut self, cx: &mut Context, index: RequestIndex) {
         let state = &mut cx.requests[index].state;
         if state.is_unmatched() {
-            if self.retract(cx, index) {
-                self.fail_unmatched(cx, index, Error::CANCELLED);
-            }
+            self.fail_unmatched(cx, index, Error::CANCELLED);
         } else if let State::Matched(
             Receive::Parked { matched, .. } | Receive::Rendezvous(Rendezvous { matched, .. }),
         ) = state

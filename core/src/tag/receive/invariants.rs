@@ -2,6 +2,7 @@
 
 use super::{
     Receiver,
+    adverts::is_posted,
     unexpected::{Body, Origin, Place},
 };
 use crate::{
@@ -59,6 +60,10 @@ impl Receiver {
                 .count();
             let listed = self.peers.get(source).map_or(0, |inbound| inbound.streamed.len());
             assert_eq!(streamed, listed, "the receives that have sent a CTS");
+            let inbound = self.peers.get(source);
+            for receive in inbound.iter().flat_map(|inbound| inbound.adverts.promised()) {
+                assert!(is_posted(requests, receive), "a promised receive");
+            }
         }
     }
 }
