@@ -155,6 +155,12 @@ impl Lane {
             && !(is_copied && self.posted.iter().flatten().any(|work| work.mrs.is_none()))
     }
 
+    /// Whether this side has deregistered the memory of a transfer that is under way.
+    pub(super) fn has_revoked_work(&self) -> bool {
+        let fragile = self.posted.iter().flatten().filter(|work| work.is_fragile);
+        fragile.filter_map(|work| work.mrs.as_ref()).any(|mrs| mrs.is_gone())
+    }
+
     /// Fills the lane's buffer with `len` bytes, at most a frame's, and returns the SGE of those.
     pub(super) fn copy_in(&mut self, len: usize, fill: &mut dyn FnMut(Room<'_>)) -> sys::ibv_sge {
         assert!(len <= crate::memory::FRAME);

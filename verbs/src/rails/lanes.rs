@@ -270,6 +270,10 @@ impl Lanes {
                     self.open(number);
                 }
             }
+            // No CQE need come: soft-RoCE may stall for good when a write loses its MR halfway.
+            if self.up(number).is_some_and(Lane::has_revoked_work) {
+                self.fail(number, sys::IBV_WC_LOC_PROT_ERR);
+            }
         }
         while let Some((_, work)) = self.broken.pop_front_if(|(due, _)| *due <= Instant::now()) {
             if work.is_fragile {

@@ -122,6 +122,11 @@ impl Mrs {
         by_rail[position].1.as_ref().map(|mr| [mr.lkey(), mr.remote_addr().rkey as u32])
     }
 
+    /// Whether the region has been deregistered.
+    pub(super) fn is_gone(&self) -> bool {
+        lock(&self.by_rail).is_none()
+    }
+
     /// What WRs name one of its bytes.
     pub(crate) fn iova_of(&self, address: u64) -> u64 {
         self.iova + (address - self.address as u64)
