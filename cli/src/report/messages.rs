@@ -5,8 +5,8 @@ use matchwire::{Endpoint, Match, Op, Peer};
 
 const DATA: u64 = 30;
 const READY: u64 = 31;
-/// An inline send, a frame, several frames, one RDMA transfer, and many with an odd end.
-const LENGTHS: [usize; 5] = [8, 5000, 16_000, 100_001, (4 << 20) + 3];
+/// An inline send, a frame, several frames, a rendezvous in frames, one RDMA transfer, and many with an odd end.
+const LENGTHS: [usize; 6] = [8, 5000, 16_000, 40_000, 100_001, (4 << 20) + 3];
 
 /// Bytes that differ by their place, and from those of other messages.
 fn contents(len: usize, number: u64) -> Vec<u8> {
