@@ -72,7 +72,7 @@ fn a_report_has_every_protocol_and_the_line_rate_of_verbs() {
         assert!(ended.status.success(), "{ended:?}");
         assert_eq!(
             protocols(&file),
-            ["eager", "streamed", "read", "device", "emulated", "written"]
+            ["eager", "streamed", "read", "written", "device", "emulated"]
         );
         assert!(
             file["results"]
