@@ -51,10 +51,10 @@ pub use launcher::{abort, is_launched};
 pub use matchwire_core::{
     Address, Agreement, Atomics, Buf, Cells, Channel, Claim, Completion, Complex32, Complex64,
     Count, CountUnit, Counter, Deadline, Endpoint, Envelope, Error, ErrorKind, Flush, Fresh, Group,
-    Handle, I32, Key, Layout, Level, LockGuard, LockMode, Match, Number, Op, OpId, Owner, OwnerMut,
-    Part, Peer, PeerEvent, Prepared, RawBuf, Reduce, Reduction, Refused, Remote, Result, Rights,
-    Schedule, Scope, Segment, SegmentRange, SharedBuf, Sharing, Slices, SlicesMut, Tag, Target,
-    Ticket, Undelivered, Window, Word, action,
+    Handle, I32, Issued, Key, Layout, Level, LockGuard, LockMode, Match, Number, Op, OpId, Owner,
+    OwnerMut, Part, Peer, PeerEvent, Prepared, RawBuf, Reduce, Reduction, Refused, Remote, Result,
+    Rights, Schedule, Scope, Segment, SegmentRange, SharedBuf, Sharing, Slices, SlicesMut, Tag,
+    Target, Ticket, Undelivered, Window, Word, action,
 };
 
 pub use matchwire_transport::Identity;
@@ -63,7 +63,7 @@ pub use matchwire_transport::Identity;
 pub mod buffer {
     pub use matchwire_core::{
         BorrowedSink, Buffer, Elements, NewAgreement, NewGroup, OwnedBuffer, Packable, Packed,
-        Shaped, Sink, Source, Typed, Values, WithSource,
+        Shaped, Sink, Source, Typed, Values, WithSource, copy,
     };
 }
 

@@ -13,6 +13,8 @@ use crate::{Error, Result};
 /// Tells an endpoint that one of its drop queues, or its connector, has an entry.
 pub(crate) struct DropSignal {
     is_raised: AtomicBool,
+    /// Whether the program has woken the endpoint's waker since a wait last ended for that.
+    is_woken: AtomicBool,
     /// The endpoint may be asleep, waiting for what a peer does once the handle has been cleaned up.
     waker: Option<Box<dyn Fn() + Send + Sync>>,
     /// The endpoint's process. In a forked child, another thread may have held a queue's lock at the fork.
@@ -21,7 +23,12 @@ pub(crate) struct DropSignal {
 
 impl DropSignal {
     pub(crate) fn new(waker: Option<Box<dyn Fn() + Send + Sync>>) -> Arc<Self> {
-        Arc::new(Self { is_raised: false.into(), waker, process: std::process::id() })
+        Arc::new(Self {
+            is_raised: false.into(),
+            is_woken: false.into(),
+            waker,
+            process: std::process::id(),
+        })
     }
 
     #[inline(always)]
@@ -39,10 +46,27 @@ impl DropSignal {
         self.is_raised.swap(false, Ordering::Acquire);
     }
 
+    #[inline(always)]
+    pub(crate) fn take_wakeup(&self) -> bool {
+        self.is_woken.load(Ordering::Relaxed) && self.is_woken.swap(false, Ordering::Acquire)
+    }
+
     /// Ends the endpoint's sleep, or prevents its next.
     pub(crate) fn wake(&self) {
         if let Some(wake) = &self.waker {
             wake();
+        }
+    }
+}
+
+impl std::task::Wake for DropSignal {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        if !self.is_woken.swap(true, Ordering::AcqRel) {
+            DropSignal::wake(self);
         }
     }
 }

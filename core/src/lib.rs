@@ -43,13 +43,14 @@ pub mod setup;
 
 pub use address::Address;
 pub use api::{
-    Claim, Completion, Driver, Endpoint, Handle, LockGuard, LockMode, Messages, Op, PackedMessages,
-    PeerEvents, Prepared, Refused, Run, Scope, Ticket, Undelivered, Window, WindowLock, action,
+    Claim, Completion, Driver, Endpoint, Handle, Issued, LockGuard, LockMode, Messages, Op,
+    PackedMessages, PeerEvents, Prepared, Refused, Run, Scope, Ticket, Undelivered, Window,
+    WindowLock, action,
 };
 pub use buffer::{
     Atomics, BorrowedSink, Buf, Buffer, Cells, Elements, Fresh, Layout, OwnedBuffer, Owner,
     OwnerMut, Packable, Packed, RawBuf, Segment, SegmentRange, Shaped, SharedBuf, Sharing, Sink,
-    Slices, SlicesMut, Source, Typed, Values, WithSource,
+    Slices, SlicesMut, Source, Typed, Values, WithSource, copy,
 };
 pub use coll::{Agreement, Group, MAX_GROUPS, NewAgreement, NewGroup, Part, Reduction, Schedule};
 pub use conn::{Protocol, Tally, Traffic};

@@ -22,6 +22,10 @@ pub(crate) enum Caller {
     Prepared,
     /// It is posted, and ends in the completion queue.
     Queue,
+    /// The same unless it is done at once, for a caller that may be about to wait for it.
+    Issuer {
+        will_wait: bool,
+    },
     /// It is posted, and reports only to a counter.
     Counter,
     /// A future of a handle.
@@ -39,13 +43,19 @@ impl Caller {
         self == Self::Task || self == Self::Prepared && writes
     }
 
+    /// Whether it would wait for the operation anyway, and so may spin for it.
+    #[inline(always)]
+    fn will_wait(self) -> bool {
+        matches!(self, Self::Blocking | Self::Issuer { will_wait: true })
+    }
+
     #[inline(always)]
     fn owner(self, token: u64) -> Owner {
         match self {
             Self::Blocking | Self::Scope | Self::Prepared | Self::Task | Self::Stream(_) => {
                 Owner::Caller
             }
-            Self::Queue => Owner::Queue { token },
+            Self::Queue | Self::Issuer { .. } => Owner::Queue { token },
             Self::Counter => Owner::Abandoned,
         }
     }
@@ -57,14 +67,16 @@ impl Caller {
             Self::Stream(mode) => mode,
             Self::Task | Self::Prepared => ReceiveMode::Returnable,
             Self::Scope if B::IS_FRESH || !Held::is_reachable(held) => ReceiveMode::Returnable,
-            Self::Scope | Self::Blocking | Self::Queue | Self::Counter => ReceiveMode::Ordinary,
+            Self::Scope | Self::Blocking | Self::Queue | Self::Issuer { .. } | Self::Counter => {
+                ReceiveMode::Ordinary
+            }
         }
     }
 }
 
 /// What became of an operation that was accepted.
 pub(crate) enum Accepted {
-    /// It is over, and took no request. Only a blocking call, a scope or a task is told so.
+    /// It is over, and took no request. Only a blocking call, a scope, a task or an issuer is told so.
     Done(Envelope),
     Started(OpId),
 }
@@ -159,7 +171,7 @@ impl<A: Action, B: Buffer> Op<A, B> {
         let action = ManuallyDrop::new(action);
         let Options { token, counter, trigger, .. } = options;
         let Lent { mut span, mut held, loan } = buffer.lend();
-        if !matches!(caller, Caller::Blocking | Caller::Scope) {
+        if !matches!(caller, Caller::Blocking | Caller::Scope | Caller::Issuer { .. }) {
             B::park(&loan, &mut held);
         }
         let checked =
@@ -180,11 +192,14 @@ impl<A: Action, B: Buffer> Op<A, B> {
             std::hint::cold_path();
             None
         } else {
-            action.try_immediate(worker, &span, checked, caller == Caller::Blocking)
+            action.try_immediate(worker, &span, checked, caller.will_wait())
         };
         if let Some(envelope) = done
             && counter.is_none()
-            && matches!(caller, Caller::Blocking | Caller::Scope | Caller::Task)
+            && matches!(
+                caller,
+                Caller::Blocking | Caller::Scope | Caller::Task | Caller::Issuer { .. }
+            )
             && (buffer_out.is_some() || held.is_none())
         {
             drop(ManuallyDrop::into_inner(action));
@@ -198,7 +213,10 @@ impl<A: Action, B: Buffer> Op<A, B> {
         let mode =
             if A::IS_RECEIVE { caller.receive_mode::<B>(&held) } else { ReceiveMode::Ordinary };
         let requests = worker.requests_mut();
-        let held = ManuallyDrop::into_inner(held);
+        let mut held = ManuallyDrop::into_inner(held);
+        if matches!(caller, Caller::Issuer { .. }) {
+            B::park(&loan, &mut held);
+        }
         let index = if caller == Caller::Scope {
             requests.open_in_scope(span, held)
         } else {
@@ -228,7 +246,7 @@ impl<A: Action, B: Buffer> Op<A, B> {
             requests.finish(index);
         } else if let Some((counter, threshold)) = trigger {
             worker.defer(index, action.defer(), counter, threshold);
-        } else if caller == Caller::Blocking {
+        } else if caller.will_wait() {
             action.start_awaited(worker, index, checked);
         } else {
             action.start(worker, index, checked);

@@ -22,6 +22,7 @@ mod prepared;
 mod probe;
 mod recovery;
 mod refused;
+mod runtime;
 mod scope;
 mod segments;
 mod window;
@@ -35,6 +36,7 @@ pub use op::Op;
 pub use prepared::Prepared;
 pub use probe::Claim;
 pub use refused::Refused;
+pub use runtime::Issued;
 pub use scope::{Scope, Ticket};
 pub use window::{LockGuard, LockMode, Window, WindowLock};
 

@@ -87,7 +87,13 @@ impl Op<Recovery, NewGroup> {
     /// ```
     #[doc(alias = "MPI_Comm_create_from_group")]
     pub fn form_group(peers: &[Peer]) -> Self {
-        Self::new(Recovery(Remedy::Form(peers.to_vec())), NewGroup(()))
+        Self::form_labelled_group(peers, 0)
+    }
+
+    /// Like [`form_group`](Op::form_group), and meets only the calls that have the same `label`. So threads can form several
+    /// groups of the same members at once, in no common order.
+    pub fn form_labelled_group(peers: &[Peer], label: u64) -> Self {
+        Self::new(Recovery(Remedy::Form { peers: peers.to_vec(), label }), NewGroup(()))
     }
 }
 

@@ -31,7 +31,8 @@ impl RawBuf {
     /// # Safety
     ///
     /// From the start of each operation that is given it until that has ended, the bytes must be readable, and
-    /// written by nothing else. If it is a sink they must also be writable, and read by nothing else.
+    /// written by nothing else. If it is a sink they must also be writable, and read by nothing else. Under a
+    /// [`Layout`](crate::Layout), that holds only for the bytes that it selects.
     ///
     /// An operation has ended when its outcome is returned or counted. One whose future or [`Prepared`](crate::Prepared)
     /// is dropped before that goes on until the endpoint has been dropped. The bytes must also outlive a `Prepared`.

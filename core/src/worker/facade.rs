@@ -142,6 +142,23 @@ impl Worker {
         });
     }
 
+    /// Waits for a completion, an unexpected message or the program's waker, and returns whether one has come.
+    pub(crate) fn wait_for_event(&mut self, deadline: Deadline) -> bool {
+        if self.cx.requests.next_completion().is_none() {
+            self.before_waiting_for_next(self.cx.requests.expected_completions(), false);
+        }
+        let unexpected = self.unexpected_count();
+        self.wait_until(deadline, |worker| {
+            worker.cx.requests.next_completion().is_some()
+                || worker.unexpected_count() != unexpected
+                || worker.cx.drops.take_wakeup()
+        })
+    }
+
+    pub(crate) fn waker(&self) -> std::task::Waker {
+        self.cx.drops.clone().into()
+    }
+
     /// Waits until a counter has `threshold` successes, or a failure.
     pub(crate) fn wait_count(
         &mut self,

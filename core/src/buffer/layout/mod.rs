@@ -158,6 +158,25 @@ impl Layout {
         self.0.len == 0
     }
 
+    /// Visits the places in a buffer of some of the bytes that it selects, in order. Any of `selected` that are beyond its
+    /// length are left out.
+    ///
+    /// ```
+    /// let mut blocks = Vec::new();
+    /// matchwire::Layout::strided::<u8>(0, 2, &[(3, 10)])?.for_each_block(1..4, |block| blocks.push(block));
+    /// assert_eq!(blocks, [1..2, 10..12]);
+    /// # Ok::<(), matchwire::Error>(())
+    /// ```
+    pub fn for_each_block(&self, selected: Range<usize>, mut visit: impl FnMut(Range<usize>)) {
+        let end = selected.end.min(self.len());
+        let from = selected.start.min(end);
+        self.0.walk(from, end - from, |run| {
+            for start in (0..run.count).map(|block| run.start + block * run.stride) {
+                visit(start..start + run.block_len);
+            }
+        });
+    }
+
     /// Applies it to a buffer, for an operation to use.
     pub fn over<B>(&self, buffer: B) -> Shaped<B> {
         Shaped { buffer, layout: self.clone() }

@@ -1,6 +1,6 @@
 //! The keys by which the members of a group that is being formed find each other.
 //!
-//! A key has a hash of who the members are, and below that how many groups of just those they have formed before.
+//! A key has a hash of who the members are and of their label, and below that how many groups of just those they have formed before.
 
 use hashbrown::HashMap;
 use matchwire_transport::EndpointId;
@@ -32,7 +32,12 @@ pub(super) struct Listing {
 }
 
 impl Listing {
-    pub(super) fn of(conn: &Connections, world: GroupId, peers: &[Peer]) -> Result<Self> {
+    pub(super) fn of(
+        conn: &Connections,
+        world: GroupId,
+        peers: &[Peer],
+        label: u64,
+    ) -> Result<Self> {
         let id_of = |&peer: &Peer| {
             conn.peers().check(peer)?;
             let unknown = || {
@@ -61,7 +66,7 @@ impl Listing {
         let sorted =
             Members::listed(world, place, ranks.into_iter().map(|rank| peers[rank]).collect());
         let listed = Members::listed(world, rank, peers.to_vec());
-        Ok(Self { set: hash(&ids) & !COUNT_MASK | FORMING, order, listed, sorted })
+        Ok(Self { set: mix(hash(&ids), label) & !COUNT_MASK | FORMING, order, listed, sorted })
     }
 }
 

@@ -62,7 +62,7 @@ pub(crate) enum Remedy {
     Revoke(GroupId),
     Agree(GroupId, u64),
     Shrink(GroupId),
-    Form(Vec<Peer>),
+    Form { peers: Vec<Peer>, label: u64 },
 }
 
 impl Remedy {
@@ -84,7 +84,7 @@ impl Remedy {
             Self::Revoke(_) => "revoke_group",
             Self::Agree(..) => "agree",
             Self::Shrink(_) => "shrink",
-            Self::Form(_) => "form_group",
+            Self::Form { .. } => "form_group",
         }
     }
 }
@@ -128,8 +128,10 @@ impl Recovery {
             Remedy::Revoke(group) | Remedy::Agree(group, _) | Remedy::Shrink(group) => {
                 groups.get(*group).map(drop)
             }
-            Remedy::Form(_) if self.forming >= MAX_GROUPS => Err(no_room()),
-            Remedy::Form(peers) => Listing::of(conn, groups.world_id(), peers).map(drop),
+            Remedy::Form { .. } if self.forming >= MAX_GROUPS => Err(no_room()),
+            Remedy::Form { peers, label } => {
+                Listing::of(conn, groups.world_id(), peers, *label).map(drop)
+            }
         }
     }
 
@@ -151,7 +153,7 @@ impl Recovery {
                 let topology = scheduler.groups[group].topology.clone();
                 (key_of(group), Goal::Shrink(Founding::new(mix(1, key_of(group)), topology)))
             }
-            Remedy::Form(peers) => match self.convene(scheduler, peers) {
+            Remedy::Form { peers, label } => match self.convene(scheduler, peers, label) {
                 Ok(found) => found,
                 Err(error) => return scheduler.cx.requests.fail(index, error),
             },
@@ -165,10 +167,15 @@ impl Recovery {
     }
 
     /// Makes the council that is to form a group, unless the last for these members has lost its caller.
-    fn convene(&mut self, scheduler: &mut Scheduler<'_>, peers: Vec<Peer>) -> Result<(u64, Goal)> {
+    fn convene(
+        &mut self,
+        scheduler: &mut Scheduler<'_>,
+        peers: Vec<Peer>,
+        label: u64,
+    ) -> Result<(u64, Goal)> {
         let conn = &mut scheduler.cx.conn;
         let Listing { set, order, listed, sorted } =
-            Listing::of(conn, scheduler.groups.world_id(), &peers)?;
+            Listing::of(conn, scheduler.groups.world_id(), &peers, label)?;
         let is_resumed = |key: &u64| {
             let council = self.councils.get(key);
             council
