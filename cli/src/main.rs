@@ -2,6 +2,7 @@
 
 mod bench;
 mod info;
+mod mpi;
 mod report;
 mod run;
 mod stdio;
@@ -22,6 +23,7 @@ Examples:
   matchwire info --check              Is this machine ready?
   matchwire bench                     A summary of this machine's speed
   matchwire run -n 4 ./program        A job of four ranks
+  matchwire run --mpi -n 4 ./program  The same, for a program that was built for MPICH
   srun -N 2 matchwire report          Test two nodes, and write a file to send us
   matchwire completions bash > /etc/bash_completion.d/matchwire";
 
@@ -46,6 +48,9 @@ enum Command {
         #[command(flatten)]
         nodes: run::NodeOptions,
     },
+    /// Print the shell commands that have other launchers and compilers use the MPI library
+    #[command(after_help = mpi::EXAMPLES)]
+    Mpi(mpi::Options),
     /// Measure latency, message rate and bandwidth
     #[command(after_help = bench::EXAMPLES)]
     Bench(Box<bench::Options>),
@@ -84,7 +89,8 @@ fn main() -> ExitCode {
         tracing_subscriber::fmt().with_max_level(level).with_writer(io::stderr).init();
     }
     let status = match command {
-        Command::Run { options, nodes } => run::launch_node(&options, &nodes),
+        Command::Run { options, nodes } => run::main(options, &nodes),
+        Command::Mpi(options) => mpi::main(&options),
         Command::Bench(options) => bench::main(&options),
         Command::Info(options) => info::main(&options),
         Command::Report(options) => report::main(&options),

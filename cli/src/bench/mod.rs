@@ -66,14 +66,7 @@ pub fn relaunch(ranks: u32, explained: u8) -> Result<u8> {
     let program = std::env::current_exe().context("cannot find this program's own file")?;
     let command: Vec<OsString> =
         [program.into()].into_iter().chain(std::env::args_os().skip(1)).collect();
-    run::launch(&run::Options {
-        ranks,
-        label: false,
-        keep_going: false,
-        no_bind: false,
-        explained: Some(explained),
-        command,
-    })
+    run::launch(&run::Options { ranks, explained: Some(explained), command, ..Default::default() })
 }
 
 /// Takes one side of the tests that `options` name, and returns each result's JSON.

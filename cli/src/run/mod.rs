@@ -37,6 +37,8 @@ use nix::{
 };
 pub use nodes::NodeOptions;
 
+use crate::mpi;
+
 /// More than one machine can run, and few enough that a slip of the finger is refused.
 pub const MAX_RANKS: i64 = 4096;
 
@@ -44,6 +46,7 @@ pub const EXAMPLES: &str = "\
 Examples:
   matchwire run -n 4 ./program --size 100
   matchwire run -n 8 --label --keep-going ./program
+  matchwire run --mpi -n 4 python3 program.py
   MATCHWIRE_STALL=10s matchwire run -n 4 ./program     Explain a hang
 
 On two machines, each with the same MATCHWIRE_SECRET:
@@ -60,7 +63,7 @@ const DELIVERED: u8 = 0x80;
 /// it to the launcher and then to its process group.
 const ECHO: Duration = Duration::from_millis(50);
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct Options {
     /// How many ranks to start on this machine
     #[arg(short = 'n', long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_RANKS))]
@@ -74,6 +77,12 @@ pub struct Options {
     /// Do not bind ranks to cores
     #[arg(long)]
     pub no_bind: bool,
+    /// Run an MPI program that was built for MPICH, on matchwire's MPI library
+    #[arg(long)]
+    pub mpi: bool,
+    /// Variables to set for the ranks.
+    #[arg(skip)]
+    pub environment: Vec<(&'static str, OsString)>,
     /// An exit status that the ranks explain themselves.
     #[arg(skip)]
     pub explained: Option<u8>,
@@ -82,13 +91,23 @@ pub struct Options {
     pub command: Vec<OsString>,
 }
 
+pub fn main(mut options: Options, nodes: &NodeOptions) -> Result<u8> {
+    if !options.mpi {
+        return launch_node(&options, nodes);
+    }
+    mpi::check_is_not_for_open_mpi(&options.command[0])?;
+    let installation = mpi::Installation::for_one_job()?;
+    options.environment = mpi::environment(&installation);
+    launch_node(&options, nodes)
+}
+
 /// Runs a job on this machine alone, as [`launch_node`] does.
 pub fn launch(options: &Options) -> Result<u8> {
     launch_node(options, &NodeOptions::default())
 }
 
 /// Runs this node's ranks, and returns the job's exit status. The process must have no other thread.
-pub fn launch_node(options: &Options, nodes: &NodeOptions) -> Result<u8> {
+fn launch_node(options: &Options, nodes: &NodeOptions) -> Result<u8> {
     // SAFETY: the default action is no handler. If it were ignored, no status could be collected.
     unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
     let has_room_to_listen = limits::raise_descriptors(options, nodes.count())?;

@@ -50,6 +50,7 @@ pub(super) fn start(
     let (ours, theirs) = UnixStream::pair()?;
     let mut command = Command::new(&options.command[0]);
     command.args(&options.command[1..]);
+    command.envs(options.environment.iter().cloned());
     for variable in OUTER_VARIABLES {
         command.env_remove(variable);
     }

@@ -1,0 +1,36 @@
+//! An MPI library with MPICH's ABI, over the public API of `matchwire`. The `matchwire` command builds it as a shared
+//! library, and carries that inside itself.
+//!
+//! - `abi` has the exported functions, which are generated from `interface.txt`, and all that touches C's pointers.
+//!   `memory` does the same for the program's buffers.
+//! - `engine` owns the endpoint. It makes progress, runs the tasks behind nonblocking calls, and has threads take turns.
+//! - The other modules are MPI's chapters. An operation with several steps is an `async` function, which a blocking call
+//!   waits for and a nonblocking one leaves to a task.
+
+#![deny(unsafe_code)]
+
+#[allow(unsafe_code)]
+mod abi;
+mod attribute;
+mod collective;
+mod comm;
+mod datatype;
+mod engine;
+mod error;
+mod file;
+mod group;
+mod handle;
+mod info;
+mod job;
+#[allow(unsafe_code)]
+mod memory;
+mod operator;
+mod p2p;
+mod packing;
+mod request;
+mod tools;
+mod topology;
+mod window;
+
+/// The text of `mpi.h`.
+pub const HEADER: &str = include_str!(concat!(env!("OUT_DIR"), "/mpi.h"));

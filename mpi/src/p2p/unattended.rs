@@ -1,0 +1,79 @@
+//! Sends that the program does not wait for one by one: buffered ones, and those whose requests it has freed.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    future::poll_fn,
+    rc::Rc,
+};
+
+use super::message::Message;
+use crate::{
+    comm::Comm,
+    engine::{lock::Global, tasks::Latch},
+    error::{Error, Result},
+    handle::Object,
+};
+
+/// All of them, which must end before the process finalizes.
+pub static UNATTENDED: Global<Sends> = Global::new(Sends::new());
+
+#[derive(Default)]
+pub struct Sends {
+    started: Cell<u64>,
+    /// By their number, with the handle of their communicator.
+    open: RefCell<BTreeMap<u64, (i32, Rc<Latch>)>>,
+    /// The first that no call has reported.
+    failure: RefCell<Option<Error>>,
+}
+
+impl Sends {
+    pub const fn new() -> Self {
+        Self {
+            started: Cell::new(0),
+            open: RefCell::new(BTreeMap::new()),
+            failure: RefCell::new(None),
+        }
+    }
+
+    /// Counts a send among these until it has ended.
+    pub async fn track<T>(&self, comm: i32, send: impl Future<Output = T>) -> T {
+        let number = self.started.replace(self.started.get() + 1);
+        let ended = Rc::new(Latch::default());
+        self.open.borrow_mut().insert(number, (comm, ended.clone()));
+        let outcome = send.await;
+        self.open.borrow_mut().remove(&number);
+        ended.open();
+        outcome
+    }
+
+    /// The same, and keeps its failure for the next flush.
+    pub async fn attend(&self, message: Message) {
+        if let Some(error) = self.track(message.partner.comm.handle().get(), message).await.error {
+            self.failure.borrow_mut().get_or_insert(error);
+        }
+    }
+
+    async fn flush_some(&self, is_chosen: impl Fn(i32) -> bool) -> Result<()> {
+        let chosen = Vec::from_iter(
+            self.open
+                .borrow()
+                .values()
+                .filter(|(comm, _)| is_chosen(*comm))
+                .map(|(_, ended)| ended.clone()),
+        );
+        for ended in chosen {
+            poll_fn(|cx| ended.poll(cx)).await;
+        }
+        self.failure.take().map_or(Ok(()), Err)
+    }
+
+    /// Waits for those that have started.
+    pub async fn flush(&self) -> Result<()> {
+        self.flush_some(|_| true).await
+    }
+
+    pub async fn flush_those_on(&self, comm: &Comm) -> Result<()> {
+        self.flush_some(|handle| handle == comm.handle().get()).await
+    }
+}

@@ -1,0 +1,187 @@
+//! Requests: the operations that a nonblocking call has started, and those that can be started again.
+
+pub mod completion;
+pub mod generalized;
+pub mod status;
+
+use std::{cell::RefCell, rc::Rc};
+
+use generalized::Generalized;
+use slab::Slab;
+use status::{Outcome, Status};
+
+use crate::{
+    abi::{
+        arguments::{Numbers, Place},
+        constants::*,
+    },
+    comm::Comm,
+    engine::{
+        lock::Global,
+        tasks::{self, Joined},
+    },
+    error::{Error, Result, ensure},
+    handle,
+    p2p::{Role, message::Message, partitioned::Partitions, unattended::UNATTENDED},
+};
+
+/// The handle of every send that was done at once.
+pub const COMPLETED: i32 = 0x6c00_0001;
+
+static REQUESTS: Global<RefCell<Slab<Request>>> = Global::new(RefCell::new(Slab::new()));
+
+pub struct Request {
+    activity: Activity,
+    persistent: Option<Rc<Persistent>>,
+}
+
+pub enum Activity {
+    Inactive,
+    Done(Outcome),
+    Message(Message),
+    Task(Joined<Outcome>),
+    Generalized(Rc<Generalized>),
+}
+
+struct Persistent {
+    comm: Rc<Comm>,
+    start: Box<dyn Fn() -> Result<Activity>>,
+    partitions: Option<Rc<Partitions>>,
+}
+
+impl Activity {
+    pub const DONE: Self = Self::Done(Outcome { status: Status::EMPTY, error: None });
+
+    /// One whose error goes to the handler of `comm`.
+    pub fn task(comm: Rc<Comm>, work: impl Future<Output: Into<Outcome>> + 'static) -> Self {
+        Self::Task(tasks::spawn(async move {
+            let outcome = work.await.into();
+            Outcome { error: outcome.error.map(|error| comm.claim(error)), ..outcome }
+        }))
+    }
+}
+
+impl From<Activity> for Request {
+    #[inline(always)]
+    fn from(activity: Activity) -> Self {
+        Self { activity, persistent: None }
+    }
+}
+
+impl Request {
+    pub fn of_task(comm: Rc<Comm>, work: impl Future<Output = Result<()>> + 'static) -> Self {
+        Activity::task(comm, work).into()
+    }
+
+    pub fn persistent(comm: Rc<Comm>, start: impl Fn() -> Result<Activity> + 'static) -> Self {
+        Self {
+            activity: Activity::Inactive,
+            persistent: Some(Rc::new(Persistent {
+                comm,
+                start: Box::new(start),
+                partitions: None,
+            })),
+        }
+    }
+
+    pub fn with_partitions(mut self, partitions: Rc<Partitions>) -> Self {
+        self.persistent
+            .as_mut()
+            .and_then(Rc::get_mut)
+            .expect("it is new, and persistent")
+            .partitions = Some(partitions);
+        self
+    }
+
+    #[inline(always)]
+    pub fn into_handle(self) -> i32 {
+        handle::compose(REQUEST_NULL, REQUESTS.borrow_mut().insert(self))
+    }
+}
+
+#[cold]
+fn invalid(handle: i32) -> Error {
+    handle::invalid(ERR_REQUEST, "request", REQUEST_NULL, handle)
+}
+
+/// `work` must neither use another request nor call one of the program's functions.
+#[inline(always)]
+fn with<T>(handle: i32, work: impl FnOnce(&mut Request) -> T) -> Result<T> {
+    let mut requests = REQUESTS.borrow_mut();
+    handle::index_in(REQUEST_NULL, handle)
+        .and_then(|index| requests.get_mut(index))
+        .map(work)
+        .ok_or_else(|| invalid(handle))
+}
+
+#[inline(always)]
+fn remove(place: Place) -> Result<Request> {
+    let handle = place.handle();
+    let request = handle::index_in(REQUEST_NULL, handle)
+        .and_then(|index| REQUESTS.borrow_mut().try_remove(index));
+    let request = request.ok_or_else(|| invalid(handle))?;
+    place.set(REQUEST_NULL);
+    Ok(request)
+}
+
+pub fn partitions_of(handle: i32) -> Result<Option<(Rc<Partitions>, Rc<Comm>)>> {
+    with(handle, |request| {
+        request.persistent.as_ref().and_then(|it| Some((it.partitions.clone()?, it.comm.clone())))
+    })
+}
+
+pub fn start(place: Place) -> Result<()> {
+    let handle = place.handle();
+    let (persistent, is_inactive) = with(handle, |request| {
+        (request.persistent.clone(), matches!(request.activity, Activity::Inactive))
+    })?;
+    let persistent =
+        persistent.ok_or_else(|| Error::new(ERR_REQUEST, "the request is not a persistent one"))?;
+    let started = if is_inactive {
+        (persistent.start)()
+    } else {
+        Err(Error::new(ERR_REQUEST, "the request is still active"))
+    };
+    let activity = started.map_err(|error| persistent.comm.claim(error))?;
+    with(handle, |request| request.activity = activity)
+}
+
+pub fn startall(count: i32, requests: Numbers) -> Result<()> {
+    requests.places(count)?.try_for_each(start)
+}
+
+pub fn cancel(place: Place) -> Result<()> {
+    if place.handle() == COMPLETED {
+        return Ok(());
+    }
+    let generalized = with(place.handle(), |request| {
+        ensure!(
+            !matches!(request.activity, Activity::Inactive),
+            ERR_REQUEST,
+            "the request has not been started"
+        );
+        match &mut request.activity {
+            Activity::Message(message) => message.cancel().map(|()| None),
+            Activity::Generalized(generalized) => Ok(Some(generalized.clone())),
+            // The standard lets any operation complete instead.
+            Activity::Inactive | Activity::Done(_) | Activity::Task(_) => Ok(None),
+        }
+    })??;
+    generalized.map_or(Ok(()), |generalized| generalized.cancel())
+}
+
+pub fn free(place: Place) -> Result<()> {
+    if place.handle() == COMPLETED {
+        place.set(REQUEST_NULL);
+        return Ok(());
+    }
+    if let Ok(generalized) = generalized::find(place.handle()) {
+        return generalized.free(place);
+    }
+    if let Activity::Message(message) = remove(place)?.activity
+        && message.role == Role::Send
+    {
+        tasks::spawn(UNATTENDED.attend(message));
+    }
+    Ok(())
+}

@@ -1,0 +1,212 @@
+//! Puts and gets, and where in a window an access goes.
+
+use std::rc::Rc;
+
+use matchwire::{Flush, Layout, Level, Op, Target};
+
+use super::Window;
+use crate::{
+    abi::constants::*,
+    datatype::Datatype,
+    engine::{
+        tasks,
+        transfer::{self, Transfer},
+    },
+    error::{Error, Result, ensure, handler::Subject},
+    handle::Object,
+    memory::{Buffer, Memory, with_exposed},
+    request::{Activity, Request, status::Outcome},
+};
+
+/// A rank that has this many operations open flushes before it starts more.
+const MOST_OPEN: usize = 1 << 16;
+
+/// The target's side of an access, as a call gives it.
+#[derive(Clone, Copy)]
+pub struct Destination {
+    pub rank: i32,
+    displacement: i64,
+    count: i64,
+    datatype: i32,
+}
+
+/// The same, once it has been checked.
+pub struct Span {
+    destination: Destination,
+    pub datatype: Rc<Datatype>,
+    /// Its data in bytes.
+    pub len: usize,
+}
+
+impl Destination {
+    #[inline(always)]
+    pub fn new(rank: i32, displacement: i64, count: i64, datatype: i32) -> Self {
+        Self { rank, displacement, count, datatype }
+    }
+
+    #[inline(always)]
+    pub fn span(self) -> Result<Span> {
+        let datatype =
+            Datatype::from_handle(if self.count == 0 && self.datatype == DATATYPE_NULL {
+                BYTE
+            } else {
+                self.datatype
+            })?;
+        Ok(Span { destination: self, len: datatype.len_of(self.count)?, datatype })
+    }
+}
+
+impl Span {
+    /// The bounds of its first `len` bytes of data, and their layout if they have gaps.
+    #[inline(always)]
+    fn shape(&self, len: usize) -> Result<(i64, i64, Option<Layout>)> {
+        let map = &self.datatype.map;
+        if map.is_contiguous {
+            Ok((map.true_lb, map.true_lb.saturating_add(len as i64), None))
+        } else {
+            self.shape_with_gaps(len)
+        }
+    }
+
+    #[inline(never)]
+    fn shape_with_gaps(&self, len: usize) -> Result<(i64, i64, Option<Layout>)> {
+        let count = len.div_ceil(self.datatype.map.size as usize);
+        let (first, end) = self.datatype.reach(count)?;
+        let mut layout = self.datatype.layout(count)?;
+        if len < layout.len() {
+            let mut blocks = Vec::new();
+            layout.for_each_block(0..len, |block| blocks.push(block));
+            layout = Layout::pieces::<u8>(blocks)?;
+        }
+        Ok((first, end, Some(layout)))
+    }
+}
+
+impl Window {
+    /// Where the first `len` bytes of a span are. Nothing, if there is nothing to do.
+    #[inline(always)]
+    pub(super) fn locate(&self, span: &Span, len: usize) -> Result<Option<Target>> {
+        let Destination { rank, displacement, .. } = span.destination;
+        if rank == PROC_NULL {
+            return Ok(None);
+        }
+        let part = self.open_part(rank)?;
+        ensure!(
+            len <= span.len,
+            ERR_TRUNCATE,
+            "{len} bytes do not fit in the {} of the target's datatype",
+            span.len
+        );
+        if len == 0 {
+            return Ok(None);
+        }
+        let (first, end, layout) = span.shape(len)?;
+        let origin = displacement.saturating_mul(part.unit);
+        let first = origin.saturating_add(first);
+        let end = origin.saturating_add(end);
+        let (remote, offset) = match &self.dynamic {
+            Some(dynamic) => dynamic.locate(self, rank as usize, first, end)?,
+            None if first >= 0 && end <= part.size => {
+                (self.data.remote(part.owner)?, part.offset + first as usize)
+            }
+            None => {
+                let class = if displacement < 0 { ERR_DISP } else { ERR_RMA_RANGE };
+                return Err(Error::new(
+                    class,
+                    format_args!(
+                        "bytes {first} to {end} are outside the {} of rank {rank}",
+                        part.size
+                    ),
+                ));
+            }
+        };
+        Ok(Some(match &layout {
+            Some(layout) => remote.at(offset).layout(layout),
+            None => remote.at(offset),
+        }))
+    }
+
+    /// Leaves an access to the next flush.
+    #[inline(always)]
+    pub(super) fn leave(&self, access: Option<Transfer>) -> Result<()> {
+        match access {
+            None | Some(Transfer::Ended(Ok(_))) => Ok(()),
+            Some(transfer) => self.leave_open(transfer),
+        }
+    }
+
+    #[inline(never)]
+    fn leave_open(&self, transfer: Transfer) -> Result<()> {
+        transfer.report_to(&self.failure)?;
+        transfer::collect();
+        if transfer::count().is_multiple_of(MOST_OPEN) && transfer::count() > 0 {
+            self.flush(Flush::Local)
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(super) fn request(self: Rc<Self>, access: Option<Transfer>) -> Result<Request> {
+        let activity = match access {
+            None => Activity::DONE,
+            Some(Transfer::Ended(result)) => result.map(|_| Activity::DONE)?,
+            Some(transfer) => Activity::Task(tasks::spawn(async move {
+                let claim = |error: Error| {
+                    error.raised_by(self.errhandler.raiser(Subject::Window, self.handle.get()))
+                };
+                Outcome::from(transfer.await.map(drop).map_err(claim))
+            })),
+        };
+        Ok(activity.into())
+    }
+}
+
+#[inline(always)]
+pub(super) fn start_put(target: Target, origin: &Memory) -> Result<Transfer> {
+    Ok(with_exposed!(origin, |source| Transfer::start(
+        Op::put(target, source).until(Level::Reusable).queued(),
+        false
+    ))?
+    .keeping(origin))
+}
+
+#[inline(always)]
+pub(super) fn start_get(target: Target, origin: &Memory) -> Result<Transfer> {
+    Ok(with_exposed!(origin, |sink| Transfer::start(Op::get(target, sink).queued(), false))?
+        .keeping(origin))
+}
+
+#[inline(always)]
+fn putting(origin: Buffer, destination: Destination, window: &Window) -> Result<Option<Transfer>> {
+    let origin = origin.memory()?;
+    let Some(target) = window.locate(&destination.span()?, origin.len())? else { return Ok(None) };
+    start_put(target, &origin).map(Some)
+}
+
+#[inline(always)]
+fn getting(origin: Buffer, destination: Destination, window: &Window) -> Result<Option<Transfer>> {
+    let origin = origin.memory()?;
+    let span = destination.span()?;
+    let Some(target) = window.locate(&span, span.len)? else { return Ok(None) };
+    start_get(target, &origin.prefix(span.len)?).map(Some)
+}
+
+#[inline(always)]
+pub fn put(origin: Buffer, destination: Destination, window: Rc<Window>) -> Result<()> {
+    window.leave(putting(origin, destination, &window)?)
+}
+
+#[inline(always)]
+pub fn get(origin: Buffer, destination: Destination, window: Rc<Window>) -> Result<()> {
+    window.leave(getting(origin, destination, &window)?)
+}
+
+pub fn rput(origin: Buffer, destination: Destination, window: Rc<Window>) -> Result<Request> {
+    let access = putting(origin, destination, &window)?;
+    window.request(access)
+}
+
+pub fn rget(origin: Buffer, destination: Destination, window: Rc<Window>) -> Result<Request> {
+    let access = getting(origin, destination, &window)?;
+    window.request(access)
+}

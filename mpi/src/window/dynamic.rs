@@ -1,0 +1,200 @@
+//! Dynamic windows. An origin asks its target for the key of the region that has an address, and keeps that until the
+//! target's count of detached regions changes.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::{BTreeMap, HashMap},
+    rc::Rc,
+};
+
+use matchwire::{Flush, Key, Remote};
+
+use super::{DETACHMENTS, Window, allocation::Exposed};
+use crate::{
+    abi::{arguments::Address, constants::*},
+    comm::Comm,
+    engine::{
+        self,
+        tasks::{self, Joined},
+        waiting::{self, block_on},
+    },
+    error::{Error, Result, ensure},
+    memory::Memory,
+    p2p::partner::{Partner, Purpose},
+};
+
+/// The tags of a question and of its answer, beside those of the epochs.
+const QUESTION: i32 = 2;
+const ANSWER: i32 = 3;
+/// Room for an address and a key.
+const LONGEST_ANSWER: usize = 1024;
+
+/// This rank's, by their addresses.
+type Regions = Rc<RefCell<BTreeMap<i64, Exposed>>>;
+
+/// What this rank has attached of a target's regions.
+#[derive(Default)]
+struct Known {
+    detachments: u64,
+    remotes: BTreeMap<i64, Remote>,
+}
+
+pub struct Dynamic {
+    regions: Regions,
+    known: RefCell<HashMap<usize, Known>>,
+    /// Numbers the questions, so that each thread gets the answer to its own.
+    asked: Cell<u32>,
+    server: Joined<Result<()>>,
+}
+
+/// The entry whose range has the bytes from `first` to `end`, and where it starts.
+fn containing<T>(
+    map: &BTreeMap<i64, T>,
+    first: i64,
+    end: i64,
+    len: impl Fn(&T) -> usize,
+) -> Option<(i64, &T)> {
+    let (&start, entry) = map.range(..=first).next_back()?;
+    (end.abs_diff(start) <= len(entry) as u64).then_some((start, entry))
+}
+
+/// Answers questions until an empty one comes. An answer is empty if there is no such region.
+async fn serve(comm: Rc<Comm>, regions: Regions) -> Result<()> {
+    let question = Memory::scratch(size_of::<[i64; 3]>())?;
+    let anyone = Partner::source(comm.clone(), ANY_SOURCE)?;
+    loop {
+        let envelope = anyone
+            .start_receive(Purpose::Program.tag(0, QUESTION).into(), &question, false)?
+            .await?;
+        if envelope.is_empty() {
+            return Ok(());
+        }
+        let [number, first, end]: [i64; 3] = question.read(bytemuck::pod_read_unaligned)?;
+        let answer = containing(&regions.borrow(), first, end, |region| region.key.len())
+            .map_or(Vec::new(), |(start, region)| {
+                [&start.to_ne_bytes()[..], &region.key.to_bytes()].concat()
+            });
+        let asker = Partner::destination(comm.clone(), anyone.status(&envelope).source)?;
+        drop(
+            asker.send(
+                Purpose::Program.tag(number as u32, ANSWER),
+                &Memory::scratch_with(&answer)?,
+            )?,
+        );
+    }
+}
+
+impl Dynamic {
+    pub fn new(comm: &Rc<Comm>) -> Self {
+        let regions = Regions::default();
+        let server = tasks::spawn_service(serve(comm.clone(), regions.clone()));
+        Self { regions, known: RefCell::default(), asked: Cell::new(0), server }
+    }
+
+    fn ask(&self, comm: &Rc<Comm>, rank: usize, first: i64, end: i64) -> Result<(i64, Remote)> {
+        let number = self.asked.replace(self.asked.get().wrapping_add(1));
+        let target = Partner::destination(comm.clone(), rank as i32)?;
+        let answer = Memory::scratch(LONGEST_ANSWER)?;
+        let receive =
+            target.start_receive(Purpose::Program.tag(number, ANSWER).into(), &answer, false)?;
+        let question = Memory::scratch_with(bytemuck::bytes_of(&[number.into(), first, end]))?;
+        drop(target.send(Purpose::Program.tag(0, QUESTION), &question)?);
+        let answer = answer.part(0, block_on(receive)?.len()).read(<[u8]>::to_vec)?;
+        let absent = || {
+            Error::new(
+                ERR_RMA_RANGE,
+                format_args!(
+                    "rank {rank} has attached no region that reaches from {first:#x} to {end:#x}"
+                ),
+            )
+        };
+        let (start, key) = answer.split_first_chunk().ok_or_else(absent)?;
+        Ok((i64::from_ne_bytes(*start), engine::endpoint()?.attach(&Key::from_bytes(key)?)?))
+    }
+
+    /// The region of a target that has some bytes, and the offset of the first in it.
+    pub fn locate(
+        &self,
+        window: &Window,
+        rank: usize,
+        first: i64,
+        end: i64,
+    ) -> Result<(Remote, usize)> {
+        let detachments = window.words.load(rank, DETACHMENTS)?;
+        if self.known.borrow().get(&rank).is_some_and(|known| known.detachments < detachments) {
+            let stale = self.known.borrow_mut().remove(&rank).unwrap_or_default();
+            window.flush(Flush::All)?;
+            stale.detach()?;
+        }
+        let found = self.known.borrow().get(&rank).and_then(|known| {
+            containing(&known.remotes, first, end, Remote::len)
+                .map(|(start, remote)| (start, *remote))
+        });
+        let (start, remote) = found.map_or_else(|| self.ask(&window.comm, rank, first, end), Ok)?;
+        let mut known = self.known.borrow_mut();
+        let kept = *known
+            .entry(rank)
+            .or_insert(Known { detachments, ..Known::default() })
+            .remotes
+            .entry(start)
+            .or_insert(remote);
+        if kept != remote {
+            // Another thread has asked at the same time.
+            engine::endpoint()?.detach(remote)?;
+        }
+        Ok((kept, (first - start) as usize))
+    }
+
+    pub fn detach_all(&self) -> Result<()> {
+        self.known.take().into_values().try_for_each(Known::detach)
+    }
+
+    /// Ends the server, and gives the regions back, once no rank uses the window.
+    pub fn close(&self, comm: &Rc<Comm>) -> Result<()> {
+        let itself = Partner::local(comm.clone(), comm.members()?.rank)?;
+        drop(itself.send(Purpose::Program.tag(0, QUESTION), &Memory::empty()?)?);
+        let served = waiting::wait_for(|cx| self.server.poll(cx));
+        self.regions.take().into_values().try_for_each(Exposed::withdraw).and(served)
+    }
+}
+
+impl Known {
+    fn detach(self) -> Result<()> {
+        self.remotes.into_values().try_for_each(|remote| Ok(engine::endpoint()?.detach(remote)?))
+    }
+}
+
+fn regions_of(window: &Window) -> Result<&Regions> {
+    window
+        .dynamic
+        .as_ref()
+        .map(|dynamic| &dynamic.regions)
+        .ok_or_else(|| Error::new(ERR_RMA_FLAVOR, "the window is not a dynamic one"))
+}
+
+/// An empty region has nothing to reach, and is not recorded.
+pub fn attach(window: Rc<Window>, base: Address, size: i64) -> Result<()> {
+    let regions = regions_of(&window)?;
+    if size == 0 {
+        return Ok(());
+    }
+    let start = base.bits() as i64;
+    let overlaps = regions
+        .borrow()
+        .range(..start.saturating_add(size))
+        .next_back()
+        .is_some_and(|(other, region)| other + region.key.len() as i64 > start);
+    ensure!(size < 0 || !overlaps, ERR_RMA_ATTACH, "the memory overlaps a region that is attached");
+    let region = Exposed::lent(base, size)?;
+    regions.borrow_mut().insert(start, region);
+    Ok(())
+}
+
+/// An address at which there is no region may be that of an empty one.
+pub fn detach(window: Rc<Window>, base: Address) -> Result<()> {
+    let Some(region) = regions_of(&window)?.borrow_mut().remove(&(base.bits() as i64)) else {
+        return Ok(());
+    };
+    window.words.add(window.comm.members()?.rank, DETACHMENTS, 1)?;
+    region.withdraw()
+}
