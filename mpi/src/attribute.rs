@@ -2,6 +2,7 @@
 
 use std::{
     cell::{Cell, RefCell},
+    ops::Deref,
     rc::Rc,
 };
 
@@ -23,13 +24,38 @@ pub struct Key {
     /// The noun of the objects that it is for.
     owner: &'static str,
     callbacks: Cell<AttributeCallbacks>,
+    is_freed: Cell<bool>,
 }
 
 object!(Key, "attribute key", KEYVAL_INVALID, ERR_KEYVAL);
 
+/// An attribute's hold on its key. A key that the program has freed stays valid while it has any attribute.
+struct Held(Rc<Key>);
+
+impl Held {
+    fn new(key: Rc<Key>) -> Rc<Self> {
+        key.clone().into_handle();
+        Rc::new(Self(key))
+    }
+}
+
+impl Deref for Held {
+    type Target = Key;
+
+    fn deref(&self) -> &Key {
+        &self.0
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        self.0.take_back();
+    }
+}
+
 #[derive(Clone)]
 struct Attribute {
-    key: Rc<Key>,
+    key: Rc<Held>,
     /// C reads an integer of Fortran's through a pointer to this.
     value: Rc<isize>,
     form: i32,
@@ -58,7 +84,7 @@ pub trait HasAttributes: Object {
 
 impl Attributes {
     fn find(&self, key: &Rc<Key>) -> Option<Attribute> {
-        self.0.borrow().iter().find(|attribute| Rc::ptr_eq(&attribute.key, key)).cloned()
+        self.0.borrow().iter().find(|attribute| Rc::ptr_eq(&attribute.key.0, key)).cloned()
     }
 
     /// Keeps the attribute if its callback fails.
@@ -112,7 +138,12 @@ fn key_for<T: Object>(handle: i32) -> Result<Rc<Key>> {
 
 pub fn create_key<T: Object>(copy: Address, delete: Address, state: Address) -> Result<Rc<Key>> {
     let callbacks = AttributeCallbacks { copy, delete, state, proxies: None };
-    Ok(Rc::new(Key { handle: Handle::new(), owner: T::NOUN, callbacks: callbacks.into() }))
+    Ok(Rc::new(Key {
+        handle: Handle::new(),
+        owner: T::NOUN,
+        callbacks: callbacks.into(),
+        is_freed: false.into(),
+    }))
 }
 
 pub fn set_proxies(key: i32, copy: Address, delete: Address) -> Result<()> {
@@ -124,7 +155,12 @@ pub fn set_proxies(key: i32, copy: Address, delete: Address) -> Result<()> {
 }
 
 pub fn free_key<T: Object>(place: Place) -> Result<()> {
-    key_for::<T>(place.handle()).map(|key| key.free(place))
+    let key = key_for::<T>(place.handle())?;
+    if !key.is_freed.replace(true) {
+        key.take_back();
+    }
+    place.set(KEYVAL_INVALID);
+    Ok(())
 }
 
 pub fn set<T: HasAttributes>(object: Rc<T>, key: i32, value: Address) -> Result<()> {
@@ -132,9 +168,10 @@ pub fn set<T: HasAttributes>(object: Rc<T>, key: i32, value: Address) -> Result<
 }
 
 pub fn set_as<T: HasAttributes>(object: Rc<T>, key: i32, value: Address, form: i32) -> Result<()> {
+    let held = Held::new(key_for::<T>(key)?);
     delete(object.clone(), key)?;
     object.attributes().0.borrow_mut().push(Attribute {
-        key: key_for::<T>(key)?,
+        key: held,
         value: value.bits().into(),
         form,
     });
@@ -158,7 +195,7 @@ pub fn get_as<T: HasAttributes>(
             Some(number.as_ptr().expose_provenance().cast_signed())
         }
         Some(Predefined::Number(number)) => Some(number.get() as isize),
-        None => object.attributes().find(&known_key(&*object, key)?).map(|attribute| {
+        None => object.attributes().find(&key_for::<T>(key)?).map(|attribute| {
             let is_by_reference = form == POINTER && attribute.form != POINTER;
             if is_by_reference {
                 Rc::as_ptr(&attribute.value).expose_provenance().cast_signed()
@@ -170,15 +207,8 @@ pub fn get_as<T: HasAttributes>(
     Ok((value, value.is_some()))
 }
 
-/// A key that has been freed can still name the attributes that it has.
-fn known_key<T: HasAttributes>(object: &T, handle: i32) -> Result<Rc<Key>> {
-    let attributes = object.attributes().0.borrow();
-    let attribute = attributes.iter().find(|attribute| attribute.key.handle.get() == handle);
-    attribute.map_or_else(|| key_for::<T>(handle), |attribute| Ok(attribute.key.clone()))
-}
-
 pub fn delete<T: HasAttributes>(object: Rc<T>, key: i32) -> Result<()> {
-    let attribute = object.attributes().find(&known_key(&*object, key)?);
+    let attribute = object.attributes().find(&key_for::<T>(key)?);
     attribute
         .map_or(Ok(()), |attribute| object.attributes().delete(object.handle().get(), &attribute))
 }

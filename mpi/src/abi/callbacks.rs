@@ -73,8 +73,8 @@ pub struct ErrorCallback {
 }
 
 impl ErrorCallback {
-    /// The caller has given up the lock.
-    pub fn call(self, handle: i32, mut code: i32) {
+    /// Returns the code, which the function may have changed. The caller has given up the lock.
+    pub fn call(self, handle: i32, mut code: i32) -> i32 {
         // A file's handle has 64 bits, and the others are its low half.
         let mut handle = i64::from(handle);
         match self.convention {
@@ -99,6 +99,7 @@ impl ErrorCallback {
                 call!(caller => (kind => i32, &mut handle => *mut i64, &mut code => *mut i32, self.function.pointer() => *mut u8));
             }
         }
+        code
     }
 }
 

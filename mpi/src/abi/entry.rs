@@ -48,8 +48,5 @@ fn raise(name: &str, origin: Origin, has_lock: bool, error: Error) -> i32 {
     }
     let (code, callback) = handler::raise(name, origin, error);
     lock::release();
-    if let Some((callback, handle)) = callback {
-        callback.call(handle, code);
-    }
-    code
+    callback.map_or(code, |(callback, handle)| callback.call(handle, code))
 }

@@ -49,10 +49,22 @@ impl View {
         );
         ensure!(
             tile.true_lb >= 0 && tile.extent() >= 0,
-            ERR_TYPE,
+            ERR_IO,
             "the filetype has a negative displacement"
         );
         Ok(Self { displacement, etype, filetype, representation, unit, tile })
+    }
+
+    /// The blocks of a filetype must rise, and may overlap only in a file that is not written.
+    fn check_order(&self, may_overlap: bool) -> Result<()> {
+        let mut least = 0;
+        let mut is_in_order = true;
+        self.tile.layout.for_each_block(0..self.tile.size as usize, |block| {
+            is_in_order &= block.start >= least;
+            least = if may_overlap { block.start } else { block.end };
+        });
+        ensure!(is_in_order, ERR_IO, "the filetype's blocks overlap, or are not in rising order");
+        Ok(())
     }
 
     pub fn of_bytes() -> Result<Self> {
@@ -151,7 +163,8 @@ pub fn set(
         } else {
             displacement
         };
-        View::new(displacement, etype, filetype, Representation::named(&name)?)
+        let view = View::new(displacement, etype, filetype, Representation::named(&name)?)?;
+        view.check_order(file.mode & MODE_RDONLY != 0).map(|()| view)
     };
     file.view.replace(Rc::new(internal::all_succeed(&file.comm, make())?));
     file.position.set(0);

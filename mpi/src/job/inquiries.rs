@@ -80,6 +80,10 @@ pub fn abi_get_version() -> Result<(i32, i32)> {
     Ok((-1, -1))
 }
 
+pub fn abi_get_info() -> Result<Info> {
+    Ok(Info::of(&[("mpi_aint_size", "8"), ("mpi_count_size", "8"), ("mpi_offset_size", "8")]))
+}
+
 pub fn no_info() -> Result<Option<Info>> {
     Ok(None)
 }

@@ -265,7 +265,13 @@ pub fn waitall(count: i32, requests: Numbers, statuses: Statuses) -> Result<()> 
     conclude_each(places, Fate::Freed, statuses)
 }
 
-fn test_all(fate: Fate, count: i32, requests: Numbers, statuses: Statuses) -> Result<bool> {
+pub fn testall(
+    fate: Fate,
+    count: i32,
+    requests: Numbers,
+    flag: Place,
+    statuses: Statuses,
+) -> Result<()> {
     let places = requests.places(count)?;
     waiting::poll();
     let mut are_all_done = true;
@@ -275,15 +281,8 @@ fn test_all(fate: Fate, count: i32, requests: Numbers, statuses: Statuses) -> Re
         are_all_done &= state != State::Pending;
         has_failure |= state == State::Failed;
     }
-    Ok((are_all_done || has_failure) && conclude_each(places, fate, statuses).map(|()| true)?)
-}
-
-pub fn testall(count: i32, requests: Numbers, statuses: Statuses) -> Result<bool> {
-    test_all(Fate::Freed, count, requests, statuses)
-}
-
-pub fn get_status_all(count: i32, requests: Numbers, statuses: Statuses) -> Result<bool> {
-    test_all(Fate::Kept, count, requests, statuses)
+    flag.set(are_all_done);
+    if are_all_done || has_failure { conclude_each(places, fate, statuses) } else { Ok(()) }
 }
 
 /// Some requests that have news, with their positions.

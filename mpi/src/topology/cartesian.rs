@@ -83,32 +83,67 @@ fn with_grid<T>(comm: &Comm, work: impl FnOnce(&Grid, usize) -> Result<T>) -> Re
     work(grid, comm.members()?.rank)
 }
 
-/// The `count` factors of `product` that are at most `most`, from the largest, and as close to each other as can be.
-fn balanced_factors(product: i32, count: u32, most: i32, divisors: &[i32]) -> Option<Vec<i32>> {
-    if product == 1 {
-        return Some(vec![1; count as usize]);
+/// The search for the factors of a number that are closest to each other.
+struct Factoring {
+    divisors: Vec<i32>,
+    /// From the largest.
+    chosen: Vec<i32>,
+    best: Option<Vec<i32>>,
+}
+
+fn spread(factors: &[i32]) -> i32 {
+    factors.first().zip(factors.last()).map_or(0, |(largest, smallest)| largest - smallest)
+}
+
+impl Factoring {
+    fn best(product: i32, count: usize) -> Option<Vec<i32>> {
+        let small = (1..=product.isqrt()).filter(|divisor| product % divisor == 0);
+        let mut divisors = Vec::from_iter(small.flat_map(|divisor| [divisor, product / divisor]));
+        divisors.sort_unstable();
+        divisors.dedup();
+        let mut search = Self { divisors, chosen: Vec::new(), best: None };
+        search.extend(product, count);
+        search.best
     }
-    let reaches = |factor: i32| factor.checked_pow(count).is_none_or(|power| power >= product);
-    let firsts = divisors
-        .iter()
-        .filter(|&&factor| factor <= most && product % factor == 0 && reaches(factor));
-    let mut best: Option<Vec<i32>> = None;
-    let spread = |factors: &[i32]| factors[0] - factors[factors.len() - 1];
-    for &first in firsts {
-        // The least of the others is at most their geometric mean, which falls as the first grows.
-        let least = if count > 1 {
-            f64::from(product / first).powf(1.0 / f64::from(count - 1))
-        } else {
-            first.into()
-        };
-        if best.as_ref().is_some_and(|best| f64::from(first - spread(best)) > least + 0.5) {
-            break;
+
+    /// Tries each way to go on with `count` more factors of `product`.
+    fn extend(&mut self, product: i32, count: usize) {
+        if product == 1 {
+            let factors = [self.chosen.clone(), vec![1; count]].concat();
+            // Of two that are as close, it takes the one whose smaller factors are larger, as MPICH does.
+            let rank = |factors: &Vec<i32>| {
+                (-spread(factors), Vec::from_iter(factors.iter().rev().copied()))
+            };
+            self.best = [self.best.take(), Some(factors)].into_iter().flatten().max_by_key(rank);
+            return;
         }
-        let factors = balanced_factors(product / first, count - 1, first, divisors)
-            .map(|rest| [vec![first], rest].concat());
-        best = [best, factors].into_iter().flatten().min_by_key(|factors| spread(factors));
+        let most = self.chosen.last().copied().unwrap_or(product);
+        for index in 0..self.divisors.partition_point(|&factor| factor <= most) {
+            let factor = self.divisors[index];
+            let is_too_small =
+                factor.checked_pow(count as u32).is_some_and(|power| power < product);
+            if is_too_small || product % factor != 0 {
+                continue;
+            }
+            // The least of the others is at most their geometric mean, which falls as this one grows.
+            let least = if count > 1 {
+                f64::from(product / factor).powf(1.0 / (count - 1) as f64)
+            } else {
+                factor.into()
+            };
+            let largest = self.chosen.first().unwrap_or(&factor);
+            if self
+                .best
+                .as_ref()
+                .is_some_and(|best| f64::from(largest - spread(best)) > least + 0.5)
+            {
+                break;
+            }
+            self.chosen.push(factor);
+            self.extend(product / factor, count - 1);
+            self.chosen.pop();
+        }
     }
-    best
 }
 
 pub fn dims_create(processes: i32, dimensions: i32, lengths: Numbers) -> Result<()> {
@@ -121,18 +156,8 @@ pub fn dims_create(processes: i32, dimensions: i32, lengths: Numbers) -> Result<
     let mut fixed = given.iter().filter(|&&len| len != 0);
     let left =
         fixed.try_fold(processes, |left, &len| (len > 0 && left % len == 0).then(|| left / len));
-    let factors = left.and_then(|left| {
-        let small = (1..=left.isqrt()).filter(|divisor| left % divisor == 0);
-        let mut divisors = Vec::from_iter(small.flat_map(|divisor| [divisor, left / divisor]));
-        divisors.sort_unstable();
-        divisors.dedup();
-        balanced_factors(
-            left,
-            given.iter().filter(|&&len| len == 0).count() as u32,
-            left,
-            &divisors,
-        )
-    });
+    let factors =
+        left.and_then(|left| Factoring::best(left, given.iter().filter(|&&len| len == 0).count()));
     let factors = factors.ok_or_else(|| {
         Error::new(
             ERR_DIMS,

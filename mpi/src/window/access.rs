@@ -1,10 +1,13 @@
 //! Puts and gets, and where in a window an access goes.
 
-use std::rc::Rc;
+use std::{ops::Range, rc::Rc};
 
-use matchwire::{Flush, Layout, Level, Op, Target};
+use matchwire::{Flush, Layout, Level, Op, Remote, Target};
 
-use super::Window;
+use super::{
+    Window,
+    dynamic::{self, Dynamic, Piece},
+};
 use crate::{
     abi::constants::*,
     datatype::Datatype,
@@ -14,7 +17,7 @@ use crate::{
     },
     error::{Error, Result, ensure, handler::Subject},
     handle::Object,
-    memory::{Buffer, Memory, with_exposed},
+    memory::{Buffer, Flat, Memory, with_exposed},
     request::{Activity, Request, status::Outcome},
 };
 
@@ -82,13 +85,29 @@ impl Span {
     }
 }
 
+pub enum Located {
+    /// There is nothing to do.
+    Nowhere,
+    At(Target),
+    /// It reaches into several regions of a dynamic window.
+    InPieces(Vec<Piece>),
+}
+
+#[inline(always)]
+fn target_of(remote: Remote, offset: usize, layout: Option<&Layout>) -> Target {
+    match layout {
+        Some(layout) => remote.at(offset).layout(layout),
+        None => remote.at(offset),
+    }
+}
+
 impl Window {
-    /// Where the first `len` bytes of a span are. Nothing, if there is nothing to do.
+    /// Where the first `len` bytes of a span are.
     #[inline(always)]
-    pub(super) fn locate(&self, span: &Span, len: usize) -> Result<Option<Target>> {
+    pub(super) fn locate(&self, span: &Span, len: usize) -> Result<Located> {
         let Destination { rank, displacement, .. } = span.destination;
         if rank == PROC_NULL {
-            return Ok(None);
+            return Ok(Located::Nowhere);
         }
         let part = self.open_part(rank)?;
         ensure!(
@@ -98,32 +117,45 @@ impl Window {
             span.len
         );
         if len == 0 {
-            return Ok(None);
+            return Ok(Located::Nowhere);
         }
         let (first, end, layout) = span.shape(len)?;
         let origin = displacement.saturating_mul(part.unit);
         let first = origin.saturating_add(first);
         let end = origin.saturating_add(end);
-        let (remote, offset) = match &self.dynamic {
-            Some(dynamic) => dynamic.locate(self, rank as usize, first, end)?,
-            None if first >= 0 && end <= part.size => {
-                (self.data.remote(part.owner)?, part.offset + first as usize)
-            }
-            None => {
-                let class = if displacement < 0 { ERR_DISP } else { ERR_RMA_RANGE };
-                return Err(Error::new(
-                    class,
-                    format_args!(
-                        "bytes {first} to {end} are outside the {} of rank {rank}",
-                        part.size
-                    ),
-                ));
-            }
-        };
-        Ok(Some(match &layout {
-            Some(layout) => remote.at(offset).layout(layout),
-            None => remote.at(offset),
-        }))
+        if let Some(dynamic) = &self.dynamic {
+            return self.locate_among(dynamic, rank as usize, first..end, layout);
+        }
+        ensure!(
+            first >= 0 && end <= part.size,
+            if displacement < 0 { ERR_DISP } else { ERR_RMA_RANGE },
+            "bytes {first} to {end} are outside the {} of rank {rank}",
+            part.size
+        );
+        let remote = self.data.remote(part.owner)?;
+        Ok(Located::At(target_of(remote, part.offset + first as usize, layout.as_ref())))
+    }
+
+    #[inline(never)]
+    fn locate_among(
+        &self,
+        regions: &Dynamic,
+        rank: usize,
+        reach: Range<i64>,
+        layout: Option<Layout>,
+    ) -> Result<Located> {
+        let (remote, offset) = regions.locate(self, rank, reach.start)?;
+        if reach.end.abs_diff(reach.start) <= (remote.len() - offset) as u64 {
+            return Ok(Located::At(target_of(remote, offset, layout.as_ref())));
+        }
+        let mut blocks = Vec::new();
+        match layout {
+            Some(layout) => layout.for_each_block(0..layout.len(), |block| {
+                blocks.push(reach.start + block.start as i64..reach.start + block.end as i64);
+            }),
+            None => blocks.push(reach),
+        }
+        regions.pieces(self, rank, blocks).map(Located::InPieces)
     }
 
     /// Leaves an access to the next flush.
@@ -179,16 +211,37 @@ pub(super) fn start_get(target: Target, origin: &Memory) -> Result<Transfer> {
 #[inline(always)]
 fn putting(origin: Buffer, destination: Destination, window: &Window) -> Result<Option<Transfer>> {
     let origin = origin.memory()?;
-    let Some(target) = window.locate(&destination.span()?, origin.len())? else { return Ok(None) };
-    start_put(target, &origin).map(Some)
+    match window.locate(&destination.span()?, origin.len())? {
+        Located::Nowhere => Ok(None),
+        Located::At(target) => start_put(target, &origin).map(Some),
+        Located::InPieces(pieces) => put_pieces(&pieces, origin).map(|()| None),
+    }
+}
+
+#[inline(never)]
+fn put_pieces(pieces: &[Piece], origin: Memory) -> Result<()> {
+    let flat = Flat::of(&[origin])?;
+    dynamic::run(pieces, |piece| start_put(piece.target.clone(), &piece.of(&flat.bytes)).map(Some))
 }
 
 #[inline(always)]
 fn getting(origin: Buffer, destination: Destination, window: &Window) -> Result<Option<Transfer>> {
     let origin = origin.memory()?;
     let span = destination.span()?;
-    let Some(target) = window.locate(&span, span.len)? else { return Ok(None) };
-    start_get(target, &origin.prefix(span.len)?).map(Some)
+    match window.locate(&span, span.len)? {
+        Located::Nowhere => Ok(None),
+        Located::At(target) => start_get(target, &origin.prefix(span.len)?).map(Some),
+        Located::InPieces(pieces) => get_pieces(&pieces, origin.prefix(span.len)?).map(|()| None),
+    }
+}
+
+#[inline(never)]
+fn get_pieces(pieces: &[Piece], origin: Memory) -> Result<()> {
+    let flat = Flat::sink(&[origin])?;
+    dynamic::run(pieces, |piece| {
+        start_get(piece.target.clone(), &piece.of(&flat.bytes)).map(Some)
+    })?;
+    flat.write_back()
 }
 
 #[inline(always)]

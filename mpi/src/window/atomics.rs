@@ -7,12 +7,16 @@ use matchwire::{ErrorKind, Level, Number, Op, Target, Word};
 
 use super::{
     ACCUMULATE_LOCK, Window,
-    access::{Destination, start_get, start_put},
+    access::{Destination, Located, start_get, start_put},
+    dynamic::{self, Piece},
     lock::Lock,
 };
 use crate::{
     abi::{arguments::Address, constants::*},
-    datatype::predefined::{Basic, Element, Format},
+    datatype::{
+        Datatype,
+        predefined::{Basic, Element, Format},
+    },
     engine::{transfer::Transfer, waiting::block_on},
     error::{Error, Result, ensure},
     handle::Object,
@@ -59,6 +63,15 @@ fn start_native(
 
 fn is_misaligned(transfer: &Transfer) -> bool {
     matches!(transfer, Transfer::Ended(Err(error)) if error.kind() == ErrorKind::Misaligned)
+}
+
+/// How an accumulate combines its data.
+#[derive(Clone, Copy)]
+struct Combination<'a> {
+    rank: i32,
+    operator: &'a Rc<Operator>,
+    datatype: &'a Rc<Datatype>,
+    basic: &'static Basic,
 }
 
 impl Window {
@@ -110,13 +123,58 @@ impl Window {
         let origin = (code != NO_OP).then(|| origin.memory()).transpose()?;
         let result = result.map(Buffer::memory).transpose()?;
         let len = origin.as_ref().map_or(span.len, Memory::len);
-        let Some(target) = self.locate(&span, len)? else { return Ok(None) };
+        let located = self.locate(&span, len)?;
+        if matches!(located, Located::Nowhere) {
+            return Ok(None);
+        }
         let result = result.map(|result| result.prefix(len)).transpose()?;
         let basic = span.datatype.map.signature.uniform;
         let basic = basic.ok_or_else(|| {
             Error::new(ERR_TYPE, "the target's datatype must be made of one predefined type")
         })?;
+        let combination =
+            Combination { rank: destination.rank, operator, datatype: &span.datatype, basic };
+        match located {
+            Located::Nowhere => Ok(None),
+            Located::At(target) => self.combine(combination, target, len, origin, result),
+            Located::InPieces(pieces) => {
+                self.combine_pieces(combination, &pieces, origin, result).map(|()| None)
+            }
+        }
+    }
 
+    #[inline(never)]
+    fn combine_pieces(
+        &self,
+        combination: Combination<'_>,
+        pieces: &[Piece],
+        origin: Option<Memory>,
+        result: Option<Memory>,
+    ) -> Result<()> {
+        ensure!(
+            pieces.iter().all(|piece| piece.len.is_multiple_of(combination.basic.size())),
+            ERR_RMA_RANGE,
+            "an element lies partly in one attached region and partly in another"
+        );
+        let origin = origin.map(|origin| Flat::of(&[origin])).transpose()?;
+        let result = result.map(|result| Flat::sink(&[result])).transpose()?;
+        dynamic::run(pieces, |piece| {
+            let [origin, result] =
+                [&origin, &result].map(|flat| flat.as_ref().map(|flat| piece.of(&flat.bytes)));
+            self.combine(combination, piece.target.clone(), piece.len, origin, result)
+        })?;
+        result.as_ref().map_or(Ok(()), Flat::write_back)
+    }
+
+    fn combine(
+        &self,
+        combination: Combination<'_>,
+        target: Target,
+        len: usize,
+        origin: Option<Memory>,
+        result: Option<Memory>,
+    ) -> Result<Option<Transfer>> {
+        let Combination { rank, operator, datatype, basic } = combination;
         if let Some(native) = Native::of(operator, basic) {
             let started = match (&origin, &result) {
                 (Some(origin), None) if origin.contiguous().is_some() => {
@@ -132,8 +190,8 @@ impl Window {
                 return Ok(started);
             }
         }
-        let combiner = operator.combiner(&span.datatype)?;
-        self.update(destination.rank, target, basic, len, |old| {
+        let combiner = operator.combiner(datatype)?;
+        self.update(rank, target, basic, len, |old| {
             let origin = origin.map(|origin| origin.packed()).transpose()?;
             result.map_or(Ok(()), |result| old.copy_to(&result))?;
             origin.map(|origin| combiner.apply(&origin, &old).map(|()| old)).transpose()
@@ -271,7 +329,13 @@ pub fn compare_and_swap(
     let [new, expected, result] =
         [new, expected, result].map(|address| Buffer::new(address, 1, datatype).memory());
     let (new, expected, result) = (new?, expected?, result?);
-    let Some(target) = window.locate(&span, span.len)? else { return Ok(()) };
+    let target = match window.locate(&span, span.len)? {
+        Located::Nowhere => return Ok(()),
+        Located::At(target) => target,
+        Located::InPieces(_) => {
+            return Err(Error::new(ERR_RMA_RANGE, "the element is not within one attached region"));
+        }
+    };
     // A type that the endpoint accumulates is swapped by it too, so that the two are atomic with each other.
     let is_done = match basic.element {
         Element::Number(format) if format.size() == 4 => {

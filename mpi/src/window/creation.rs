@@ -161,7 +161,7 @@ pub fn create_dynamic(info: Info, comm: Rc<Comm>) -> Result<Rc<Window>> {
     make(Source::Dynamic, 0, 1, &info, &comm)
 }
 
-/// A part that this process cannot map has the size 0.
+/// A part that this process cannot map has the size 0, and such a part has a null address.
 pub fn shared_query(window: Rc<Window>, rank: i32) -> Result<(i64, i64, isize)> {
     ensure!(window.dynamic.is_none(), ERR_RMA_FLAVOR, "a dynamic window has no memory to share");
     let rank = if rank == PROC_NULL {
@@ -177,6 +177,7 @@ pub fn shared_query(window: Rc<Window>, rank: i32) -> Result<(i64, i64, isize)> 
         start_of(&window.data, part.owner)?
     };
     Ok(start
+        .filter(|_| part.size > 0)
         .map_or((0, part.unit, 0), |start| (part.size, part.unit, start + part.offset as isize)))
 }
 

@@ -4,10 +4,11 @@
 use std::{
     cell::{Cell, RefCell},
     collections::{BTreeMap, HashMap},
+    ops::Range,
     rc::Rc,
 };
 
-use matchwire::{Flush, Key, Remote};
+use matchwire::{Flush, Key, Remote, Target};
 
 use super::{DETACHMENTS, Window, allocation::Exposed};
 use crate::{
@@ -16,6 +17,7 @@ use crate::{
     engine::{
         self,
         tasks::{self, Joined},
+        transfer::Transfer,
         waiting::{self, block_on},
     },
     error::{Error, Result, ensure},
@@ -39,6 +41,27 @@ struct Known {
     remotes: BTreeMap<i64, Remote>,
 }
 
+/// The part of an access that is in one region.
+pub struct Piece {
+    pub target: Target,
+    start: usize,
+    pub len: usize,
+}
+
+impl Piece {
+    /// Its share of an access's packed data.
+    pub fn of(&self, bytes: &Memory) -> Memory {
+        bytes.part(self.start, self.len)
+    }
+}
+
+/// Starts each piece of an access, and waits for them all.
+pub fn run(pieces: &[Piece], start: impl FnMut(&Piece) -> Result<Option<Transfer>>) -> Result<()> {
+    let started = Vec::from_iter(pieces.iter().map(start));
+    let ended = started.into_iter().map(|transfer| transfer?.map(block_on).transpose().map(drop));
+    ended.fold(Ok(()), Result::and)
+}
+
 pub struct Dynamic {
     regions: Regions,
     known: RefCell<HashMap<usize, Known>>,
@@ -47,20 +70,19 @@ pub struct Dynamic {
     server: Joined<Result<()>>,
 }
 
-/// The entry whose range has the bytes from `first` to `end`, and where it starts.
+/// The entry whose range has an address, and where it starts.
 fn containing<T>(
     map: &BTreeMap<i64, T>,
-    first: i64,
-    end: i64,
+    address: i64,
     len: impl Fn(&T) -> usize,
 ) -> Option<(i64, &T)> {
-    let (&start, entry) = map.range(..=first).next_back()?;
-    (end.abs_diff(start) <= len(entry) as u64).then_some((start, entry))
+    let (&start, entry) = map.range(..=address).next_back()?;
+    (address.abs_diff(start) < len(entry) as u64).then_some((start, entry))
 }
 
 /// Answers questions until an empty one comes. An answer is empty if there is no such region.
 async fn serve(comm: Rc<Comm>, regions: Regions) -> Result<()> {
-    let question = Memory::scratch(size_of::<[i64; 3]>())?;
+    let question = Memory::scratch(size_of::<[i64; 2]>())?;
     let anyone = Partner::source(comm.clone(), ANY_SOURCE)?;
     loop {
         let envelope = anyone
@@ -69,8 +91,8 @@ async fn serve(comm: Rc<Comm>, regions: Regions) -> Result<()> {
         if envelope.is_empty() {
             return Ok(());
         }
-        let [number, first, end]: [i64; 3] = question.read(bytemuck::pod_read_unaligned)?;
-        let answer = containing(&regions.borrow(), first, end, |region| region.key.len())
+        let [number, address]: [i64; 2] = question.read(bytemuck::pod_read_unaligned)?;
+        let answer = containing(&regions.borrow(), address, |region| region.key.len())
             .map_or(Vec::new(), |(start, region)| {
                 [&start.to_ne_bytes()[..], &region.key.to_bytes()].concat()
             });
@@ -91,35 +113,27 @@ impl Dynamic {
         Self { regions, known: RefCell::default(), asked: Cell::new(0), server }
     }
 
-    fn ask(&self, comm: &Rc<Comm>, rank: usize, first: i64, end: i64) -> Result<(i64, Remote)> {
+    fn ask(&self, comm: &Rc<Comm>, rank: usize, address: i64) -> Result<(i64, Remote)> {
         let number = self.asked.replace(self.asked.get().wrapping_add(1));
         let target = Partner::destination(comm.clone(), rank as i32)?;
         let answer = Memory::scratch(LONGEST_ANSWER)?;
         let receive =
             target.start_receive(Purpose::Program.tag(number, ANSWER).into(), &answer, false)?;
-        let question = Memory::scratch_with(bytemuck::bytes_of(&[number.into(), first, end]))?;
+        let question = Memory::scratch_with(bytemuck::bytes_of(&[number.into(), address]))?;
         drop(target.send(Purpose::Program.tag(0, QUESTION), &question)?);
         let answer = answer.part(0, block_on(receive)?.len()).read(<[u8]>::to_vec)?;
         let absent = || {
             Error::new(
                 ERR_RMA_RANGE,
-                format_args!(
-                    "rank {rank} has attached no region that reaches from {first:#x} to {end:#x}"
-                ),
+                format_args!("rank {rank} has attached no region that has {address:#x}"),
             )
         };
         let (start, key) = answer.split_first_chunk().ok_or_else(absent)?;
         Ok((i64::from_ne_bytes(*start), engine::endpoint()?.attach(&Key::from_bytes(key)?)?))
     }
 
-    /// The region of a target that has some bytes, and the offset of the first in it.
-    pub fn locate(
-        &self,
-        window: &Window,
-        rank: usize,
-        first: i64,
-        end: i64,
-    ) -> Result<(Remote, usize)> {
+    /// The region of a target that has an address, and the offset of that in it.
+    pub fn locate(&self, window: &Window, rank: usize, address: i64) -> Result<(Remote, usize)> {
         let detachments = window.words.load(rank, DETACHMENTS)?;
         if self.known.borrow().get(&rank).is_some_and(|known| known.detachments < detachments) {
             let stale = self.known.borrow_mut().remove(&rank).unwrap_or_default();
@@ -127,10 +141,9 @@ impl Dynamic {
             stale.detach()?;
         }
         let found = self.known.borrow().get(&rank).and_then(|known| {
-            containing(&known.remotes, first, end, Remote::len)
-                .map(|(start, remote)| (start, *remote))
+            containing(&known.remotes, address, Remote::len).map(|(start, remote)| (start, *remote))
         });
-        let (start, remote) = found.map_or_else(|| self.ask(&window.comm, rank, first, end), Ok)?;
+        let (start, remote) = found.map_or_else(|| self.ask(&window.comm, rank, address), Ok)?;
         let mut known = self.known.borrow_mut();
         let kept = *known
             .entry(rank)
@@ -142,7 +155,28 @@ impl Dynamic {
             // Another thread has asked at the same time.
             engine::endpoint()?.detach(remote)?;
         }
-        Ok((kept, (first - start) as usize))
+        Ok((kept, (address - start) as usize))
+    }
+
+    /// Cuts some blocks of a target's addresses where they leave a region.
+    pub fn pieces(
+        &self,
+        window: &Window,
+        rank: usize,
+        blocks: Vec<Range<i64>>,
+    ) -> Result<Vec<Piece>> {
+        let mut pieces = Vec::new();
+        let mut done = 0;
+        for mut block in blocks {
+            while !block.is_empty() {
+                let (remote, offset) = self.locate(window, rank, block.start)?;
+                let len = (remote.len() - offset).min((block.end - block.start) as usize);
+                pieces.push(Piece { target: remote.at(offset), start: done, len });
+                block.start += len as i64;
+                done += len;
+            }
+        }
+        Ok(pieces)
     }
 
     pub fn detach_all(&self) -> Result<()> {
