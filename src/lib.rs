@@ -53,8 +53,8 @@ pub use matchwire_core::{
     Count, CountUnit, Counter, Deadline, Endpoint, Envelope, Error, ErrorKind, Flush, Fresh, Group,
     Handle, I32, Issued, Key, Layout, Level, LockGuard, LockMode, Match, Number, Op, OpId, Owner,
     OwnerMut, Part, Peer, PeerEvent, Prepared, RawBuf, Reduce, Reduction, Refused, Remote, Result,
-    Rights, Schedule, Scope, Segment, SegmentRange, SharedBuf, Sharing, Slices, SlicesMut, Tag,
-    Target, Ticket, Undelivered, Window, Word, action,
+    Rights, Schedule, Scope, Segment, SegmentRange, SharedBuf, Sharing, Silent, Slices, SlicesMut,
+    Tag, Target, Ticket, Undelivered, Window, Word, action,
 };
 
 pub use matchwire_transport::Identity;

@@ -44,7 +44,7 @@ pub mod setup;
 pub use address::Address;
 pub use api::{
     Claim, Completion, Driver, Endpoint, Handle, Issued, LockGuard, LockMode, Messages, Op,
-    PackedMessages, PeerEvents, Prepared, Refused, Run, Scope, Ticket, Undelivered, Window,
+    PackedMessages, PeerEvents, Prepared, Refused, Run, Scope, Silent, Ticket, Undelivered, Window,
     WindowLock, action,
 };
 pub use buffer::{

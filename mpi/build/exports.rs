@@ -32,7 +32,21 @@ pub fn functions(table: &Table) -> String {
         let signature =
             format!("({declared}) -> {}", rust_type(call.returns.as_deref().unwrap_or("int")));
         let name = &call.name;
-        let body = body(call, parameters);
+        let mut work = work_of(call, parameters);
+        if let Some(direct) = &call.direct {
+            text += &format!(
+                "#[inline(never)]\nunsafe fn general_{name}({declared}) -> Result<(), Error> {{\n{work}\n}}\n"
+            );
+            let inputs = Vec::from_iter(
+                parameters.iter().filter_map(|it| it.direct.as_deref().or(it.input())),
+            );
+            work = format!(
+                "match {direct}({}) {{ Some(outcome) => outcome, None => {{ std::hint::cold_path(); general_{name}({passed}) }} }}",
+                inputs.join(", ")
+            );
+        }
+        let is_plain = call.returns.is_some() || matches!(call.body, Body::Refused { .. });
+        let body = if is_plain { work } else { entry(call, parameters, &work) };
         text += &format!(
             "#[inline(never)]\nunsafe extern \"C-unwind\" fn do_{name}{signature} {{\n{body}\n}}\n"
         );
@@ -45,21 +59,25 @@ pub fn functions(table: &Table) -> String {
     text
 }
 
-fn body(call: &Call, parameters: &[Parameter]) -> String {
-    let work = match &call.body {
-        Body::Refused { class } => return format!("crate::tools::refuse({class})"),
+fn work_of(call: &Call, parameters: &[Parameter]) -> String {
+    match &call.body {
+        Body::Refused { class } => format!("crate::tools::refuse({class})"),
         Body::Absent { reason } => format!(
             "Err(Error::new(ERR_UNSUPPORTED_OPERATION, {:?}))",
             format!("this call is absent: {reason}")
         ),
         Body::Function { path, .. } if call.returns.is_some() => {
             let inputs = Vec::from_iter(parameters.iter().filter_map(Parameter::input));
-            return format!("{path}({})", inputs.join(", "));
+            format!("{path}({})", inputs.join(", "))
         }
         Body::Function { path, first_arguments, form } => {
             work(path, first_arguments, *form, parameters)
         }
-    };
+    }
+}
+
+/// Wraps the work of a call that returns an error code.
+fn entry(call: &Call, parameters: &[Parameter], work: &str) -> String {
     // The error handler is that of the first object which has one. A file that is not open has the null file's.
     let subject = parameters.iter().find_map(|parameter| parameter.subject.clone());
     let origin = match subject {

@@ -7,6 +7,8 @@ pub struct Parameter {
     pub variable: String,
     pub parts: Vec<Part>,
     pub role: Role,
+    /// The argument of a direct path, if that differs: a handle that has not been looked up, or the place of an output.
+    pub direct: Option<String>,
     /// If it is a handle whose object has an error handler, the `Subject`, and an expression for the handle.
     pub subject: Option<(&'static str, String)>,
 }
@@ -115,6 +117,7 @@ impl Parameter {
             variable: variable.clone(),
             parts: vec![Part { declaration, variable: variable.clone(), rust_type }],
             role,
+            direct: None,
             subject: None,
         };
 
@@ -128,6 +131,7 @@ impl Parameter {
                 variable,
                 parts: members.into_iter().flat_map(|it| it.parts).collect(),
                 role,
+                direct: None,
                 subject: None,
             };
         }
@@ -168,11 +172,9 @@ impl Parameter {
             return single(format!("{qualifier}{c_type} {name}[]"), pointer, role);
         }
         if marked.starts_with('>') {
-            return single(
-                format!("{c_type} * {name}"),
-                pointer,
-                Role::Output { null: handle.map(|handle| handle.2) },
-            );
+            let role = Role::Output { null: handle.map(|handle| handle.2) };
+            let direct = Some(format!("Place::new({variable}, {name:?})?"));
+            return Self { direct, ..single(format!("{c_type} * {name}"), pointer, role) };
         }
         let subject = handle.and_then(|handle| handle.3);
         if marked.starts_with('&') {
@@ -192,6 +194,7 @@ impl Parameter {
             _ => format!("{variable} as i64"),
         };
         Self {
+            direct: handle.map(|_| format!("{variable} as i32")),
             subject: subject.map(|subject| (subject, format!("{variable} as i32"))),
             ..single(format!("{c_type} {name}"), rust_type(c_type).into(), Role::Input(conversion))
         }

@@ -25,6 +25,8 @@ pub struct Call {
     /// The C type that it returns, if that is not an error code.
     pub returns: Option<String>,
     pub takes_lock: bool,
+    /// The function that is tried first.
+    pub direct: Option<String>,
     pub body: Body,
 }
 
@@ -88,7 +90,7 @@ fn parse_calls(line: &str, section: &str, subject: &str) -> Vec<Call> {
     let is_variadic = list.is_some_and(|list| list.ends_with("..."));
     let list = list.map(|list| list.trim_end_matches(", ..."));
 
-    let bare = |name: &str| name.trim_end_matches(['+', '*', '~']).to_owned();
+    let bare = |name: &str| name.trim_end_matches(['+', '*', '~', '!']).to_owned();
     let default_target = bare(names.split(' ').next().expect("a call has a name")).to_lowercase();
     let (function, first_arguments) = split_off(target.unwrap_or(&default_target), "(");
     let first_arguments = first_arguments.map_or(String::new(), |list| list.replace(')', ", "));
@@ -131,6 +133,9 @@ fn parse_calls(line: &str, section: &str, subject: &str) -> Vec<Call> {
                     is_variadic,
                     returns: returns.map(str::to_owned),
                     takes_lock: !marked.contains('~'),
+                    direct: (marked.contains('!')
+                        && matches!(form, Form::NoCollective | Form::Blocking))
+                    .then(|| format!("crate::direct::{default_target}")),
                     body,
                 });
             }

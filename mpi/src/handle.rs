@@ -13,7 +13,7 @@ use crate::{
 
 /// Set in the handle of every object that is not predefined.
 const CREATED: u32 = 0b11 << 30;
-const INDEX_MASK: u32 = (1 << 26) - 1;
+pub const INDEX_MASK: u32 = (1 << 26) - 1;
 /// The places that are kept for predefined objects.
 const PREDEFINED: usize = 256;
 
@@ -26,19 +26,13 @@ pub fn compose(null: i32, index: usize) -> i32 {
 /// The reverse, if the handle is a created one of that kind.
 #[inline(always)]
 pub fn index_in(null: i32, handle: i32) -> Option<usize> {
-    let index = (handle.cast_unsigned() & INDEX_MASK) as usize;
-    (compose(null, index) == handle).then_some(index)
+    let index = (handle ^ compose(null, 0)).cast_unsigned();
+    (index <= INDEX_MASK).then_some(index as usize)
 }
 
 #[inline(always)]
-fn is_predefined(handle: i32) -> bool {
+pub fn is_predefined(handle: i32) -> bool {
     handle.cast_unsigned() & CREATED != CREATED
-}
-
-#[inline(always)]
-fn place_of(handle: i32) -> usize {
-    let bits = handle.cast_unsigned();
-    (if is_predefined(handle) { bits & 0x7f | bits >> 31 << 7 } else { bits & INDEX_MASK }) as usize
 }
 
 struct Entry<T> {
@@ -116,7 +110,7 @@ impl<T: Object> Handle<T> {
 impl<T: Object> Drop for Handle<T> {
     fn drop(&mut self) {
         if !self.is_predefined() {
-            T::table().free.borrow_mut().push(place_of(self.0));
+            T::table().free.borrow_mut().push(T::place_of(self.0));
         }
     }
 }
@@ -133,6 +127,12 @@ pub trait Object: Sized + 'static {
 
     fn handle(&self) -> &Handle<Self>;
 
+    /// Where a handle's entry is, if it is valid.
+    #[inline(always)]
+    fn place_of(handle: i32) -> usize {
+        (handle.cast_unsigned() & INDEX_MASK) as usize
+    }
+
     /// Makes the predefined object with a handle, when it is first used.
     fn predefined(_handle: i32) -> Result<Option<Self>> {
         Ok(None)
@@ -143,25 +143,36 @@ pub trait Object: Sized + 'static {
         Self::peek(handle, Rc::clone)
     }
 
+    /// Gives nothing for a bad handle, or for a predefined object that has not been used yet.
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    fn find<R>(handle: i32, look: impl FnOnce(&Rc<Self>) -> Option<R>) -> Option<R> {
+        // SAFETY: the callers' `look` makes and frees no object, calls none of the program's functions and keeps the
+        // lock, so nothing changes the table meanwhile. No code that has borrowed it looks a handle up.
+        let entries = unsafe { &*Self::table().entries.as_ptr() };
+        look(
+            entries
+                .get(Self::place_of(handle))
+                .filter(|entry| entry.handle == handle)?
+                .object
+                .as_ref()?,
+        )
+    }
+
     /// Looks at an object and writes nothing, so that threads which ask at once for a rank or a size do no harm even
     /// when there is no lock.
     #[inline(always)]
-    #[allow(unsafe_code)]
-    fn peek<R>(handle: i32, look: impl FnOnce(&Rc<Self>) -> R) -> Result<R> {
-        // SAFETY: the callers' `look` only copies, and so borrows no table.
-        let entries = unsafe { Self::table().entries.try_borrow_unguarded() }.ok();
-        match entries.and_then(|entries| entries.get(place_of(handle))) {
-            Some(Entry { handle: own, object: Some(object), .. }) if *own == handle => {
-                Ok(look(object))
-            }
-            _ => first_use(handle).map(|object| look(&object)),
+    fn peek<R>(handle: i32, look: impl Fn(&Rc<Self>) -> R) -> Result<R> {
+        match Self::find(handle, |object| Some(look(object))) {
+            Some(seen) => Ok(seen),
+            None => first_use(handle).map(|object| look(&object)),
         }
     }
 
     /// Gives the program a handle of it.
     fn into_handle(self: Rc<Self>) -> i32 {
         let handle = self.handle().get();
-        let entry = &mut Self::table().entries.borrow_mut()[place_of(handle)];
+        let entry = &mut Self::table().entries.borrow_mut()[Self::place_of(handle)];
         entry.handle = handle;
         entry.users = if is_predefined(handle) { u32::MAX } else { entry.users.saturating_add(1) };
         entry.object.get_or_insert(self);
@@ -170,13 +181,13 @@ pub trait Object: Sized + 'static {
 
     /// Whether the program has been given its handle only once.
     fn has_one_user(&self) -> bool {
-        Self::table().entries.borrow()[place_of(self.handle().get())].users == 1
+        Self::table().entries.borrow()[Self::place_of(self.handle().get())].users == 1
     }
 
     /// Takes one handle of it back. That of a predefined object stays valid.
     fn take_back(&self) {
         let mut entries = Self::table().entries.borrow_mut();
-        let entry = &mut entries[place_of(self.handle().get())];
+        let entry = &mut entries[Self::place_of(self.handle().get())];
         if !self.handle().is_predefined() {
             entry.users = entry.users.saturating_sub(1);
         }

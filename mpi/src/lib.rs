@@ -4,6 +4,7 @@
 //! - `abi` has the exported functions, which are generated from `interface.txt`, and all that touches C's pointers.
 //!   `memory` does the same for the program's buffers.
 //! - `engine` owns the endpoint. It makes progress, runs the tasks behind nonblocking calls, and has threads take turns.
+//! - `direct` has short paths for the calls that programs make most.
 //! - The other modules are MPI's chapters. An operation with several steps is an `async` function, which a blocking call
 //!   waits for and a nonblocking one leaves to a task.
 
@@ -15,6 +16,7 @@ mod attribute;
 mod collective;
 mod comm;
 mod datatype;
+mod direct;
 mod engine;
 mod error;
 mod file;

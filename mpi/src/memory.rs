@@ -39,6 +39,62 @@ impl Buffer {
             if self.count == 0 && self.datatype == DATATYPE_NULL { BYTE } else { self.datatype };
         Memory::new(self.address, self.count, Datatype::from_handle(datatype)?)
     }
+
+    /// Its bytes, if it is valid and they are adjacent and in order.
+    #[inline(always)]
+    pub fn plain(self) -> Option<Plain> {
+        let (offset, len) = Datatype::plain_bytes(self.datatype, self.count)?;
+        let start = self.address.pointer().wrapping_offset(offset as isize);
+        if self.address.is_null_or_in_place() {
+            std::hint::cold_path();
+            return (len == 0)
+                .then_some(Plain { start: std::ptr::dangling_mut::<u128>().cast(), len });
+        }
+        Some(Plain { start, len })
+    }
+}
+
+/// Adjacent bytes of the program's.
+#[derive(Clone, Copy)]
+pub struct Plain {
+    start: *mut u8,
+    len: usize,
+}
+
+impl Plain {
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    #[inline(always)]
+    pub fn raw(self) -> RawBuf {
+        // SAFETY: the program leaves its buffer alone until the operation has ended.
+        unsafe { RawBuf::new(self.start, self.len) }
+    }
+
+    /// Its elements, if they are aligned. It is for a source that is not written meanwhile.
+    #[inline(always)]
+    pub fn as_slice<T: bytemuck::Pod>(&self) -> Option<&[T]> {
+        let start =
+            Some(self.start.cast::<T>()).filter(|start| start.is_aligned() && !start.is_null())?;
+        // SAFETY: the bytes are readable for as long as the call lasts.
+        Some(unsafe { std::slice::from_raw_parts(start, self.len / size_of::<T>()) })
+    }
+
+    /// Its one number, if it has that size.
+    #[inline(always)]
+    pub fn load<T: bytemuck::Pod>(self) -> Option<T> {
+        // SAFETY: the bytes are readable, and any are a `T`.
+        (self.len == size_of::<T>()).then(|| unsafe { self.start.cast::<T>().read_unaligned() })
+    }
+
+    #[inline(always)]
+    pub fn store<T: bytemuck::Pod>(self, number: T) {
+        assert!(self.len == size_of::<T>());
+        // SAFETY: the bytes are the call's to write.
+        unsafe { self.start.cast::<T>().write_unaligned(number) }
+    }
 }
 
 /// A block for each of some ranks, as a collective gives them.
@@ -192,8 +248,7 @@ impl Memory {
     #[inline(always)]
     pub fn new(address: Address, count: i64, datatype: Rc<Datatype>) -> Result<Self> {
         let len = datatype.len_of(count)?;
-        // MPI_IN_PLACE and the null pointer are adjacent.
-        if address.bits().wrapping_add(1).cast_unsigned() <= 1 && len > 0 {
+        if address.is_null_or_in_place() && len > 0 {
             ensure!(!address.is_in_place(), ERR_BUFFER, "this buffer cannot be MPI_IN_PLACE");
             ensure!(datatype.map.true_lb != 0, ERR_BUFFER, "the buffer is a null pointer");
         }

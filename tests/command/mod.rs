@@ -5,6 +5,7 @@ mod examples;
 mod info;
 mod joining;
 mod launchers;
+mod mpi;
 mod observing;
 mod operating;
 mod report;

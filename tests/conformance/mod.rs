@@ -11,3 +11,4 @@ mod matching;
 mod owners;
 mod persistent;
 mod probe;
+mod runtime;

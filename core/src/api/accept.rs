@@ -26,6 +26,8 @@ pub(crate) enum Caller {
     Issuer {
         will_wait: bool,
     },
+    /// It is posted, and ends unannounced.
+    Silent,
     /// It is posted, and reports only to a counter.
     Counter,
     /// A future of a handle.
@@ -52,9 +54,12 @@ impl Caller {
     #[inline(always)]
     fn owner(self, token: u64) -> Owner {
         match self {
-            Self::Blocking | Self::Scope | Self::Prepared | Self::Task | Self::Stream(_) => {
-                Owner::Caller
-            }
+            Self::Blocking
+            | Self::Scope
+            | Self::Prepared
+            | Self::Silent
+            | Self::Task
+            | Self::Stream(_) => Owner::Caller,
             Self::Queue | Self::Issuer { .. } => Owner::Queue { token },
             Self::Counter => Owner::Abandoned,
         }
@@ -67,9 +72,12 @@ impl Caller {
             Self::Stream(mode) => mode,
             Self::Task | Self::Prepared => ReceiveMode::Returnable,
             Self::Scope if B::IS_FRESH || !Held::is_reachable(held) => ReceiveMode::Returnable,
-            Self::Scope | Self::Blocking | Self::Queue | Self::Issuer { .. } | Self::Counter => {
-                ReceiveMode::Ordinary
-            }
+            Self::Scope
+            | Self::Blocking
+            | Self::Queue
+            | Self::Issuer { .. }
+            | Self::Silent
+            | Self::Counter => ReceiveMode::Ordinary,
         }
     }
 }
@@ -138,6 +146,29 @@ impl<A: Action, B: Buffer> Op<A, B> {
         self.check(worker)
     }
 
+    /// Does the operation if that takes no request, and otherwise nothing.
+    #[inline(always)]
+    pub(super) fn do_at_once(self, worker: &mut Worker) -> Option<Envelope> {
+        let op = ManuallyDrop::new(self);
+        let needs_request = A::MAY_STOP_HALFWAY
+            || op.options.counter.is_some()
+            || op.options.trigger.is_some()
+            || worker.requests().is_tracing();
+        let checked = if needs_request { None } else { op.action.check(worker, &op.buffer).ok() };
+        let checked = checked.filter(|_| op.buffer.check(A::WRITES).is_ok());
+        let Self { action, buffer, .. } = ManuallyDrop::into_inner(op);
+        let checked = checked?;
+        let action = ManuallyDrop::new(action);
+        let Lent { span, held, loan } = buffer.lend();
+        let checked =
+            B::lent_source(&loan, &held).map_or(checked, |source| A::with_source(checked, source));
+        let guard = AbortOnUnwind;
+        let done = action.try_immediate(worker, &span, checked, true);
+        guard.disarm();
+        drop(ManuallyDrop::into_inner(action));
+        done
+    }
+
     /// Starts the operation. Unless it is done, the caller must keep its buffer's borrow in force
     /// until it has ended.
     #[inline(always)]
@@ -171,7 +202,10 @@ impl<A: Action, B: Buffer> Op<A, B> {
         let action = ManuallyDrop::new(action);
         let Options { token, counter, trigger, .. } = options;
         let Lent { mut span, mut held, loan } = buffer.lend();
-        if !matches!(caller, Caller::Blocking | Caller::Scope | Caller::Issuer { .. }) {
+        if !matches!(
+            caller,
+            Caller::Blocking | Caller::Scope | Caller::Issuer { .. } | Caller::Silent
+        ) {
             B::park(&loan, &mut held);
         }
         let checked =

@@ -36,7 +36,7 @@ pub use op::Op;
 pub use prepared::Prepared;
 pub use probe::Claim;
 pub use refused::Refused;
-pub use runtime::Issued;
+pub use runtime::{Issued, Silent};
 pub use scope::{Scope, Ticket};
 pub use window::{LockGuard, LockMode, Window, WindowLock};
 

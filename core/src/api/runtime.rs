@@ -7,7 +7,7 @@ use super::{
     accept::{Accepted, Caller},
     action::Single,
 };
-use crate::{Deadline, Envelope, OpId, OwnedBuffer};
+use crate::{Buffer, Deadline, Envelope, OpId, OwnedBuffer, RawBuf, Result};
 
 /// What [`Endpoint::issue`] has made of an operation.
 #[derive(Debug)]
@@ -19,7 +19,79 @@ pub enum Issued<B> {
     Posted(OpId),
 }
 
+/// An operation from [`Endpoint::post_silently`]. Its record stays in use until it is concluded or announced.
+#[derive(Debug)]
+#[must_use = "it must be concluded or announced"]
+pub struct Silent(OpId);
+
 impl Endpoint {
+    /// Does an operation that needs no waiting, such as a short send or a direct put, but never a collective. A receive
+    /// spins for a few microseconds. Without an envelope it has had no effect, and any other way of running it tells
+    /// whether it is refused.
+    ///
+    /// ```
+    /// # use matchwire::*;
+    /// # let (mut ep, world) = init()?;
+    /// let send = || Op::send(world.peer(0), 1, b"hi");
+    /// if ep.try_at_once(send()).is_none() {
+    ///     ep.run(send()).0?;
+    /// }
+    /// # Ok::<(), matchwire::Error>(())
+    /// ```
+    #[inline(always)]
+    pub fn try_at_once<A: Single, B: Buffer + Copy>(&mut self, op: Op<A, B>) -> Option<Envelope> {
+        op.do_at_once(self.worker())
+    }
+
+    /// Starts an operation whose end is not announced in the completion queue, which is the cheapest way to have many
+    /// under way.
+    ///
+    /// ```
+    /// # use matchwire::*;
+    /// # let (mut ep, world) = init()?;
+    /// let mut word = 0u64;
+    /// // SAFETY: `word` is left alone until the receive has ended.
+    /// let sink = unsafe { RawBuf::new((&raw mut word).cast(), 8) };
+    /// let receive = ep.post_silently(Op::recv(Match::tag(1), sink))?;
+    /// ep.send(ep.me(), 1, &[7u64])?;
+    /// ep.wait_for_silent(&receive, Deadline::NEVER);
+    /// if ep.try_conclude(&receive).is_none() {
+    ///     let id = ep.announce(receive, 0);
+    ///     ep.wait(id)?.result()?;
+    /// }
+    /// assert_eq!(word, 7);
+    /// # Ok::<(), matchwire::Error>(())
+    /// ```
+    #[inline(always)]
+    pub fn post_silently<A: Single>(&mut self, op: Op<A, RawBuf>) -> Result<Silent> {
+        match op.accept(self.worker(), Caller::Silent, Deadline::NEVER) {
+            Ok((accepted, _)) => Ok(Silent(accepted.id())),
+            Err(refused) => Err(refused.error),
+        }
+    }
+
+    /// Makes progress until it has ended, or returns false at the deadline.
+    #[inline]
+    pub fn wait_for_silent(&mut self, op: &Silent, deadline: impl Into<Deadline>) -> bool {
+        let worker = self.worker();
+        worker.requests().find(op.0).is_some_and(|index| worker.wait_for(index, deadline.into()))
+    }
+
+    /// Frees it and gives its envelope, if it has succeeded. Nothing more can then be done with it. It makes no progress.
+    #[inline(always)]
+    pub fn try_conclude(&mut self, op: &Silent) -> Option<Envelope> {
+        self.worker().requests_mut().take_success(op.0)
+    }
+
+    /// Makes it a posted operation, which has a completion with this token, and can be cancelled.
+    pub fn announce(&mut self, op: Silent, token: u64) -> OpId {
+        let requests = self.worker().requests_mut();
+        if let Some(index) = requests.find(op.0) {
+            requests.send_to_queue(index, token);
+        }
+        op.0
+    }
+
     /// Like [`post`](Self::post), but an operation that can be done at once, such as a short send, takes no completion.
     ///
     /// ```
@@ -70,6 +142,13 @@ impl Endpoint {
     /// or the [waker](Self::waker) has been woken. Returns false if the deadline comes first.
     pub fn wait_for_event(&mut self, deadline: impl Into<Deadline>) -> bool {
         self.worker().wait_for_event(deadline.into())
+    }
+
+    /// Whether no [flush](Self::flush) would have anything to wait for or to report. A sequentially consistent
+    /// [fence](std::sync::atomic::fence) then does all that it would.
+    #[inline(always)]
+    pub fn is_flushed(&self) -> bool {
+        self.view().is_flushed()
     }
 
     /// The oldest completion, like [`poll`](Self::poll) but without making progress.

@@ -62,7 +62,7 @@ impl<T: Pod, O: 'static> Values for Typed<T, OwnerMut<O>> {}
 
 /// Registered memory that holds elements of `T`, from [`Buf::typed`] or the like. Its operation is
 /// refused unless they are whole, and returns the bare buffer.
-#[derive(Clone, Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct Typed<T, B>(B, PhantomData<fn() -> T>);
 
 impl<T, B> Typed<T, B> {

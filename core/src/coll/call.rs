@@ -77,7 +77,7 @@ pub(super) struct Geometry {
 }
 
 /// All that a call's plan and digest depend on.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub(super) struct PlanKey {
     signature: u64,
     /// The length, and below it whether the extent is in the sink.
@@ -86,6 +86,17 @@ pub(super) struct PlanKey {
     element: usize,
     group: u32,
     unit: usize,
+}
+
+/// The derived comparison calls `memcmp`, on a copy that has just been written field by field.
+impl PartialEq for PlanKey {
+    #[inline(always)]
+    fn eq(&self, other: &Self) -> bool {
+        let Self { signature, input, output, element, group, unit } = *self;
+        let sizes = (input ^ other.input) | (output ^ other.output) | (unit ^ other.unit);
+        let kinds = (signature ^ other.signature) | u64::from(group ^ other.group);
+        kinds | (sizes | (element ^ other.element)) as u64 == 0
+    }
 }
 
 impl PlanKey {
@@ -238,24 +249,37 @@ impl Call {
         if self.root != 0 && self.root >= members.size() {
             return Err(no_such_root(self.root, members.size()));
         }
+        if let (Purpose::BuiltIn(kind), None) = (self.purpose, &self.details)
+            && !kind.has_blocks()
+            && source.is_none_or(|len| len == sink)
+        {
+            let buffer = Extent::whole(Area::Sink, sink);
+            let input = source.map_or(buffer, |len| Extent::whole(Area::Source, len));
+            return Ok(Geometry { total: sink, input, output: buffer });
+        }
+        // If this call's own address were passed on, no caller could keep it in registers.
+        self.clone().check_in_full(members, sink, source)
+    }
+
+    fn check_in_full(
+        &self,
+        members: &Members,
+        sink: usize,
+        source: Option<usize>,
+    ) -> Result<Geometry> {
         let (sink, source) = match self.details {
             None => (sink, source),
             Some(_) => self.presented_lengths(members, sink, source)?,
         };
         let buffer = Extent::whole(Area::Sink, sink);
         let given = source.map(|len| Extent::whole(Area::Source, len));
-        match (self.purpose, &self.details) {
-            (Purpose::BuiltIn(kind), None)
-                if !kind.has_blocks() && source.is_none_or(|len| len == sink) =>
-            {
-                Ok(Geometry { total: sink, input: given.unwrap_or(buffer), output: buffer })
-            }
-            (Purpose::BuiltIn(kind), _) => self.arrange(kind, members, buffer, given),
-            (Purpose::NewGroup, _) => {
+        match self.purpose {
+            Purpose::BuiltIn(kind) => self.arrange(kind, members, buffer, given),
+            Purpose::NewGroup => {
                 self.rule().check(members.size())?;
                 Ok(Geometry { total: 0, input: buffer, output: buffer })
             }
-            (Purpose::Schedule, _) => {
+            Purpose::Schedule => {
                 let source = source.unwrap_or(0);
                 schedule::check(self.schedule(), members.size(), sink, source, &self.combiner)?;
                 Ok(Geometry { total: 0, input: buffer, output: buffer })

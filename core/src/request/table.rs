@@ -340,6 +340,30 @@ impl RequestTable {
         (request.error.take().map_or(Ok(request.envelope), Err), request.take_held())
     }
 
+    /// Frees a request that holds nothing, if it has succeeded.
+    #[inline(always)]
+    pub(crate) fn take_success(&mut self, id: OpId) -> Option<Envelope> {
+        let request = self.records.get_mut(id.index().0 as usize)?;
+        if request.id != id
+            || !request.state.is_finished()
+            || request.error.is_some()
+            || request.held().is_some()
+        {
+            return None;
+        }
+        request.state = State::Free;
+        request.next = std::mem::replace(&mut self.first_free, id.index().0);
+        Some(request.envelope)
+    }
+
+    /// Has a caller's request end in the completion queue, though it may have ended already.
+    pub(crate) fn send_to_queue(&mut self, index: RequestIndex, token: u64) {
+        self.set_owner(index, Owner::Queue { token });
+        if self.is_finished(index) {
+            self.enqueue(index);
+        }
+    }
+
     pub(crate) fn discard(&mut self, index: RequestIndex) {
         drop(self.collect(index));
     }

@@ -142,6 +142,12 @@ impl Rma {
         self.origin.has_drained(cx, which)
     }
 
+    /// Whether no flush would have anything to wait for or to report.
+    #[inline(always)]
+    pub(crate) fn is_flushed(&self) -> bool {
+        self.origin.is_flushed()
+    }
+
     /// What a flush that has drained reports.
     pub(crate) fn flush_outcome(&mut self, which: Flush) -> Result<()> {
         self.origin.flush_outcome(which)

@@ -155,6 +155,11 @@ impl Worker {
         self.rma.flush_outcome(which)
     }
 
+    #[inline(always)]
+    pub(crate) fn is_flushed(&self) -> bool {
+        self.rma.is_flushed()
+    }
+
     pub(crate) fn flush(&mut self, which: Flush, deadline: Deadline) -> Result<()> {
         self.check_flush(which)?;
         if self.wait_until(deadline, |worker| worker.has_drained(which)) {

@@ -89,6 +89,12 @@ impl Address {
         self.bits() == IN_PLACE
     }
 
+    /// The two are adjacent.
+    #[inline(always)]
+    pub fn is_null_or_in_place(self) -> bool {
+        self.0.addr().wrapping_add(1) <= 1
+    }
+
     /// For a parameter that points to a `T`, and may be null.
     pub fn place<T>(self) -> Option<Place> {
         // SAFETY: it is the program's pointer.

@@ -24,6 +24,8 @@ pub fn decode([low, high, source, tag, _]: Fields) -> Status {
 pub struct Statuses(*mut Fields);
 
 impl Statuses {
+    pub const IGNORED: Self = Self(std::ptr::without_provenance_mut(STATUS_IGNORE as usize));
+
     /// # Safety
     ///
     /// See [the module](super).
@@ -33,8 +35,13 @@ impl Statuses {
     }
 
     #[inline(always)]
-    fn is_ignored(self) -> bool {
+    pub fn is_ignored(self) -> bool {
         self.0.addr() <= STATUS_IGNORE as usize
+    }
+
+    #[inline(always)]
+    pub fn is_null(self) -> bool {
+        self.0.is_null()
     }
 
     /// Refuses a null pointer, before a call that would have a status to store does anything.

@@ -54,8 +54,12 @@ fn collective(
     operator: Rc<Operator>,
 ) -> Result<Collective> {
     operator.check_reduces()?;
-    let native =
-        output.datatype().map.signature.uniform.and_then(|basic| Native::of(&operator, basic));
+    let native = output
+        .datatype()
+        .map
+        .signature
+        .uniform
+        .and_then(|basic| Native::of(operator.predefined_handle()?, basic));
     if native.is_none() {
         operator.combiner(output.datatype())?;
     }

@@ -143,14 +143,20 @@ impl Members {
 
     /// The process that a message's rank names.
     #[inline(always)]
+    pub fn find_peer(&self, rank: i32) -> Option<Peer> {
+        let member = self.sides.remote.start + usize::try_from(rank).ok()?;
+        (member < self.sides.remote.end).then(|| self.group.peer(member as u32 as usize))
+    }
+
+    #[inline(always)]
     pub fn peer(&self, rank: i32) -> Result<Peer> {
-        let size = self.remote_size();
-        ensure!(
-            (rank as usize) < size,
-            ERR_RANK,
-            "there is no rank {rank} among the communicator's {size}"
-        );
-        Ok(self.group.peer(self.sides.remote.start + rank as usize))
+        self.find_peer(rank).ok_or_else(|| {
+            let size = self.remote_size();
+            Error::new(
+                ERR_RANK,
+                format_args!("there is no rank {rank} among the communicator's {size}"),
+            )
+        })
     }
 
     pub fn rank_of(&self, peer: Peer) -> i32 {
@@ -228,6 +234,11 @@ impl Comm {
             remote_group: OnceCell::new(),
         });
         self
+    }
+
+    #[inline(always)]
+    pub fn members_if_made(&self) -> Option<&Members> {
+        self.members.get()
     }
 
     #[inline(always)]

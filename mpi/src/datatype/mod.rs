@@ -23,7 +23,7 @@ use crate::{
     },
     attribute::{self, Attributes, HasAttributes},
     error::{Result, ensure},
-    handle::{Handle, Object, object},
+    handle::{self, Handle, Object, object},
 };
 
 pub struct Datatype {
@@ -38,11 +38,22 @@ pub struct Datatype {
     layouts: RefCell<Vec<(usize, Layout)>>,
 }
 
-object!(
+object! {
     Datatype,
     "datatype",
     DATATYPE_NULL,
     ERR_TYPE,
+    /// The handle of a predefined one has its size above its number, and those of the pairs are numbered apart.
+    #[inline(always)]
+    fn place_of(handle: i32) -> usize {
+        let bits = handle.cast_unsigned();
+        (if handle::is_predefined(handle) {
+            bits & 0x7f | bits >> 31 << 7
+        } else {
+            bits & handle::INDEX_MASK
+        }) as usize
+    }
+
     fn predefined(handle: i32) -> Result<Option<Self>> {
         let Some(basic) = predefined::find(handle) else { return Ok(None) };
         let datatype = Self::new(Handle::predefined(handle), TypeMap::of(basic)?, None);
@@ -50,7 +61,7 @@ object!(
         datatype.name.replace(basic.name());
         Ok(Some(datatype))
     }
-);
+}
 
 impl HasAttributes for Datatype {
     fn attributes(&self) -> &Attributes {
@@ -89,6 +100,34 @@ impl Datatype {
         );
         ensure!(self.is_committed(), ERR_TYPE, "the datatype has not been committed");
         Ok(len as usize)
+    }
+
+    /// The offset and the length of `count` elements, if they are adjacent and in order. Nothing, where looking the handle
+    /// up or `len_of` would fail.
+    #[inline(always)]
+    pub fn plain_bytes(handle: i32, count: i64) -> Option<(i64, usize)> {
+        let (offset, size) = match predefined::plain_size(handle) {
+            Some(size) => (0, size),
+            None => {
+                std::hint::cold_path();
+                Self::find(handle, |datatype| {
+                    let map = &datatype.map;
+                    let is_plain = map.is_contiguous || map.is_dense && count == 1;
+                    (is_plain && datatype.is_committed()).then_some((map.true_lb, map.size))
+                })?
+            }
+        };
+        if count < 0 {
+            return None;
+        }
+        Some((offset, count.checked_mul(size)? as usize))
+    }
+
+    /// The predefined type that all of one is made of, if there is one.
+    #[inline(always)]
+    pub fn basic_of(handle: i32) -> Option<&'static predefined::Basic> {
+        predefined::find_plain(handle)
+            .or_else(|| Self::find(handle, |datatype| datatype.map.signature.uniform))
     }
 
     /// Whether the standard counts it as predefined, as it does those for Fortran's kinds.

@@ -130,6 +130,38 @@ basics! {
     LB UB => Bound,
 }
 
+/// Those that have no padding, by the low bits of their handles. Theirs are the handles that are positive.
+static PLAIN: [(i32, Option<&Basic>); 128] = {
+    let mut table = [(0, None); 128];
+    let mut index = 0;
+    // An unused place gets a number that cannot lead to it.
+    while index < table.len() {
+        table[index].0 = !(index as i32);
+        index += 1;
+    }
+    index = 0;
+    while index < BASICS.len() {
+        let basic = &BASICS[index];
+        if basic.handle > 0 {
+            table[basic.handle as usize % 128] = (basic.handle, Some(basic));
+        }
+        index += 1;
+    }
+    table
+};
+
+/// The size of one that has no padding, which is in its handle.
+#[inline(always)]
+pub fn plain_size(handle: i32) -> Option<i64> {
+    (PLAIN[handle as usize % 128].0 == handle).then_some((handle >> 8) as u8 as i64)
+}
+
+#[inline(always)]
+pub fn find_plain(handle: i32) -> Option<&'static Basic> {
+    let (own, basic) = PLAIN[handle as usize % 128];
+    basic.filter(|_| own == handle)
+}
+
 pub fn find(handle: i32) -> Option<&'static Basic> {
     BASICS.iter().find(|basic| basic.handle == handle)
 }

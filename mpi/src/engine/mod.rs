@@ -31,6 +31,12 @@ pub fn endpoint() -> Result<RefMut<'static, Endpoint>> {
     RefMut::filter_map(ENDPOINT.borrow_mut(), Option::as_mut).map_err(|_| not_initialized())
 }
 
+/// The same with no error to make.
+#[inline(always)]
+pub fn endpoint_if_open() -> Option<RefMut<'static, Endpoint>> {
+    RefMut::filter_map(ENDPOINT.try_borrow_mut().ok()?, Option::as_mut).ok()
+}
+
 pub fn open(endpoint: Endpoint) {
     lock::set_interrupter(Some(endpoint.waker()));
     ENDPOINT.replace(Some(endpoint));

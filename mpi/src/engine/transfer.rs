@@ -7,7 +7,9 @@ use std::{
     task::{Context, Poll, Waker},
 };
 
-use matchwire::{Completion, Envelope, Issued, Op, OpId, action::Single, buffer::OwnedBuffer};
+use matchwire::{
+    Completion, Envelope, Issued, Op, OpId, Silent, action::Single, buffer::OwnedBuffer,
+};
 use slab::Slab;
 
 use super::{endpoint, lock::Global};
@@ -60,6 +62,14 @@ impl Transfer {
             Ok(Issued::Posted(id)) => Self::Open(Ticket::new(id, false)),
             Err(refused) => Self::Ended(Err(refused.into())),
         })
+    }
+
+    /// Takes over an operation that a direct path has started.
+    pub fn adopt(op: Silent) -> Result<Self> {
+        let id = endpoint()?.announce(op, SLOTS.borrow().vacant_key() as u64);
+        let transfer = Self::Open(Ticket::new(id, false));
+        collect();
+        Ok(transfer)
     }
 
     /// Keeps `memory` until the operation has ended, if it is the library's own.

@@ -55,8 +55,7 @@ pub struct Native {
 
 impl Native {
     #[inline(always)]
-    pub fn of(operator: &Operator, basic: &Basic) -> Option<Self> {
-        let operator = operator.handle.get();
+    pub fn of(operator: i32, basic: &Basic) -> Option<Self> {
         let element = if basic.element == Element::Byte {
             Element::Number(Format::Unsigned(1))
         } else {

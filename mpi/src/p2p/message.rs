@@ -10,6 +10,7 @@ use matchwire::{Envelope, ErrorKind};
 use super::{MAX_TAG, Role, partner::Partner};
 use crate::{
     abi::constants::*,
+    comm::Comm,
     engine::{transfer::Transfer, waiting::Stall},
     error::{Error, Result},
     request::status::{Outcome, Status},
@@ -27,18 +28,18 @@ pub struct Message {
     verdict: Option<Error>,
 }
 
-impl Partner {
-    /// That of a message from it.
+impl Status {
+    /// That of a message for a receive that names `rank`.
     #[inline(always)]
-    pub fn status(&self, envelope: &Envelope) -> Status {
-        let source = match self.rank {
-            PROC_NULL => return Status::OF_NO_PROCESS,
+    pub fn of_message(comm: &Comm, rank: i32, envelope: &Envelope) -> Self {
+        let source = match rank {
+            PROC_NULL => return Self::OF_NO_PROCESS,
             ANY_SOURCE => {
-                self.comm.members().map_or(UNDEFINED, |members| members.rank_of(envelope.peer()))
+                comm.members_if_made().map_or(UNDEFINED, |members| members.rank_of(envelope.peer()))
             }
             rank => rank,
         };
-        Status {
+        Self {
             source,
             tag: envelope.tag().bits() as i32 & MAX_TAG,
             bytes: envelope.len() as i64,
@@ -47,9 +48,17 @@ impl Partner {
     }
 }
 
+impl Partner {
+    /// That of a message from it.
+    #[inline(always)]
+    pub fn status(&self, envelope: &Envelope) -> Status {
+        Status::of_message(&self.comm, self.rank, envelope)
+    }
+}
+
 impl Message {
     #[inline(always)]
-    fn new(transfer: Transfer, partner: Partner, role: Role) -> Self {
+    pub fn new(transfer: Transfer, partner: Partner, role: Role) -> Self {
         Self { transfer, partner, role, stall: Stall::new(), is_cancel_asked: false, verdict: None }
     }
 

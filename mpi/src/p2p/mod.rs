@@ -5,6 +5,7 @@ pub mod message;
 pub mod partitioned;
 pub mod partner;
 pub mod probe;
+pub mod silent;
 pub mod unattended;
 
 use std::rc::Rc;

@@ -5,7 +5,7 @@ use std::task::{Context, Poll};
 use super::{
     Activity, COMPLETED, Request,
     status::{Outcome, Status},
-    with,
+    table::{conclude_directly, with},
 };
 use crate::{
     abi::{
@@ -105,7 +105,8 @@ fn conclude(handle: i32, place: Option<Place>) -> Result<Outcome> {
         return conclude_otherwise(handle, place);
     };
     if !is_persistent {
-        super::remove(place)?;
+        super::remove(handle)?;
+        place.set(REQUEST_NULL);
     }
     Ok(outcome)
 }
@@ -186,15 +187,15 @@ fn await_all(mut places: impl Iterator<Item = Place> + Clone) -> Result<()> {
     })
 }
 
-/// Concludes some requests, each with the next status. The statuses get error codes only if any has failed.
+/// Concludes some requests, each with the number of its status. The statuses get error codes only if any has failed.
 #[inline(always)]
 fn conclude_each(
-    places: impl Iterator<Item = Place>,
+    places: impl Iterator<Item = (usize, Place)>,
     fate: Fate,
     statuses: Statuses,
 ) -> Result<()> {
     let mut first_error = None;
-    for (index, place) in places.enumerate() {
+    for (index, place) in places {
         if first_error.is_some() {
             look(place.handle(), &waiting::idle_context())?;
         }
@@ -230,9 +231,7 @@ fn store(place: Place, status: Statuses) -> Result<()> {
 
 pub fn wait(place: Place, status: Statuses) -> Result<()> {
     status.check()?;
-    if place.handle() != COMPLETED {
-        await_all([place].into_iter())?;
-    }
+    await_all([place].into_iter())?;
     store(place, status)
 }
 
@@ -260,9 +259,15 @@ pub fn is_complete(handle: i32) -> i32 {
 }
 
 pub fn waitall(count: i32, requests: Numbers, statuses: Statuses) -> Result<()> {
+    let done = conclude_directly(requests.places(count)?, statuses, true);
+    if done == count as usize { Ok(()) } else { wait_from(done, count, requests, statuses) }
+}
+
+#[inline(never)]
+fn wait_from(first: usize, count: i32, requests: Numbers, statuses: Statuses) -> Result<()> {
     let places = requests.places(count)?;
-    await_all(places.clone())?;
-    conclude_each(places, Fate::Freed, statuses)
+    await_all(places.clone().skip(first))?;
+    conclude_each(places.enumerate().skip(first), Fate::Freed, statuses)
 }
 
 pub fn testall(
@@ -282,7 +287,11 @@ pub fn testall(
         has_failure |= state == State::Failed;
     }
     flag.set(are_all_done);
-    if are_all_done || has_failure { conclude_each(places, fate, statuses) } else { Ok(()) }
+    if are_all_done || has_failure {
+        conclude_each(places.enumerate(), fate, statuses)
+    } else {
+        Ok(())
+    }
 }
 
 /// Some requests that have news, with their positions.
@@ -366,7 +375,7 @@ fn store_some(
     found.set(news.as_ref().map_or(UNDEFINED, |news| news.len() as i32));
     let news = news.unwrap_or_default();
     indices.write(&Vec::from_iter(news.iter().map(|(index, _)| *index as i32)))?;
-    conclude_each(news.into_iter().map(|(_, place)| place), fate, statuses)
+    conclude_each(news.into_iter().map(|(_, place)| place).enumerate(), fate, statuses)
 }
 
 pub fn waitsome(

@@ -32,7 +32,8 @@ impl Generalized {
 
     pub fn free(&self, place: Place) -> Result<()> {
         if self.completed.is_open() {
-            super::remove(place)?;
+            super::remove(place.handle())?;
+            place.set(REQUEST_NULL);
             return self.callbacks.get().free();
         }
         self.is_freed.set(true);
@@ -70,7 +71,6 @@ pub fn complete(handle: i32) -> Result<()> {
     if !request.is_freed.get() {
         return Ok(());
     }
-    crate::handle::index_in(REQUEST_NULL, handle)
-        .and_then(|index| super::REQUESTS.borrow_mut().try_remove(index));
+    super::remove(handle)?;
     request.callbacks.get().free()
 }

@@ -3,12 +3,13 @@
 pub mod completion;
 pub mod generalized;
 pub mod status;
+pub mod table;
 
-use std::{cell::RefCell, rc::Rc};
+use std::rc::Rc;
 
 use generalized::Generalized;
-use slab::Slab;
 use status::{Outcome, Status};
+use table::{remove, with};
 
 use crate::{
     abi::{
@@ -16,19 +17,13 @@ use crate::{
         constants::*,
     },
     comm::Comm,
-    engine::{
-        lock::Global,
-        tasks::{self, Joined},
-    },
+    engine::tasks::{self, Joined},
     error::{Error, Result, ensure},
-    handle,
     p2p::{Role, message::Message, partitioned::Partitions, unattended::UNATTENDED},
 };
 
 /// The handle of every send that was done at once.
 pub const COMPLETED: i32 = 0x6c00_0001;
-
-static REQUESTS: Global<RefCell<Slab<Request>>> = Global::new(RefCell::new(Slab::new()));
 
 pub struct Request {
     activity: Activity,
@@ -93,35 +88,9 @@ impl Request {
         self
     }
 
-    #[inline(always)]
     pub fn into_handle(self) -> i32 {
-        handle::compose(REQUEST_NULL, REQUESTS.borrow_mut().insert(self))
+        table::insert(self)
     }
-}
-
-#[cold]
-fn invalid(handle: i32) -> Error {
-    handle::invalid(ERR_REQUEST, "request", REQUEST_NULL, handle)
-}
-
-/// `work` must neither use another request nor call one of the program's functions.
-#[inline(always)]
-fn with<T>(handle: i32, work: impl FnOnce(&mut Request) -> T) -> Result<T> {
-    let mut requests = REQUESTS.borrow_mut();
-    handle::index_in(REQUEST_NULL, handle)
-        .and_then(|index| requests.get_mut(index))
-        .map(work)
-        .ok_or_else(|| invalid(handle))
-}
-
-#[inline(always)]
-fn remove(place: Place) -> Result<Request> {
-    let handle = place.handle();
-    let request = handle::index_in(REQUEST_NULL, handle)
-        .and_then(|index| REQUESTS.borrow_mut().try_remove(index));
-    let request = request.ok_or_else(|| invalid(handle))?;
-    place.set(REQUEST_NULL);
-    Ok(request)
 }
 
 pub fn partitions_of(handle: i32) -> Result<Option<(Rc<Partitions>, Rc<Comm>)>> {
@@ -178,7 +147,9 @@ pub fn free(place: Place) -> Result<()> {
     if let Ok(generalized) = generalized::find(place.handle()) {
         return generalized.free(place);
     }
-    if let Activity::Message(message) = remove(place)?.activity
+    let request = remove(place.handle())?;
+    place.set(REQUEST_NULL);
+    if let Activity::Message(message) = request.activity
         && message.role == Role::Send
     {
         tasks::spawn(UNATTENDED.attend(message));

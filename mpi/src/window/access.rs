@@ -28,9 +28,9 @@ const MOST_OPEN: usize = 1 << 16;
 #[derive(Clone, Copy)]
 pub struct Destination {
     pub rank: i32,
-    displacement: i64,
-    count: i64,
-    datatype: i32,
+    pub displacement: i64,
+    pub count: i64,
+    pub datatype: i32,
 }
 
 /// The same, once it has been checked.

@@ -19,7 +19,6 @@ use crate::{
     },
     engine::{transfer::Transfer, waiting::block_on},
     error::{Error, Result, ensure},
-    handle::Object,
     memory::{Buffer, Flat, Memory},
     operator::{Native, Operator, with_number},
     request::Request,
@@ -92,7 +91,7 @@ impl Window {
             block_on(start_get(target.clone(), &old)?)?;
             let Some(new) = change(old)? else { return Ok(()) };
             // Where it can, it replaces each element atomically, for those that read them without this lock.
-            let native = Native::of(&*Operator::from_handle(REPLACE)?, basic);
+            let native = Native::of(REPLACE, basic);
             let replacing = native
                 .map(|native| start_native(target.clone(), &new, native, false))
                 .transpose()?
@@ -175,7 +174,8 @@ impl Window {
         result: Option<Memory>,
     ) -> Result<Option<Transfer>> {
         let Combination { rank, operator, datatype, basic } = combination;
-        if let Some(native) = Native::of(operator, basic) {
+        if let Some(native) = operator.predefined_handle().and_then(|code| Native::of(code, basic))
+        {
             let started = match (&origin, &result) {
                 (Some(origin), None) if origin.contiguous().is_some() => {
                     start_native(target.clone(), origin, native, false)?

@@ -112,11 +112,16 @@ impl Window {
         Lock { window: self, rank, place: EPOCH_LOCK }
     }
 
+    #[inline(always)]
+    pub(super) fn is_open(&self, part: &Part) -> bool {
+        part.access.get() != Access::Nothing || self.epochs.is_fenced.get()
+    }
+
     /// A part that this rank may access now.
     #[inline(always)]
     pub(super) fn open_part(&self, rank: i32) -> Result<&Part> {
         let part = self.part(rank)?;
-        if part.access.get() == Access::Nothing && !self.epochs.is_fenced.get() {
+        if !self.is_open(part) {
             self.lock_among_all(rank as usize)?;
         }
         Ok(part)
@@ -135,30 +140,35 @@ impl Window {
         Ok(())
     }
 
+    /// Returns false unless all accesses had ended well already.
     #[inline(always)]
-    pub(super) fn flush(&self, which: Flush) -> Result<()> {
-        let flushed = engine::endpoint()?.flush_timeout(which, FLUSH_SLICE);
+    pub(super) fn flush_at_once(&self) -> bool {
         let flushes = self.epochs.flushes.get().wrapping_add(1);
-        self.epochs.flushes.set(flushes);
-        // A store must be visible before whatever this rank loads next.
-        atomic::fence(SeqCst);
-        if flushed.is_ok()
-            && !flushes.is_multiple_of(FLUSHES_PER_POLL)
+        let is_done = !flushes.is_multiple_of(FLUSHES_PER_POLL)
             && transfer::count() == 0
             && self.failure.borrow().is_none()
-        {
-            return Ok(());
+            && engine::endpoint_if_open().is_some_and(|endpoint| endpoint.is_flushed());
+        if is_done {
+            self.epochs.flushes.set(flushes);
+            // A store must be visible before whatever this rank loads next.
+            atomic::fence(SeqCst);
         }
-        self.finish_flush(which, flushed)
+        is_done
     }
 
-    #[inline(never)]
-    fn finish_flush(&self, which: Flush, mut flushed: matchwire::Result<()>) -> Result<()> {
-        while flushed.as_ref().is_err_and(|error| error.kind() == ErrorKind::TimedOut) {
-            waiting::poll();
-            flushed = engine::endpoint()?.flush_timeout(which, FLUSH_SLICE);
+    pub(super) fn flush(&self, which: Flush) -> Result<()> {
+        if self.flush_at_once() {
+            return Ok(());
         }
-        waiting::poll();
+        self.epochs.flushes.set(0);
+        let flushed = loop {
+            let flushed = engine::endpoint()?.flush_timeout(which, FLUSH_SLICE);
+            waiting::poll();
+            if !flushed.as_ref().is_err_and(|error| error.kind() == ErrorKind::TimedOut) {
+                break flushed;
+            }
+        };
+        atomic::fence(SeqCst);
         self.failure.take().map_or(Ok(flushed?), Err)
     }
 
@@ -349,6 +359,12 @@ pub fn unlock_all(window: Rc<Window>) -> Result<()> {
     outcome
 }
 
+#[inline(always)]
+pub(super) fn is_locked(window: &Window, part: &Part) -> bool {
+    !matches!(part.access.get(), Access::Nothing | Access::Started)
+        || window.epochs.all.borrow().is_some()
+}
+
 /// Nothing, for `MPI_PROC_NULL`.
 #[inline(always)]
 fn locked_part(window: &Window, rank: i32) -> Result<Option<&Part>> {
@@ -356,9 +372,7 @@ fn locked_part(window: &Window, rank: i32) -> Result<Option<&Part>> {
         return Ok(None);
     }
     let part = window.part(rank)?;
-    let is_locked = !matches!(part.access.get(), Access::Nothing | Access::Started)
-        || window.epochs.all.borrow().is_some();
-    ensure!(is_locked, ERR_RMA_SYNC, "rank {rank} is not locked");
+    ensure!(is_locked(window, part), ERR_RMA_SYNC, "rank {rank} is not locked");
     Ok(Some(part))
 }
 

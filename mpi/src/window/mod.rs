@@ -7,6 +7,7 @@ pub mod access;
 pub mod allocation;
 pub mod atomics;
 pub mod creation;
+pub mod direct;
 pub mod dynamic;
 pub mod epochs;
 pub mod exposure;

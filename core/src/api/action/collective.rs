@@ -19,6 +19,8 @@ impl Single for Collective {}
 impl Start for Collective {
     type Checked = Admission;
 
+    const MAY_STOP_HALFWAY: bool = true;
+
     fn prepared(&self, worker: &mut Worker) {
         worker.note_collective_prepared(&self.0);
     }

@@ -40,6 +40,8 @@ pub(super) mod sealed {
         const WRITES: bool = true;
         /// Whether it is one-sided.
         const IS_ACCESS: bool = false;
+        /// Whether `try_immediate` may fail after some of its work, so that `start` must follow.
+        const MAY_STOP_HALFWAY: bool = false;
         /// Whether it takes one message.
         const IS_RECEIVE: bool = false;
 

@@ -53,10 +53,13 @@ impl Members {
 
     #[inline]
     pub(crate) fn peer(&self, rank: usize) -> Peer {
-        let index = match self.peers.get(rank) {
-            Some(&peer) => return peer,
-            None if self.peers.is_empty() => u32::try_from(rank).unwrap_or(Peer::NO_RANK),
-            None => Peer::NO_RANK,
+        let index = match (self.peers.get(rank), u32::try_from(rank)) {
+            (Some(&peer), _) => return peer,
+            (None, Ok(rank)) if self.peers.is_empty() => rank,
+            (None, _) => {
+                std::hint::cold_path();
+                Peer::NO_RANK
+            }
         };
         Peer::new(index, self.id.stamp())
     }

@@ -344,6 +344,11 @@ impl Origin {
         self.mrs.review(&mut cx.pending_work, owner);
     }
 
+    #[inline(always)]
+    pub(super) fn is_flushed(&self) -> bool {
+        self.running.len() == 0 && self.outstanding.is_empty()
+    }
+
     pub(super) fn flush_outcome(&mut self, which: Flush) -> Result<()> {
         self.outstanding.outcome(which)
     }

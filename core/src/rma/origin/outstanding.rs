@@ -214,6 +214,11 @@ impl Outstanding {
         self.failures.keep(owner, error);
     }
 
+    #[inline(always)]
+    pub(super) fn is_empty(&self) -> bool {
+        self.unanswered == 0 && self.unflushed == 0 && self.failures.in_order.is_empty()
+    }
+
     /// What a flush that has drained reports.
     pub(super) fn outcome(&mut self, which: Flush) -> Result<()> {
         let failed = match which {

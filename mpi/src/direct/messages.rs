@@ -1,0 +1,254 @@
+//! Standard sends, and receives.
+
+use std::rc::Rc;
+
+use matchwire::{Channel, Match, Op, Peer, RawBuf, action};
+
+use super::Done;
+use crate::{
+    abi::{arguments::Place, constants::*, statuses::Statuses},
+    comm::Comm,
+    engine::{endpoint_if_open, waiting},
+    handle::Object,
+    memory::{Buffer, Plain},
+    p2p::{self, MAX_TAG, Role, partner::Purpose, silent::SilentMessage},
+    request::{self, status::Status, table},
+};
+
+/// Where a message goes to, or may come from.
+#[derive(Clone, Copy)]
+struct Route<'a> {
+    comm: &'a Rc<Comm>,
+    peer: Peer,
+    channel: Channel,
+    rank: i32,
+    tag: i32,
+}
+
+/// Whether a call names one rank and one tag. Most do, and are compiled apart from the rest.
+#[inline(always)]
+fn is_exact(rank: i32, tag: i32) -> bool {
+    rank >= 0 && (0..=MAX_TAG).contains(&tag)
+}
+
+impl<'a> Route<'a> {
+    #[inline(always)]
+    fn new(role: Role, rank: i32, tag: i32, comm: &'a Rc<Comm>) -> Option<Self> {
+        let takes_any = role == Role::Receive;
+        let members = comm.members_if_made()?;
+        if !((0..=MAX_TAG).contains(&tag) || takes_any && tag == ANY_TAG) {
+            return None;
+        }
+        let peer = if rank >= 0 {
+            members.find_peer(rank)?
+        } else if rank == PROC_NULL || takes_any && rank == ANY_SOURCE {
+            Peer::NULL
+        } else {
+            return None;
+        };
+        Some(Self { comm, peer, channel: members.channel, rank, tag })
+    }
+
+    #[inline(always)]
+    fn send(self, source: Plain) -> Op<action::Send, RawBuf> {
+        Op::send(self.peer, Purpose::Program.tag(0, self.tag), source.raw()).channel(self.channel)
+    }
+
+    #[inline(always)]
+    fn recv(self, sink: Plain) -> Op<action::Recv, RawBuf> {
+        let selector = if self.tag == ANY_TAG {
+            Match::tag(0).ignore(MAX_TAG as u64)
+        } else {
+            Match::tag(Purpose::Program.tag(0, self.tag))
+        };
+        let selector = selector.channel(self.channel);
+        Op::recv(
+            if self.rank == ANY_SOURCE { selector } else { selector.from(self.peer) },
+            sink.raw(),
+        )
+    }
+
+    #[inline(always)]
+    fn start(self, role: Role, bytes: Plain) -> Option<SilentMessage> {
+        let started = match role {
+            Role::Send => endpoint_if_open()?.post_silently(self.send(bytes).queued()),
+            Role::Receive => endpoint_if_open()?.post_silently(self.recv(bytes)),
+        };
+        Some(SilentMessage { op: started.ok()?, comm: self.comm.clone(), rank: self.rank, role })
+    }
+}
+
+#[inline(always)]
+fn with_route<T>(
+    role: Role,
+    rank: i32,
+    tag: i32,
+    comm: i32,
+    work: impl FnOnce(Route<'_>) -> Option<T>,
+) -> Option<T> {
+    Comm::find(
+        comm,
+        #[inline(always)]
+        |comm| work(Route::new(role, rank, tag, comm)?),
+    )
+}
+
+#[inline(always)]
+fn send_at_once(source: Plain, rank: i32, tag: i32, comm: i32) -> Option<()> {
+    with_route(
+        Role::Send,
+        rank,
+        tag,
+        comm,
+        #[inline(always)]
+        |route| endpoint_if_open()?.try_at_once(route.send(source)).map(drop),
+    )
+}
+
+#[inline(never)]
+fn start(role: Role, bytes: Plain, rank: i32, tag: i32, comm: i32) -> Option<SilentMessage> {
+    with_route(role, rank, tag, comm, |route| route.start(role, bytes))
+}
+
+#[inline(never)]
+fn start_and_wait(
+    role: Role,
+    bytes: Plain,
+    rank: i32,
+    tag: i32,
+    comm: i32,
+    status: Statuses,
+) -> Done {
+    Some(start(role, bytes, rank, tag, comm)?.wait(status))
+}
+
+#[inline(always)]
+pub fn send(buffer: Buffer, rank: i32, tag: i32, comm: i32) -> Done {
+    let source = buffer.plain()?;
+    if send_at_once(source, rank, tag, comm).is_some() {
+        return Some(Ok(()));
+    }
+    std::hint::cold_path();
+    start_and_wait(Role::Send, source, rank, tag, comm, Statuses::IGNORED)
+}
+
+#[inline(always)]
+pub fn isend(buffer: Buffer, rank: i32, tag: i32, comm: i32, request: Place) -> Done {
+    let source = buffer.plain()?;
+    if send_at_once(source, rank, tag, comm).is_some() {
+        request.set(request::COMPLETED);
+    } else {
+        std::hint::cold_path();
+        request.set(table::insert_silent(start(Role::Send, source, rank, tag, comm)?));
+    }
+    Some(Ok(()))
+}
+
+#[inline(always)]
+fn receive_at_once(sink: Plain, rank: i32, tag: i32, comm: i32, status: Statuses) -> Option<()> {
+    with_route(
+        Role::Receive,
+        rank,
+        tag,
+        comm,
+        #[inline(always)]
+        |route| {
+            let envelope = endpoint_if_open()?.try_at_once(route.recv(sink))?;
+            if !status.is_ignored() {
+                status.set(Status::of_message(route.comm, rank, &envelope));
+            }
+            Some(())
+        },
+    )
+}
+
+#[inline(never)]
+fn receive_any_at_once(
+    sink: Plain,
+    rank: i32,
+    tag: i32,
+    comm: i32,
+    status: Statuses,
+) -> Option<()> {
+    receive_at_once(sink, rank, tag, comm, status)
+}
+
+#[inline(always)]
+fn receive(sink: Plain, rank: i32, tag: i32, comm: i32, status: Statuses) -> Done {
+    let received = if is_exact(rank, tag) {
+        receive_at_once(sink, rank, tag, comm, status)
+    } else {
+        std::hint::cold_path();
+        receive_any_at_once(sink, rank, tag, comm, status)
+    };
+    if received.is_some() {
+        return Some(Ok(()));
+    }
+    std::hint::cold_path();
+    start_and_wait(Role::Receive, sink, rank, tag, comm, status)
+}
+
+#[inline(always)]
+pub fn recv(buffer: Buffer, rank: i32, tag: i32, comm: i32, status: Statuses) -> Done {
+    receive(buffer.plain().filter(|_| !status.is_null())?, rank, tag, comm, status)
+}
+
+#[inline(always)]
+pub fn irecv(buffer: Buffer, rank: i32, tag: i32, comm: i32, request: Place) -> Done {
+    let sink = buffer.plain()?;
+    if is_exact(rank, tag) {
+        let message = with_route(
+            Role::Receive,
+            rank,
+            tag,
+            comm,
+            #[inline(always)]
+            |route| route.start(Role::Receive, sink),
+        )?;
+        request.set(table::insert_silent(message));
+    } else {
+        std::hint::cold_path();
+        request.set(table::insert_silent(start(Role::Receive, sink, rank, tag, comm)?));
+    }
+    Some(Ok(()))
+}
+
+/// For a send that is done at once.
+#[inline(always)]
+#[expect(clippy::too_many_arguments, reason = "they are the standard's")]
+pub fn sendrecv(
+    source: Buffer,
+    to: i32,
+    tag: i32,
+    sink: Buffer,
+    from: i32,
+    tags: i32,
+    comm: i32,
+    status: Statuses,
+) -> Done {
+    let bytes = sink.plain().filter(|_| !status.is_null())?;
+    with_route(Role::Receive, from, tags, comm, |_| Some(()))?;
+    send_at_once(source.plain()?, to, tag, comm)?;
+    let general = || p2p::recv(sink, from, tags, Comm::from_handle(comm)?, status);
+    Some(receive(bytes, from, tags, comm, status).unwrap_or_else(general))
+}
+
+#[inline(always)]
+pub fn wait(request: Place, status: Statuses) -> Done {
+    (!status.is_null() && table::conclude_directly([request], status, true) == 1).then_some(Ok(()))
+}
+
+/// For the request of a direct path that has succeeded by the time of one poll.
+#[inline(always)]
+pub fn test(request: Place, flag: Place, status: Statuses) -> Done {
+    if status.is_null() || !table::is_direct(request.handle()) {
+        return None;
+    }
+    let conclude = || table::conclude_directly([request], status, false) == 1;
+    if !conclude() {
+        waiting::poll();
+        conclude().then_some(())?;
+    }
+    flag.set(true);
+    Some(Ok(()))
+}
