@@ -258,7 +258,8 @@ impl Call {
             return Ok(Geometry { total: sink, input, output: buffer });
         }
         // If this call's own address were passed on, no caller could keep it in registers.
-        self.clone().check_in_full(members, sink, source)
+        let copy = Self { combiner: self.combiner.clone(), details: self.details.clone(), ..*self };
+        copy.check_in_full(members, sink, source)
     }
 
     fn check_in_full(

@@ -98,7 +98,8 @@ impl Posted {
     #[inline(always)]
     pub fn push(&mut self, id: u32, pattern: Pattern, persistent: bool) {
         let entry = Entry { persistent, ..self.new_entry(id, pattern) };
-        self.recent.push_back(entry);
+        // Where the push is not inlined, it would stall on copying an entry that had just been written field by field.
+        *self.recent.push_back_mut(Entry::default()) = entry;
     }
 
     /// Gives the next age to an entry that matched before it was pushed, for `restore`.

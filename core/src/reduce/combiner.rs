@@ -16,7 +16,7 @@ use crate::{Error, Result, strided::StridedBlocks};
 type Function = dyn Fn(*mut u8, Bytes) + Send + Sync;
 
 /// The reduction that a call names.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub(crate) enum Combiner {
     #[default]
     None,
@@ -25,6 +25,21 @@ pub(crate) enum Combiner {
         function: Arc<Function>,
         commutes: bool,
     },
+}
+
+/// This and the other methods that a call's fast path reaches are inlined. If any were given the address of a call, no
+/// caller could keep that in registers.
+impl Clone for Combiner {
+    #[inline(always)]
+    fn clone(&self) -> Self {
+        match self {
+            Self::None => Self::None,
+            Self::BuiltIn(update) => Self::BuiltIn(*update),
+            Self::Function { function, commutes } => {
+                Self::Function { function: function.clone(), commutes: *commutes }
+            }
+        }
+    }
 }
 
 impl fmt::Debug for Combiner {
@@ -53,7 +68,10 @@ impl Combiner {
                     "an average needs floating-point elements, and cannot be taken by a scan",
                 ));
             }
-            return Err(Error::invalid(format_args!("a collective cannot reduce with {self:?}")));
+            let refused = Self::BuiltIn(*update);
+            return Err(Error::invalid(format_args!(
+                "a collective cannot reduce with {refused:?}"
+            )));
         }
         Ok(())
     }
@@ -85,10 +103,11 @@ impl Combiner {
     }
 
     /// The code for a combiner that has passed its check.
+    #[inline(always)]
     pub(crate) fn reducer(&self) -> Reducer {
         match self {
             Self::None => Reducer::None,
-            Self::BuiltIn(update) => Reducer::Kernel(update.kernel()),
+            &Self::BuiltIn(update) => Reducer::Kernel(update.kernel()),
             Self::Function { function, .. } => Reducer::Function(function.clone()),
         }
     }

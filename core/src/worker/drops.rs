@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Worker, report};
 use crate::{
-    OpId, Remote,
+    Channel, OpId, Remote,
     buffer::Snapshot,
     drop_queue::{DropQueue, DropSignal},
     tag::Receiver,
@@ -78,6 +78,7 @@ impl Worker {
     #[cold]
     fn empty_drop_queues(&mut self) {
         self.cx.drops.lower();
+        self.checked_channel = Channel::default();
         let mut dropped = self.dropped_requests.take();
         // What one receive gives back may land in a later one, so all leave their segments first.
         for DroppedRequest { id, snapshot } in &mut dropped {

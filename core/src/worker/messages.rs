@@ -87,7 +87,9 @@ impl Worker {
     /// Refuses a selector with which no receive or probe could be started.
     #[inline(always)]
     pub(crate) fn check_receive(&mut self, selector: &Match) -> Result<SourceState> {
-        if self.tag.receiver.needs_slow_checks() || coll::is_group_message_channel(selector.channel)
+        let is_known = || selector.channel == self.checked_channel && !self.cx.drops.is_raised();
+        if self.tag.receiver.needs_slow_checks()
+            || coll::is_group_message_channel(selector.channel) && !is_known()
         {
             self.check_channel_after_drops(selector.channel, selector.source)?;
         }
@@ -99,6 +101,7 @@ impl Worker {
     fn check_channel_after_drops(&mut self, channel: Channel, source: Option<Peer>) -> Result<()> {
         self.take_dropped();
         self.coll.check_channel(channel)?;
+        self.checked_channel = channel;
         self.check_revoked(channel, source)
     }
 

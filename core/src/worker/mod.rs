@@ -32,7 +32,7 @@ pub use statistics::Statistics;
 pub use triggers::Deferred;
 
 use crate::{
-    Match, Result,
+    Channel, Match, Result,
     coll::Collectives,
     conn::{Connections, PeerTable},
     context::Context,
@@ -51,6 +51,8 @@ pub struct Worker {
     triggers: triggers::Triggers,
     peer_events: peer_events::PeerEvents,
     dropped_requests: Arc<DropQueue<DroppedRequest>>,
+    /// The channel that a receive last found in use, unless anything has been dropped since.
+    checked_channel: Channel,
     chores: Arc<DropQueue<Chore>>,
     /// What dropped handles have left unfinished, which is tried again at each tick.
     leftovers: Vec<drops::Leftover>,
@@ -91,6 +93,7 @@ impl Worker {
             triggers: triggers::Triggers::default(),
             peer_events: peer_events::PeerEvents::default(),
             dropped_requests: DropQueue::new(&cx.drops),
+            checked_channel: Channel::default(),
             chores: DropQueue::new(&cx.drops),
             leftovers: Vec::new(),
             pace: wait::Pace::new(&mut cx),

@@ -133,6 +133,7 @@ impl Window {
             part.size
         );
         let remote = self.data.remote(part.owner)?;
+        part.remote.set(Some(remote));
         Ok(Located::At(target_of(remote, part.offset + first as usize, layout.as_ref())))
     }
 
@@ -170,6 +171,7 @@ impl Window {
     #[inline(never)]
     fn leave_open(&self, transfer: Transfer) -> Result<()> {
         transfer.report_to(&self.failure)?;
+        self.has_open_accesses.set(true);
         transfer::collect();
         if transfer::count().is_multiple_of(MOST_OPEN) && transfer::count() > 0 {
             self.flush(Flush::Local)

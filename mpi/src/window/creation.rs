@@ -72,6 +72,7 @@ fn make(source: Source, size: i64, unit: i64, info: &Info, parent: &Comm) -> Res
             owner: if is_shared { 0 } else { parts.len() },
             offset,
             access: Cell::default(),
+            remote: Cell::default(),
         });
     }
     let (flavor, own) = match source {
@@ -119,6 +120,7 @@ fn make(source: Source, size: i64, unit: i64, info: &Info, parent: &Comm) -> Res
         words,
         epochs: Default::default(),
         failure: Rc::default(),
+        has_open_accesses: false.into(),
         helper: helper.into(),
         errhandler: handler::HandlerSlot::default(),
         attributes: Default::default(),

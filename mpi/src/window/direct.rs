@@ -20,28 +20,34 @@ use crate::{
 
 /// A segment and an offset in it, if the destination is `len` adjacent bytes that may be accessed now.
 #[inline(always)]
-fn locate(destination: Destination, len: usize, window: i32) -> Option<(Remote, usize)> {
+fn locate(
+    destination: Destination,
+    origin: Buffer,
+    len: usize,
+    window: i32,
+) -> Option<(Remote, usize)> {
     let Destination { rank, displacement, count, datatype } = destination;
-    let (offset, room) = Datatype::plain_bytes(datatype, count)?;
+    let is_alike = datatype == origin.datatype
+        && count == origin.count
+        && predefined::plain_size(datatype).is_some();
+    let (offset, room) = if is_alike { (0, len) } else { Datatype::plain_bytes(datatype, count)? };
+    if room != len || len == 0 {
+        return None;
+    }
     Window::find(window, |window| {
-        let part = window
-            .parts
-            .get(rank as usize)
-            .filter(|part| window.is_open(part) && room == len && len > 0)?;
+        let part = window.parts.get(rank as usize).filter(|part| window.is_open(part))?;
         let first = displacement.checked_mul(part.unit)?.checked_add(offset)?;
-        // The parts of a dynamic window are empty.
-        let is_inside = first >= 0 && len as i64 <= part.size - first;
-        Some((
-            window.data.attached(part.owner).filter(|_| is_inside)?,
-            part.offset + first as usize,
-        ))
+        if first < 0 || len as i64 > part.size - first {
+            return None;
+        }
+        Some((part.remote.get()?, part.offset + first as usize))
     })
 }
 
 #[inline(always)]
 pub fn put(origin: Buffer, destination: Destination, window: i32) -> Done {
     let source = origin.plain()?;
-    let (remote, offset) = locate(destination, source.len(), window)?;
+    let (remote, offset) = locate(destination, origin, source.len(), window)?;
     let op = Op::put(remote.at(offset), source.raw()).until(Level::Reusable);
     endpoint_if_open()?.try_at_once(op).map(|_| Ok(()))
 }
@@ -49,7 +55,7 @@ pub fn put(origin: Buffer, destination: Destination, window: i32) -> Done {
 #[inline(always)]
 pub fn get(origin: Buffer, destination: Destination, window: i32) -> Done {
     let sink = origin.plain()?;
-    let (remote, offset) = locate(destination, sink.len(), window)?;
+    let (remote, offset) = locate(destination, origin, sink.len(), window)?;
     endpoint_if_open()?.try_at_once(Op::get(remote.at(offset), sink.raw())).map(|_| Ok(()))
 }
 
@@ -57,7 +63,7 @@ pub fn get(origin: Buffer, destination: Destination, window: i32) -> Done {
 pub fn accumulate(origin: Buffer, destination: Destination, operator: i32, window: i32) -> Done {
     let source = origin.plain().filter(|_| operator != NO_OP)?;
     let native = Native::of(operator, Datatype::basic_of(destination.datatype)?)?;
-    let (remote, offset) = locate(destination, source.len(), window)?;
+    let (remote, offset) = locate(destination, origin, source.len(), window)?;
     with_number!(native, combine(remote, offset, source, native))
 }
 
@@ -82,12 +88,13 @@ pub fn fetch_and_op(
 ) -> Done {
     let basic = predefined::find_plain(datatype)?;
     let native = Native::of(operator, basic)?;
-    let result = Buffer::new(result, 1, datatype).plain()?;
+    let buffer = Buffer::new(result, 1, datatype);
+    let result = buffer.plain()?;
     // Without an operand, any bytes will do.
     let operand =
         if operator == NO_OP { result } else { Buffer::new(origin, 1, datatype).plain()? };
     let (remote, offset) =
-        locate(Destination::new(rank, displacement, 1, datatype), result.len(), window)?;
+        locate(Destination::new(rank, displacement, 1, datatype), buffer, result.len(), window)?;
     match basic.element {
         Element::Number(Format::Signed(4)) => {
             exchange::<I32>(remote, offset, operand, result, native)

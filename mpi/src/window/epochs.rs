@@ -15,7 +15,7 @@ use crate::{
     abi::constants::*,
     collective::internal,
     engine::{
-        self, transfer,
+        self,
         waiting::{self, block_on},
     },
     error::{Error, Result, ensure},
@@ -145,8 +145,7 @@ impl Window {
     pub(super) fn flush_at_once(&self) -> bool {
         let flushes = self.epochs.flushes.get().wrapping_add(1);
         let is_done = !flushes.is_multiple_of(FLUSHES_PER_POLL)
-            && transfer::count() == 0
-            && self.failure.borrow().is_none()
+            && !self.has_open_accesses.get()
             && engine::endpoint_if_open().is_some_and(|endpoint| endpoint.is_flushed());
         if is_done {
             self.epochs.flushes.set(flushes);
@@ -169,6 +168,7 @@ impl Window {
             }
         };
         atomic::fence(SeqCst);
+        self.has_open_accesses.set(Rc::strong_count(&self.failure) > 1);
         self.failure.take().map_or(Ok(flushed?), Err)
     }
 

@@ -30,11 +30,6 @@ impl Exposure {
         self.remotes[rank].get().map_or_else(|| self.attach(rank), Ok)
     }
 
-    #[inline(always)]
-    pub fn attached(&self, rank: usize) -> Option<Remote> {
-        self.remotes.get(rank)?.get()
-    }
-
     #[cold]
     fn attach(&self, rank: usize) -> Result<Remote> {
         let len = self.keys.len() / self.remotes.len();

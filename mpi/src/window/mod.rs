@@ -22,6 +22,7 @@ use allocation::Exposed;
 use dynamic::Dynamic;
 use epochs::{Access, Epochs};
 use exposure::{Exposure, Words};
+use matchwire::Remote;
 
 use crate::{
     abi::{arguments::Text, constants::*},
@@ -54,6 +55,8 @@ pub struct Window {
     epochs: Epochs,
     /// The first failure of an access that no call has reported.
     failure: FailureReport,
+    /// Whether an access has been left open since the last flush.
+    has_open_accesses: Cell<bool>,
     helper: Cell<Option<Rc<Helper>>>,
     pub errhandler: HandlerSlot,
     attributes: Attributes,
@@ -70,6 +73,8 @@ struct Part {
     owner: usize,
     offset: usize,
     access: Cell<Access>,
+    /// That segment, once it has been used.
+    remote: Cell<Option<Remote>>,
 }
 
 object!(Window, "window", WIN_NULL, ERR_WIN);
