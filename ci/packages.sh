@@ -4,7 +4,7 @@
 # What the suite, its guest and the checks of ci/test need.
 # shellcheck disable=SC2034  # The scripts that source this use it.
 readonly suite_packages=(shellcheck libibverbs-dev ibverbs-providers libfabric-dev
-    libpmix-dev pkgconf python3 mpich openmpi-bin gdb valgrind
+    libpmix-dev pkgconf python3 mpich libmpich-dev openmpi-bin gdb valgrind
     qemu-system-x86 busybox-static cpio kmod iproute2 xz-utils)
 
 as_root() {

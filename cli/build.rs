@@ -1,7 +1,8 @@
 //! Builds the MPI library as a shared object, for the command to carry inside itself.
 //!
 //! `cargo install` installs only programs, and stable Cargo cannot give a package another's shared object. So this runs
-//! Cargo again, on a package of one line that has `matchwire-mpi` as its dependency.
+//! Cargo again, on a package of one line that has `matchwire-mpi` as its dependency. `PREBUILT_LIBMPI` names a file to
+//! carry instead, such as an empty one for a build that is only checked.
 
 use std::{env, fs, path::PathBuf, process::Command};
 
@@ -42,7 +43,8 @@ fn update(path: PathBuf, contents: &str) -> Result<()> {
     Ok(())
 }
 
-fn main() -> Result<()> {
+/// Returns the path of the shared object.
+fn build() -> Result<PathBuf> {
     let root = PathBuf::from(variable("DEP_MATCHWIRE_MPI_ROOT")?);
     // It is the same for every build in one target directory and profile, so a check and a test share the work.
     let package = scratch::path("matchwire-mpi");
@@ -58,9 +60,10 @@ fn main() -> Result<()> {
 
     let profile = variable("PROFILE")?;
     let target = variable("TARGET")?;
-    let features = variable("CARGO_CFG_FEATURE")?;
+    let own = variable("CARGO_CFG_FEATURE")?;
+    let providers = own.split_terminator(',').filter(|&feature| feature != "default");
     let features = Vec::from_iter(
-        features.split_terminator(',').map(|feature| format!("matchwire-mpi/{feature}")),
+        providers.chain(["library"]).map(|feature| format!("matchwire-mpi/{feature}")),
     );
     let mut cargo = Command::new(variable("CARGO")?);
     cargo.args(["rustc", "--quiet", "--target", &target, "--features", &features.join(",")]);
@@ -85,7 +88,14 @@ fn main() -> Result<()> {
             println!("cargo::rerun-if-changed={source}");
         }
     }
-    let library = fs::read(built.join("libmpi.so"))?;
+    Ok(built.join("libmpi.so"))
+}
+
+fn main() -> Result<()> {
+    println!("cargo::rerun-if-env-changed=PREBUILT_LIBMPI");
+    let path = env::var_os("PREBUILT_LIBMPI").map_or_else(build, |path| Ok(path.into()))?;
+    let library = fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
+    println!("cargo::rustc-env=MPI_HEADER={}", variable("DEP_MATCHWIRE_MPI_HEADER")?);
     println!("cargo::rustc-env=MPI_LIBRARY_HASH={}", &blake3::hash(&library).to_hex()[..16]);
     Ok(fs::write(PathBuf::from(variable("OUT_DIR")?).join("libmpi.so"), library)?)
 }

@@ -12,6 +12,7 @@ fn main() -> io::Result<()> {
     println!("cargo::metadata=root={}", env::current_dir()?.display());
     let table = table::parse(&fs::read_to_string("interface.txt")?);
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("Cargo sets it"));
+    println!("cargo::metadata=header={}", out.join("mpi.h").display());
     fs::write(out.join("mpi.h"), header::write(&table))?;
     fs::write(out.join("constants.rs"), exports::constants(&table))?;
     fs::write(out.join("exports.rs"), exports::functions(&table))

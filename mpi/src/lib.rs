@@ -8,6 +8,7 @@
 //! - The other modules are MPI's chapters. An operation with several steps is an `async` function, which a blocking call
 //!   waits for and a nonblocking one leaves to a task.
 
+#![cfg(feature = "library")]
 #![deny(unsafe_code)]
 
 #[allow(unsafe_code)]
@@ -33,6 +34,3 @@ mod request;
 mod tools;
 mod topology;
 mod window;
-
-/// The text of `mpi.h`.
-pub const HEADER: &str = include_str!(concat!(env!("OUT_DIR"), "/mpi.h"));

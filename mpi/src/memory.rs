@@ -82,6 +82,11 @@ impl Plain {
         Some(unsafe { std::slice::from_raw_parts(start, self.len / size_of::<T>()) })
     }
 
+    /// As a general path takes it.
+    pub fn buffer(self) -> Buffer {
+        Buffer::new(Address::from_own(self.start), self.len as i64, BYTE)
+    }
+
     /// Its one number, if it has that size.
     #[inline(always)]
     pub fn load<T: bytemuck::Pod>(self) -> Option<T> {

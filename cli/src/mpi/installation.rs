@@ -14,6 +14,7 @@ use anyhow::{Context, Result, ensure};
 use tempfile::{NamedTempFile, TempDir};
 
 const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libmpi.so"));
+const HEADER: &[u8] = include_bytes!(env!("MPI_HEADER"));
 const NAME: &str = "libmpi.so.12";
 /// Debian's name for MPICH, and the two that a linker looks for.
 const OTHER_NAMES: [&str; 3] = ["libmpich.so.12", "libmpich.so", "libmpi.so"];
@@ -82,7 +83,7 @@ impl Installation {
                 fs::read_link(&link).ok().filter(|target| target == NAME).map(drop).ok_or(cause)
             })?;
         }
-        put(&self.prefix.join("include/mpi.h"), matchwire_mpi::HEADER.as_bytes(), 0o644)?;
+        put(&self.prefix.join("include/mpi.h"), HEADER, 0o644)?;
         for name in ["mpi.pc", "mpich.pc"] {
             put(&lib.join("pkgconfig").join(name), PKG_CONFIG.as_bytes(), 0o644)?;
         }

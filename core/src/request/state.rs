@@ -120,8 +120,10 @@ pub(crate) enum SendPhase {
     AwaitingCts {
         /// Whether the RTS had the buffer's rkey, so that the peer may read it at any time.
         is_exposed: bool,
-        /// The bytes that have been staged ahead of the CTS, or on a byte stream sent.
+        /// The bytes that have been copied ahead of the CTS.
         staged: Cursor,
+        /// Whether those have been sent too, as `EarlyData`.
+        is_early: bool,
     },
     /// The `len` bytes that a CTS asked for are going out, to the peer's request `receive`.
     Streaming {

@@ -9,9 +9,10 @@ use crate::{
     abi::{arguments::Place, constants::*, statuses::Statuses},
     comm::Comm,
     engine::{endpoint_if_open, waiting},
+    error::Result,
     handle::Object,
     memory::{Buffer, Plain},
-    p2p::{self, MAX_TAG, Role, partner::Purpose, silent::SilentMessage},
+    p2p::{self, MAX_TAG, Mode, Role, partner::Purpose, silent::SilentMessage},
     request::{self, status::Status, table},
 };
 
@@ -105,9 +106,19 @@ fn send_at_once(source: Plain, rank: i32, tag: i32, comm: i32) -> Option<()> {
     )
 }
 
+/// This and the next go on to the general path themselves, so that their callers need not keep the call's own buffer.
 #[inline(never)]
-fn start(role: Role, bytes: Plain, rank: i32, tag: i32, comm: i32) -> Option<SilentMessage> {
-    with_route(role, rank, tag, comm, |route| route.start(role, bytes))
+fn start(role: Role, bytes: Plain, rank: i32, tag: i32, comm: i32, request: Place) -> Result<()> {
+    let buffer = bytes.buffer();
+    request.set(REQUEST_NULL);
+    request.set(match with_route(role, rank, tag, comm, |route| route.start(role, bytes)) {
+        Some(message) => table::insert_silent(message),
+        None if role == Role::Send => {
+            p2p::isend(Mode::Standard, buffer, rank, tag, Comm::from_handle(comm)?)?
+        }
+        None => p2p::irecv(buffer, rank, tag, Comm::from_handle(comm)?)?.into_handle(),
+    });
+    Ok(())
 }
 
 #[inline(never)]
@@ -118,8 +129,15 @@ fn start_and_wait(
     tag: i32,
     comm: i32,
     status: Statuses,
-) -> Done {
-    Some(start(role, bytes, rank, tag, comm)?.wait(status))
+) -> Result<()> {
+    let buffer = bytes.buffer();
+    match with_route(role, rank, tag, comm, |route| route.start(role, bytes)) {
+        Some(message) => message.wait(status),
+        None if role == Role::Send => {
+            p2p::send(Mode::Standard, buffer, rank, tag, Comm::from_handle(comm)?)
+        }
+        None => p2p::recv(buffer, rank, tag, Comm::from_handle(comm)?, status),
+    }
 }
 
 #[inline(always)]
@@ -129,7 +147,7 @@ pub fn send(buffer: Buffer, rank: i32, tag: i32, comm: i32) -> Done {
         return Some(Ok(()));
     }
     std::hint::cold_path();
-    start_and_wait(Role::Send, source, rank, tag, comm, Statuses::IGNORED)
+    Some(start_and_wait(Role::Send, source, rank, tag, comm, Statuses::IGNORED))
 }
 
 #[inline(always)]
@@ -137,11 +155,10 @@ pub fn isend(buffer: Buffer, rank: i32, tag: i32, comm: i32, request: Place) -> 
     let source = buffer.plain()?;
     if send_at_once(source, rank, tag, comm).is_some() {
         request.set(request::COMPLETED);
-    } else {
-        std::hint::cold_path();
-        request.set(table::insert_silent(start(Role::Send, source, rank, tag, comm)?));
+        return Some(Ok(()));
     }
-    Some(Ok(()))
+    std::hint::cold_path();
+    Some(start(Role::Send, source, rank, tag, comm, request))
 }
 
 #[inline(always)]
@@ -174,7 +191,7 @@ fn receive_any_at_once(
 }
 
 #[inline(always)]
-fn receive(sink: Plain, rank: i32, tag: i32, comm: i32, status: Statuses) -> Done {
+fn receive(sink: Plain, rank: i32, tag: i32, comm: i32, status: Statuses) -> Result<()> {
     let received = if is_exact(rank, tag) {
         receive_at_once(sink, rank, tag, comm, status)
     } else {
@@ -182,7 +199,7 @@ fn receive(sink: Plain, rank: i32, tag: i32, comm: i32, status: Statuses) -> Don
         receive_any_at_once(sink, rank, tag, comm, status)
     };
     if received.is_some() {
-        return Some(Ok(()));
+        return Ok(());
     }
     std::hint::cold_path();
     start_and_wait(Role::Receive, sink, rank, tag, comm, status)
@@ -190,27 +207,27 @@ fn receive(sink: Plain, rank: i32, tag: i32, comm: i32, status: Statuses) -> Don
 
 #[inline(always)]
 pub fn recv(buffer: Buffer, rank: i32, tag: i32, comm: i32, status: Statuses) -> Done {
-    receive(buffer.plain().filter(|_| !status.is_null())?, rank, tag, comm, status)
+    Some(receive(buffer.plain().filter(|_| !status.is_null())?, rank, tag, comm, status))
 }
 
 #[inline(always)]
 pub fn irecv(buffer: Buffer, rank: i32, tag: i32, comm: i32, request: Place) -> Done {
     let sink = buffer.plain()?;
-    if is_exact(rank, tag) {
-        let message = with_route(
+    if is_exact(rank, tag)
+        && let Some(message) = with_route(
             Role::Receive,
             rank,
             tag,
             comm,
             #[inline(always)]
             |route| route.start(Role::Receive, sink),
-        )?;
+        )
+    {
         request.set(table::insert_silent(message));
-    } else {
-        std::hint::cold_path();
-        request.set(table::insert_silent(start(Role::Receive, sink, rank, tag, comm)?));
+        return Some(Ok(()));
     }
-    Some(Ok(()))
+    std::hint::cold_path();
+    Some(start(Role::Receive, sink, rank, tag, comm, request))
 }
 
 /// For a send that is done at once.
@@ -229,8 +246,7 @@ pub fn sendrecv(
     let bytes = sink.plain().filter(|_| !status.is_null())?;
     with_route(Role::Receive, from, tags, comm, |_| Some(()))?;
     send_at_once(source.plain()?, to, tag, comm)?;
-    let general = || p2p::recv(sink, from, tags, Comm::from_handle(comm)?, status);
-    Some(receive(bytes, from, tags, comm, status).unwrap_or_else(general))
+    Some(receive(bytes, from, tags, comm, status))
 }
 
 #[inline(always)]

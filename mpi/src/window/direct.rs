@@ -2,9 +2,13 @@
 
 use std::rc::Rc;
 
-use matchwire::{I32, Level, Number, Op, Remote, Word};
+use matchwire::{I32, Level, Number, Op, Remote, Target, Word};
 
-use super::{Window, access::Destination, epochs};
+use super::{
+    Window,
+    access::{Destination, start_get, start_put},
+    epochs,
+};
 use crate::{
     abi::{arguments::Address, constants::*},
     datatype::{
@@ -12,9 +16,10 @@ use crate::{
         predefined::{self, Element, Format},
     },
     direct::Done,
-    engine::endpoint_if_open,
+    engine::{endpoint_if_open, transfer::Transfer},
+    error::Result,
     handle::Object,
-    memory::{Buffer, Plain},
+    memory::{Buffer, Memory, Plain},
     operator::{Native, with_number},
 };
 
@@ -27,11 +32,14 @@ fn locate(
     window: i32,
 ) -> Option<(Remote, usize)> {
     let Destination { rank, displacement, count, datatype } = destination;
-    let is_alike = datatype == origin.datatype
-        && count == origin.count
-        && predefined::plain_size(datatype).is_some();
-    let (offset, room) = if is_alike { (0, len) } else { Datatype::plain_bytes(datatype, count)? };
-    if room != len || len == 0 {
+    let mut offset = 0;
+    if (datatype, count) != (origin.datatype, origin.count)
+        || predefined::plain_size(datatype).is_none()
+    {
+        std::hint::cold_path();
+        (offset, _) = Datatype::plain_bytes(datatype, count).filter(|&(_, room)| room == len)?;
+    }
+    if len == 0 {
         return None;
     }
     Window::find(window, |window| {
@@ -48,15 +56,42 @@ fn locate(
 pub fn put(origin: Buffer, destination: Destination, window: i32) -> Done {
     let source = origin.plain()?;
     let (remote, offset) = locate(destination, origin, source.len(), window)?;
-    let op = Op::put(remote.at(offset), source.raw()).until(Level::Reusable);
-    endpoint_if_open()?.try_at_once(op).map(|_| Ok(()))
+    if let Some(mut endpoint) = endpoint_if_open()
+        && endpoint
+            .try_at_once(Op::put(remote.at(offset), source.raw()).until(Level::Reusable))
+            .is_some()
+    {
+        return Some(Ok(()));
+    }
+    std::hint::cold_path();
+    Some(leave(start_put, destination.rank, offset, source, window))
 }
 
 #[inline(always)]
 pub fn get(origin: Buffer, destination: Destination, window: i32) -> Done {
     let sink = origin.plain()?;
     let (remote, offset) = locate(destination, origin, sink.len(), window)?;
-    endpoint_if_open()?.try_at_once(Op::get(remote.at(offset), sink.raw())).map(|_| Ok(()))
+    if let Some(mut endpoint) = endpoint_if_open()
+        && endpoint.try_at_once(Op::get(remote.at(offset), sink.raw())).is_some()
+    {
+        return Some(Ok(()));
+    }
+    std::hint::cold_path();
+    Some(leave(start_get, destination.rank, offset, sink, window))
+}
+
+/// Starts a put or a get that cannot be done at once. `offset` is in the segment that has the rank's part.
+#[inline(never)]
+fn leave(
+    start: fn(Target, &Memory) -> Result<Transfer>,
+    rank: i32,
+    offset: usize,
+    bytes: Plain,
+    window: i32,
+) -> Result<()> {
+    let window = Window::from_handle(window)?;
+    let target = window.data.remote(window.part(rank)?.owner)?.at(offset);
+    window.leave(Some(start(target, &bytes.buffer().memory()?)?))
 }
 
 #[inline(always)]

@@ -40,13 +40,12 @@ impl Sender {
             self.progress_pending(cx, peer);
             return Ok(());
         }
-        let SendPhase::AwaitingCts { staged, .. } = send.phase else { return unexpected };
+        let SendPhase::AwaitingCts { staged, is_early, .. } = send.phase else { return unexpected };
         let len = usize::try_from(cts.len).ok().filter(|&len| len <= span.len()).ok_or(TOO_LONG)?;
         let mut tx = cx.conn.live_tx(peer);
         let has_sent_prefilled =
             tx.send_prefilled(cts.send, Header::with_arg(Kind::Data, cts.receive), len);
-        let has_landed_early =
-            cts.was_expected && len == span.len() && tx.link().capabilities().has_bulk;
+        let has_landed_early = is_early && staged.done > 0 && cts.was_expected && len == span.len();
         let sent = if has_sent_prefilled || has_landed_early { staged } else { Cursor::default() };
         send.phase = SendPhase::Streaming { receive: cts.receive, len, sent };
         tx.link().traffic.outgoing(Protocol::Streamed).add(1, len);

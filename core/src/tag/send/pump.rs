@@ -239,27 +239,26 @@ impl Pump<'_, '_> {
         };
         let is_claiming = self.queues.adverts.announce(announced, &self.tx.link().history);
         let mut staged = Cursor::default();
-        // An shm channel holds one prefilled fragment, and other sends have better use for its room.
-        if source.is_none() && self.queues.open == 1 && is_in_turn && !is_claiming {
-            self.tx.prefill_first_fragment(rts.send, span, &mut staged);
-        }
         // A peer that posts its receives first is likely to go on doing so, and then the CTS need not be waited for.
-        let early = span.len().min(EARLY_BYTES);
-        if self.queues.is_expected
-            && is_in_turn
-            && !is_withdrawable
-            && self.queues.started * early < EARLY_WINDOW
-        {
-            let _no_room = self.tx.write_bulk(
-                Header::with_arg(Kind::EarlyData, rts.send),
-                span,
-                &mut staged,
-                early,
-            );
+        let is_early = self.queues.is_expected && is_in_turn && !is_withdrawable;
+        let header = Header::with_arg(Kind::EarlyData, rts.send);
+        if !self.tx.link().can_map() {
+            let early = span.len().min(EARLY_BYTES);
+            if is_early && self.queues.started * early < EARLY_WINDOW {
+                let _no_room = self.tx.write_bulk(header, span, &mut staged, early);
+            }
+        } else if source.is_none() && self.queues.open == 1 && is_in_turn && !is_claiming {
+            // Beside other sends, the channel's room has a better use.
+            let piece = self.tx.fragment_size(span.len());
+            if !is_early {
+                self.tx.prefill_first_fragment(rts.send, span, &mut staged);
+            } else if piece < span.len() {
+                let _no_room = self.tx.write_fragment(header, &[], span, &mut staged, piece);
+            }
         }
         let send = self.send_state(index);
         send.is_withdrawable = is_withdrawable;
-        send.phase = SendPhase::AwaitingCts { is_exposed: source.is_some(), staged };
+        send.phase = SendPhase::AwaitingCts { is_exposed: source.is_some(), staged, is_early };
         Ok(())
     }
 
