@@ -65,8 +65,10 @@ macro_rules! cases {
 cases! {
     a_cancelled_send_is_never_received: 2,
     requests_of_every_kind_are_completed_together: 2,
+    blocking_and_nonblocking_collectives_keep_an_order_each: 3,
     bad_arguments_get_their_class_and_a_message: 2,
     a_wait_for_a_finalized_rank_is_an_error: 2,
+    a_revocation_ends_a_first_nonblocking_collective: 3,
     a_thread_that_waits_holds_no_other_back: 2,
     a_passive_target_is_served_while_it_computes: 2,
     an_access_reaches_into_several_attached_regions: 2,

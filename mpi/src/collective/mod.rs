@@ -12,7 +12,7 @@ pub mod reductions;
 mod team;
 mod trees;
 
-use std::rc::Rc;
+use std::{pin::Pin, rc::Rc};
 
 use movement::Movement;
 use native::Running;
@@ -97,23 +97,26 @@ impl Collective {
         }
     }
 
-    async fn run_by_messages(self) -> Result<()> {
+    /// It takes its place in the order at once.
+    fn run_by_messages(self) -> Result<impl Future<Output = Result<()>>> {
         let team = Team::new(self.comm)?;
-        match &self.kind {
-            Kind::Barrier => unreachable!("every barrier is native"),
-            Kind::Movement(movement) => inter::movement(&team, movement).await,
-            Kind::Reduction(reduction) if team.is_inter() => {
-                inter::reduction(&team, reduction).await?
+        Ok(async move {
+            match &self.kind {
+                Kind::Barrier => unreachable!("every barrier is native"),
+                Kind::Movement(movement) => inter::movement(&team, movement).await,
+                Kind::Reduction(reduction) if team.is_inter() => {
+                    inter::reduction(&team, reduction).await?
+                }
+                Kind::Reduction(reduction) => trees::reduction(&team, reduction).await?,
+                Kind::Neighbours(exchange) => exchange.run(&team).await,
             }
-            Kind::Reduction(reduction) => trees::reduction(&team, reduction).await?,
-            Kind::Neighbours(exchange) => exchange.run(&team).await,
-        }
-        team.into_result()
+            team.into_result()
+        })
     }
 
     #[inline(never)]
     fn wait_by_messages(self) -> Result<()> {
-        block_on(self.run_by_messages())
+        block_on(self.run_by_messages()?)
     }
 
     #[inline(always)]
@@ -125,17 +128,30 @@ impl Collective {
     }
 
     /// Its errors go to the handler of `owner`.
-    #[inline(never)]
     fn begin(self, owner: Rc<Comm>) -> Result<Activity> {
+        Ok(Activity::task(owner, self.launch()?))
+    }
+
+    /// Starts it at once, and returns what waits for its end.
+    #[inline(never)]
+    fn launch(self) -> Result<Pin<Box<dyn Future<Output = Result<()>>>>> {
         Ok(match self.start_native(false)? {
-            Some(running) => Activity::task(owner, running.finish()),
-            None => Activity::task(owner, self.run_by_messages()),
+            Some(running) => Box::pin(running.finish()),
+            None => Box::pin(self.run_by_messages()?),
         })
     }
 
+    #[inline(never)]
     pub fn start(self) -> Result<Request> {
-        let owner = self.comm.clone();
-        self.begin(owner).map(Request::from)
+        let Self { comm: owner, kind } = self;
+        // Neighbours do not wait for other ranks, as they would to form the twin.
+        let needs_no_twin =
+            matches!(kind, Kind::Neighbours(_)) || owner.members()?.group.size() == 1;
+        if let Some(comm) = if needs_no_twin { Some(owner.clone()) } else { owner.ready_twin() } {
+            return Self { comm, kind }.begin(owner).map(Request::from);
+        }
+        let started = owner.clone().on_twin(|comm| Self { comm, kind }.launch());
+        Ok(Request::of_task(owner, async { started.await??.await }))
     }
 
     /// Ranks may start their persistent collectives in different orders, so each gets a communicator of its own.

@@ -60,7 +60,7 @@ fn collective(
         .signature
         .uniform
         .and_then(|basic| Native::of(operator.predefined_handle()?, basic));
-    if native.is_none() {
+    if native.is_none() && !matches!(recipients, Recipients::Root(Root::Aside)) {
         operator.combiner(output.datatype())?;
     }
     Ok(Collective {
@@ -107,7 +107,7 @@ pub fn reduce(
             output.memory().and_then(|output| Ok((input_for(&comm, input, &output)?, output)))?
         }
         Root::Other(_) => (Some(Buffer { address: input, ..output }.memory()?), nothing()?),
-        Root::Aside => (None, nothing()?),
+        Root::Aside => (None, Memory::empty()?),
     };
     collective(comm, Recipients::Root(root), input, output, operator)
 }

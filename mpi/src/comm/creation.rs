@@ -1,7 +1,7 @@
 //! The calls that make a communicator from another, or from a group.
 
 use std::{
-    hash::{DefaultHasher, Hash, Hasher},
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash},
     rc::Rc,
 };
 
@@ -53,9 +53,12 @@ pub fn form(
 ) -> Result<Rc<Comm>> {
     let everyone = job::everyone()?;
     let peers = Vec::from_iter(processes.iter().map(|&process| everyone.peer(process as usize)));
-    let mut hasher = DefaultHasher::new();
-    label.hash(&mut hasher);
-    block_on(populate(comm, Op::form_labelled_group(&peers, hasher.finish()), sides)?)
+    block_on(populate(comm, Op::form_labelled_group(&peers, hash(label)), sides)?)
+}
+
+/// It is the same in every process.
+pub fn hash(label: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(label)
 }
 
 pub fn make_predefined() -> Result<()> {

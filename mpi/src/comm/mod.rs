@@ -4,6 +4,7 @@
 pub mod creation;
 pub mod inter;
 pub mod recovery;
+mod twin;
 
 use std::{
     cell::{Cell, OnceCell, RefCell},
@@ -76,7 +77,8 @@ pub struct Comm {
     acknowledged: Cell<usize>,
     /// Tells when to look for failures again.
     review: Cell<Stall>,
-    /// The duplicates that its persistent collectives run on, which are revoked with it.
+    twin: twin::Twin,
+    /// That, and the duplicates that its persistent collectives run on. They are revoked with it.
     pub dependants: RefCell<Vec<Weak<Self>>>,
 }
 
@@ -213,6 +215,7 @@ impl Comm {
             failed: RefCell::default(),
             acknowledged: Cell::new(0),
             review: Stall::new().into(),
+            twin: Default::default(),
             dependants: RefCell::default(),
         })
     }

@@ -99,12 +99,7 @@ impl Transfer {
     }
 
     pub fn cancel(&self) -> Result<()> {
-        if let Self::Open(ticket) = self
-            && let State::Open { id, .. } = SLOTS.borrow()[ticket.0].state
-        {
-            endpoint()?.cancel(id);
-        }
-        Ok(())
+        if let Self::Open(ticket) = self { ticket.cancel() } else { Ok(()) }
     }
 
     /// Leaves it running, with a place to report its failure.
@@ -129,22 +124,33 @@ impl Future for Transfer {
     }
 }
 
-/// Starts an operation that makes a group or an agreement, which its completion has.
-pub fn making<A: Single, B: OwnedBuffer>(
-    op: Op<A, B>,
-) -> Result<impl Future<Output = Result<Completion>> + use<A, B>> {
+/// An operation that makes a group or an agreement, which its completion has.
+pub struct Making(Option<Ticket>);
+
+pub fn making<A: Single, B: OwnedBuffer>(op: Op<A, B>) -> Result<Making> {
     let token = SLOTS.borrow().vacant_key() as u64;
     let id = endpoint()?.post(op.token(token)).map_err(matchwire::Error::from)?;
-    let mut ticket = Some(Ticket::new(id, true));
-    Ok(std::future::poll_fn(move |cx| {
+    Ok(Making(Some(Ticket::new(id, true))))
+}
+
+impl Making {
+    pub fn cancel(&self) -> Result<()> {
+        self.0.as_ref().map_or(Ok(()), Ticket::cancel)
+    }
+}
+
+impl Future for Making {
+    type Output = Result<Completion>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let Some(Poll::Ready(State::Made(completion))) =
-            ticket.as_ref().map(|ticket| ticket.poll(cx))
+            self.0.as_ref().map(|ticket| ticket.poll(cx))
         else {
             return Poll::Pending;
         };
-        std::mem::forget(ticket.take());
+        std::mem::forget(self.0.take());
         Poll::Ready(completion.result().map(|_| *completion).map_err(Error::from))
-    }))
+    }
 }
 
 impl Ticket {
@@ -163,6 +169,13 @@ impl Ticket {
             return Poll::Pending;
         }
         Poll::Ready(slots.remove(self.0).state)
+    }
+
+    fn cancel(&self) -> Result<()> {
+        if let State::Open { id, .. } = SLOTS.borrow()[self.0].state {
+            endpoint()?.cancel(id);
+        }
+        Ok(())
     }
 
     fn abandon(&self, report: Option<&FailureReport>) {

@@ -50,6 +50,19 @@ CASE(requests_of_every_kind_are_completed_together, MPI_THREAD_SINGLE) {
     CHECK(MPI_Waitall(6, requests, MPI_STATUSES_IGNORE) == MPI_SUCCESS && total == 14);
 }
 
+CASE(blocking_and_nonblocking_collectives_keep_an_order_each, MPI_THREAD_SINGLE) {
+    for (int early = 0; early < ranks; early++) {
+        int total, word = rank;
+        MPI_Request requests[2];
+        if (rank != early) MPI_Barrier(WORLD);
+        MPI_Iallreduce(&rank, &total, 1, MPI_INT, MPI_SUM, WORLD, &requests[0]);
+        MPI_Ibcast(&word, 1, MPI_INT, early, WORLD, &requests[1]);
+        if (rank == early) MPI_Barrier(WORLD);
+        MPI_Waitall(2, requests, MPI_STATUSES_IGNORE);
+        CHECK(total == 3 && word == early);
+    }
+}
+
 CASE(bad_arguments_get_their_class_and_a_message, MPI_THREAD_SINGLE) {
     int word = 0;
     MPI_Comm freed, copy;
