@@ -123,6 +123,8 @@ pub fn scan(
     members.check_is_intra()?;
     if matches!(recipients, Recipients::Exclusive) && members.rank == 0 {
         // It gets nothing, and need have no buffer for that.
+        let is_aliased = input == output.address && !input.is_null() && output.count > 0;
+        ensure!(!is_aliased, ERR_BUFFER, "the send and receive buffers are the same");
         let input =
             Buffer { address: if input.is_in_place() { output.address } else { input }, ..output }
                 .memory()?;
