@@ -11,6 +11,7 @@ on_every_provider! {
     silent_operations_end_outside_the_completion_queue: Job::of(2),
     an_announced_operation_can_be_cancelled_or_tell_its_failure: Job::of(2),
     an_issued_receive_ends_a_wait_for_an_event: Job::of(2),
+    a_channel_that_has_been_used_is_refused_once_its_group_is_dropped: Job::of(2),
 }
 
 const LONG: usize = 300_000;
@@ -32,8 +33,8 @@ fn a_try_that_fails_has_had_no_effect(mut r: Rank) {
     }
     let mut word = [0u8; 8];
     assert_eq!(r.ep.recv(r.from(1), &mut word).unwrap().len(), 2);
-    r.ep.barrier(&r.world).unwrap();
     assert!(r.ep.try_probe(r.from(1)).unwrap().is_none() && sink.iter().all(|&byte| byte == 0));
+    r.ep.barrier(&r.world).unwrap();
 }
 
 fn silent_operations_end_outside_the_completion_queue(mut r: Rank) {
@@ -81,6 +82,18 @@ fn an_issued_receive_ends_a_wait_for_an_event(mut r: Rank) {
     assert_eq!((done.token(), done.take_vec::<u8>().unwrap()), (9, b"hi".to_vec()));
     r.ep.waker().wake();
     assert!(r.ep.wait_for_event(PATIENCE));
+}
+
+fn a_channel_that_has_been_used_is_refused_once_its_group_is_dropped(mut r: Rank) {
+    let group = r.ep.duplicate(&r.world).unwrap();
+    let selector = r.from(1).channel(group.channel());
+    r.ep.run(Op::send(r.other, 1, b"hi").channel(group.channel())).0.unwrap();
+    r.ep.recv(selector, &mut [0u8; 2]).unwrap();
+    r.ep.barrier(&r.world).unwrap();
+    drop(group);
+    let refused = r.ep.post_silently(Op::recv(selector, raw(&mut []))).unwrap_err();
+    assert_eq!(refused.kind(), ErrorKind::InvalidInput);
+    r.ep.barrier(&r.world).unwrap();
 }
 
 #[test]
