@@ -330,6 +330,13 @@ impl Memory {
         Address::from_own(self.base)
     }
 
+    /// Whether the data of both starts at the same byte.
+    pub fn starts_with(&self, other: &Self) -> bool {
+        let first =
+            |memory: &Self| memory.base.wrapping_offset(memory.datatype.map.true_lb as isize);
+        self.len > 0 && other.len > 0 && first(self) == first(other)
+    }
+
     #[inline(always)]
     pub fn is_scratch(&self) -> bool {
         self.scratch.is_some()
@@ -358,13 +365,12 @@ impl Memory {
         if len.is_multiple_of(size) {
             return Ok(self.part(0, len / size));
         }
-        let bytes = Self::joined(&[self])?.ok_or_else(|| {
-            Error::new(
-                ERR_TYPE,
-                format_args!("{len} bytes are not whole elements of the buffer's datatype"),
-            )
-        })?;
-        Ok(bytes.part(0, len))
+        let (first, _) = self.datatype.reach(self.count)?;
+        let mut blocks = Vec::new();
+        self.datatype.layout(self.count)?.for_each_block(0..len, |block| {
+            blocks.push((first + block.start as i64, block.len() as i64))
+        });
+        Ok(Self { count: 1, len, datatype: Datatype::of_bytes(&blocks)?, ..self })
     }
 
     /// Its first byte, if they are all adjacent and in order.

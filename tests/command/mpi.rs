@@ -69,6 +69,8 @@ cases! {
     bad_arguments_get_their_class_and_a_message: 2,
     a_wait_for_a_finalized_rank_is_an_error: 2,
     a_revocation_ends_a_first_nonblocking_collective: 3,
+    a_message_to_itself_outlasts_another_wait: 2,
+    interleaved_runs_are_written_and_read: 3,
     a_thread_that_waits_holds_no_other_back: 2,
     a_passive_target_is_served_while_it_computes: 2,
     an_access_reaches_into_several_attached_regions: 2,

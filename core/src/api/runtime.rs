@@ -85,9 +85,9 @@ impl Endpoint {
 
     /// Makes it a posted operation, which has a completion with this token, and can be cancelled.
     pub fn announce(&mut self, op: Silent, token: u64) -> OpId {
-        let requests = self.worker().requests_mut();
-        if let Some(index) = requests.find(op.0) {
-            requests.send_to_queue(index, token);
+        let worker = self.worker();
+        if let Some(index) = worker.requests().find(op.0) {
+            worker.announce(index, token);
         }
         op.0
     }

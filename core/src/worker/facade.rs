@@ -155,6 +155,14 @@ impl Worker {
         })
     }
 
+    /// Makes a caller's request a posted one.
+    pub(crate) fn announce(&mut self, index: RequestIndex, token: u64) {
+        self.cx.requests.send_to_queue(index, token);
+        if !self.cx.requests.is_finished(index) && self.is_loopback(index) {
+            self.tag.receiver.remember_posted_loopback(&self.cx, index);
+        }
+    }
+
     pub(crate) fn waker(&self) -> std::task::Waker {
         self.cx.drops.clone().into()
     }

@@ -98,8 +98,8 @@ impl Collective {
     }
 
     /// It takes its place in the order at once.
-    fn run_by_messages(self) -> Result<impl Future<Output = Result<()>>> {
-        let team = Team::new(self.comm)?;
+    fn run_by_messages(self, is_blocking: bool) -> Result<impl Future<Output = Result<()>>> {
+        let team = Team::new(self.comm, is_blocking)?;
         Ok(async move {
             match &self.kind {
                 Kind::Barrier => unreachable!("every barrier is native"),
@@ -116,7 +116,7 @@ impl Collective {
 
     #[inline(never)]
     fn wait_by_messages(self) -> Result<()> {
-        block_on(self.run_by_messages()?)
+        block_on(self.run_by_messages(true)?)
     }
 
     #[inline(always)]
@@ -137,7 +137,7 @@ impl Collective {
     fn launch(self) -> Result<Pin<Box<dyn Future<Output = Result<()>>>>> {
         Ok(match self.start_native(false)? {
             Some(running) => Box::pin(running.finish()),
-            None => Box::pin(self.run_by_messages()?),
+            None => Box::pin(self.run_by_messages(false)?),
         })
     }
 

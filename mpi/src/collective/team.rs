@@ -38,10 +38,11 @@ pub struct Team {
 }
 
 impl Team {
-    pub fn new(comm: Rc<Comm>) -> Result<Self> {
+    pub fn new(comm: Rc<Comm>, is_blocking: bool) -> Result<Self> {
         let members = comm.members()?;
+        let count = &comm.collectives[usize::from(is_blocking)];
         Ok(Self {
-            number: comm.collectives.replace(comm.collectives.get().wrapping_add(1)),
+            number: count.replace(count.get().wrapping_add(1)) << 1 | u32::from(is_blocking),
             rank: members.rank,
             size: members.size(),
             remote_size: members.remote_size(),

@@ -73,21 +73,24 @@ pub fn make_predefined() -> Result<()> {
 }
 
 impl Comm {
-    /// Starts to make one with the same members and topology. It has no attributes and no hints.
-    fn start_duplicate(
-        &self,
-    ) -> Result<(Rc<Self>, impl Future<Output = Result<Rc<Self>>> + use<>)> {
-        let members = self.members()?;
+    /// One with the same topology. It has no members yet, no attributes and no hints.
+    fn likeness(&self) -> Rc<Self> {
         let new = self.child();
         new.topology.replace(self.topology.borrow().clone());
-        Ok((
-            new.clone(),
-            populate(new, Op::duplicate(&members.group), Some(members.sides.clone()))?,
-        ))
+        new
+    }
+
+    /// Starts to give `new` its own members.
+    fn copy_members(
+        &self,
+        new: Rc<Self>,
+    ) -> Result<impl Future<Output = Result<Rc<Self>>> + use<>> {
+        let members = self.members()?;
+        populate(new, Op::duplicate(&members.group), Some(members.sides.clone()))
     }
 
     pub fn duplicate(&self) -> Result<Rc<Self>> {
-        block_on(self.start_duplicate()?.1)
+        block_on(self.copy_members(self.likeness())?)
     }
 
     /// Makes an intracommunicator for each colour, of the members of both sides.
@@ -137,8 +140,11 @@ pub fn idup(comm: Rc<Comm>) -> Result<(Rc<Comm>, Request)> {
 }
 
 pub fn idup_with_info(comm: Rc<Comm>, info: Info) -> Result<(Rc<Comm>, Request)> {
-    let (new, made) = comm.start_duplicate()?;
-    let request = Request::of_task(comm.clone(), async { made.await.map(drop) });
+    comm.members()?;
+    let new = comm.likeness();
+    let copy = new.clone();
+    let started = comm.clone().on_twin(|twin| twin.copy_members(copy));
+    let request = Request::of_task(comm.clone(), async { started.await??.await.map(drop) });
     new.take_hints(&info);
     attribute::copy_all(&*comm, &new).map(|()| (new, request))
 }

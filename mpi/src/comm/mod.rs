@@ -67,8 +67,8 @@ pub struct Comm {
     hints: RefCell<Option<Info>>,
     /// The numbers that its predefined attributes point to.
     values: [Cell<i64>; 7],
-    /// How many collectives it has started that are made of messages on its channel.
-    pub collectives: Cell<u32>,
+    /// How many collectives it has started that are made of messages on its channel: nonblocking, and blocking.
+    pub collectives: [Cell<u32>; 2],
     /// How many partitioned sends or receives it has set up with each rank and tag.
     pub partitioned: RefCell<HashMap<(p2p::Role, i32, i32), u32>>,
     /// The members that are known to have failed, in the order in which that was found.
@@ -210,7 +210,7 @@ impl Comm {
             name: RefCell::default(),
             hints: RefCell::default(),
             values: Default::default(),
-            collectives: Cell::new(0),
+            collectives: Default::default(),
             partitioned: RefCell::default(),
             failed: RefCell::default(),
             acknowledged: Cell::new(0),
@@ -337,7 +337,7 @@ pub fn get_info(comm: Rc<Comm>) -> Result<Info> {
 pub fn free(place: Place) -> Result<()> {
     let comm = Comm::to_free(place)?;
     attribute::delete_all(&*comm)?;
-    waiting::block_on(comm.send_buffer.sends.flush())?;
+    comm.send_buffer.sends.wait()?;
     comm.free(place);
     Ok(())
 }

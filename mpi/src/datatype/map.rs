@@ -27,7 +27,7 @@ pub struct TypeMap {
     pub is_contiguous: bool,
     pub signature: Rc<Signature>,
     alignment: i64,
-    /// Whether the program has set its bounds, so that a structure with it in gets no padding.
+    /// Whether the program has set its upper bound, so that a structure which ends with it gets no padding.
     is_resized: bool,
     /// Whether `MPI_LB`, and `MPI_UB`, are in it. The bounds of a structure are then theirs alone.
     has_markers: [bool; 2],
@@ -282,12 +282,14 @@ impl TypeMap {
             let moved =
                 |(low, high): (i64, i64)| fits(low.checked_add(at).zip(high.checked_add(at)));
             let own = moved(Self::spread((map.lb, map.ub), count, map.extent())?)?;
+            if bounds.is_none_or(|(_, high)| own.1 >= high) {
+                joined.is_resized = map.is_resized;
+            }
             widen(&mut bounds, own);
             for side in (0..2).filter(|&side| map.has_markers[side]) {
                 widen(&mut marked[side], own);
             }
             joined.alignment = joined.alignment.max(map.alignment);
-            joined.is_resized |= map.is_resized;
             if map.size > 0 {
                 let own = moved(map.reach(count, map.extent())?)?;
                 is_each_dense &= map.is_contiguous || map.is_dense && count == 1;

@@ -84,6 +84,15 @@ impl Datatype {
         }
     }
 
+    /// One of the library's own, given the offset and the length of each block.
+    pub fn of_bytes(blocks: &[(i64, i64)]) -> Result<Rc<Self>> {
+        let byte = TypeMap::of(predefined::get(BYTE))?;
+        let map = TypeMap::join(blocks.iter().map(|&(offset, len)| (offset, len, &byte)))?;
+        let datatype = Self::new(Handle::new(), map, None);
+        datatype.is_committed.set(true);
+        Ok(Rc::new(datatype))
+    }
+
     #[inline(always)]
     pub fn is_committed(&self) -> bool {
         self.is_committed.get()

@@ -89,7 +89,7 @@ macro_rules! basics {
 }
 
 basics! {
-    CHAR => Number(C_CHAR),
+    CHAR CHARACTER => Number(C_CHAR),
     SIGNED_CHAR INT8_T INTEGER1 => Number(Signed(1)),
     SHORT INT16_T INTEGER2 => Number(Signed(2)),
     INT INT32_T INTEGER INTEGER4 => Number(Signed(4)),
@@ -116,7 +116,7 @@ basics! {
     LOGICAL8 => Logical(8),
     LOGICAL16 => Logical(16),
     BYTE => Byte,
-    PACKED CHARACTER => Opaque(1),
+    PACKED => Opaque(1),
     WCHAR => Opaque(4),
     FLOAT_INT => Pair(FLOAT, INT),
     DOUBLE_INT => Pair(DOUBLE, INT),

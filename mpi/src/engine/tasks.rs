@@ -21,6 +21,8 @@ static PROGRAM: Pool = Pool::new();
 /// Those that answer other ranks. They call none of the program's functions, so the progress thread may run them.
 static SERVICES: Pool = Pool::new();
 
+static IS_POLLING: Global<Cell<bool>> = Global::new(Cell::new(false));
+
 struct Pool {
     /// A task is absent while it is being polled.
     tasks: Global<RefCell<Slab<Option<Task>>>>,
@@ -65,7 +67,10 @@ impl Pool {
     }
 
     fn poll(&self, key: usize, mut task: Task) {
-        match task.future.as_mut().poll(&mut Context::from_waker(&task.waker)) {
+        let was_polling = IS_POLLING.replace(true);
+        let polled = task.future.as_mut().poll(&mut Context::from_waker(&task.waker));
+        IS_POLLING.set(was_polling);
+        match polled {
             Poll::Ready(()) => drop(self.tasks.borrow_mut().remove(key)),
             Poll::Pending => self.tasks.borrow_mut()[key] = Some(task),
         }
@@ -151,6 +156,11 @@ pub fn are_ready() -> bool {
 #[inline(always)]
 pub fn are_none() -> bool {
     PROGRAM.tasks.borrow().is_empty()
+}
+
+/// Whether the caller is a task, and not a call that the program waits in.
+pub fn is_polling() -> bool {
+    IS_POLLING.get()
 }
 
 pub fn wake_all() {

@@ -8,7 +8,7 @@ use nix::{
     libc,
 };
 
-use super::{File, view::View};
+use super::{File, representation::Representation, scattered, view::View};
 use crate::{
     abi::{arguments::Address, constants::*, statuses::Statuses},
     collective::internal,
@@ -16,6 +16,7 @@ use crate::{
     engine::lock::unlocked,
     error::{Error, Result, ensure},
     memory::{Buffer, Flat, Memory},
+    packing,
     request::{Activity, Request, status::Status},
 };
 
@@ -37,20 +38,6 @@ pub enum Pointer {
     Ordered,
 }
 
-/// Fills as much of `bytes` as the file has, and returns how much that is.
-fn read_at(file: &fs::File, bytes: &mut [u8], offset: u64) -> io::Result<usize> {
-    let mut done = 0;
-    while done < bytes.len() {
-        match file.read_at(&mut bytes[done..], offset + done as u64) {
-            Ok(0) => break,
-            Ok(len) => done += len,
-            Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
-            Err(cause) => return Err(cause),
-        }
-    }
-    Ok(done)
-}
-
 /// Takes or gives up a lock on the whole file, which excludes other ranks' locks.
 fn set_lock(file: &fs::File, kind: i32) -> io::Result<()> {
     let lock = libc::flock {
@@ -69,53 +56,45 @@ fn set_lock(file: &fs::File, kind: i32) -> io::Result<()> {
 }
 
 impl File {
-    /// Has `step` move each run of the view in turn, given its place in the file and among the bytes, until one is short.
-    /// Returns how many bytes were moved.
-    fn transfer(
+    /// Does a read or a write outside the library, and in atomic mode under a lock of that kind.
+    pub(super) fn transfer<T>(
         &self,
-        view: &View,
-        position: i64,
-        len: usize,
         lock: i32,
-        mut step: impl FnMut(u64, std::ops::Range<usize>) -> io::Result<usize>,
-    ) -> Result<usize> {
+        work: impl FnOnce(&fs::File) -> io::Result<T>,
+    ) -> Result<T> {
         let is_atomic = self.is_atomic.get();
-        let mut done = 0;
-        let mut outcome = Ok(());
-        unlocked(|| {
-            if is_atomic {
-                outcome = set_lock(&self.file, lock);
+        let outcome = unlocked(|| {
+            if !is_atomic {
+                return work(&self.file);
             }
-            let mut wanted = 0;
-            let walked = view.for_each_run(position, len, |offset, len| {
-                if outcome.is_ok() && done == wanted {
-                    wanted += len;
-                    outcome = step(offset, done..wanted).map(|moved| done += moved);
-                }
-            });
-            let unlocked = if is_atomic { set_lock(&self.file, libc::F_UNLCK) } else { Ok(()) };
-            walked.map(|()| unlocked)
-        })?
-        .and(outcome)
-        .map_err(|cause| {
+            let _locker = self.locker.lock();
+            set_lock(&self.file, lock)?;
+            let outcome = work(&self.file);
+            set_lock(&self.file, libc::F_UNLCK).and(outcome)
+        });
+        outcome.map_err(|cause| {
             self.failure(if lock == libc::F_RDLCK { "read" } else { "write" }, cause)
-        })?;
-        Ok(done)
+        })
     }
 
-    fn write(&self, view: &View, position: i64, memory: &Memory, len: usize) -> Result<usize> {
-        let bytes = if view.representation.is_native() {
-            memory.clone()
-        } else {
-            let bytes = Memory::scratch(len)?;
-            view.representation.convert(Conversion::Encode, memory, &bytes).map(|()| bytes)?
-        };
-        bytes.read(|bytes| {
-            self.transfer(view, position, len, libc::F_WRLCK, |offset, run| {
-                self.file.write_all_at(&bytes[run.clone()], offset).map(|()| run.len())
+    /// The data of a write, as the file is to have it.
+    fn encode(view: &View, memory: &Memory, len: usize) -> Result<Memory> {
+        if view.representation.is_native() {
+            return Flat::of(from_ref(memory)).map(|flat| flat.bytes);
+        }
+        let bytes = Memory::scratch(len)?;
+        view.representation.convert(Conversion::Encode, memory, &bytes).map(|()| bytes)
+    }
+
+    pub(super) fn write(&self, view: &View, position: i64, bytes: &Memory) -> Result<()> {
+        let runs = view.runs(position, bytes.len())?;
+        bytes.read(|mut rest| {
+            self.transfer(libc::F_WRLCK, |file| {
+                runs.try_for_each(|offset, len| {
+                    file.write_all_at(rest.split_off(..len).unwrap_or_default(), offset)
+                })
             })
-        })??;
-        Ok(memory.len())
+        })?
     }
 
     /// Returns how many bytes of `memory` it has filled.
@@ -123,25 +102,26 @@ impl File {
         let is_native = view.representation.is_native();
         let bytes =
             if is_native { Flat::sink(from_ref(memory))?.bytes } else { Memory::scratch(len)? };
+        let runs = view.runs(position, len)?;
         let read = bytes.write(|bytes| {
-            self.transfer(view, position, len, libc::F_RDLCK, |offset, run| {
-                read_at(&self.file, &mut bytes[run], offset)
-            })
+            self.transfer(libc::F_RDLCK, |file| scattered::read(file, &runs, bytes))
         })??;
-        if is_native {
-            return if bytes.is_scratch() {
-                bytes.part(0, read).copy_to(memory).map(|()| read)
-            } else {
-                Ok(read)
-            };
+        match &view.representation {
+            _ if is_native && !bytes.is_scratch() => Ok(read),
+            _ if is_native => bytes.part(0, read).copy_to(memory).map(|()| read),
+            Representation::External32 => {
+                packing::convert(Conversion::Decode, memory, &bytes.part(0, read))
+            }
+            representation => {
+                let Some(each) = len.checked_div(memory.count()).filter(|&each| each > 0) else {
+                    return Ok(0);
+                };
+                let whole = memory.part(0, read / each);
+                representation
+                    .convert(Conversion::Decode, &whole, &bytes.part(0, read / each * each))
+                    .map(|()| whole.len())
+            }
         }
-        let Some(each) = len.checked_div(memory.count()).filter(|&each| each > 0) else {
-            return Ok(0);
-        };
-        let whole = memory.part(0, read / each);
-        view.representation
-            .convert(Conversion::Decode, &whole, &bytes.part(0, read / each * each))
-            .map(|()| whole.len())
     }
 
     /// The memory of an access, and its bytes in the file.
@@ -185,17 +165,29 @@ impl File {
             pointer,
             checked.as_ref().map_or(0, |(_, len)| *len as i64 / view.unit.max(1)),
         )?;
-        let moved = checked.and_then(|(memory, len)| match direction {
-            Direction::Read => self.read(&view, position, &memory, len),
-            Direction::Write | Direction::WriteTogether => {
-                self.write(&view, position, &memory, len)
+        let encode =
+            |(memory, len): (Memory, usize)| Ok((Self::encode(&view, &memory, len)?, memory.len()));
+        let bytes = match direction {
+            Direction::Read => {
+                checked.and_then(|(memory, len)| self.read(&view, position, &memory, len))?
             }
-        });
-        let bytes = if direction == Direction::WriteTogether {
-            internal::all_succeed(&self.comm, moved)
-        } else {
-            moved
-        }?;
+            Direction::Write => {
+                let (bytes, len) = encode(checked?)?;
+                self.write(&view, position, &bytes).map(|()| len)?
+            }
+            Direction::WriteTogether => {
+                let encoded = checked.and_then(encode);
+                let written = self.write_together(
+                    &view,
+                    position,
+                    encoded.as_ref().ok().map(|(bytes, _)| bytes),
+                );
+                internal::all_succeed(
+                    &self.comm,
+                    encoded.and_then(|(_, len)| written.map(|()| len)),
+                )?
+            }
+        };
         Ok(Status { bytes: bytes as i64, ..Status::EMPTY })
     }
 }

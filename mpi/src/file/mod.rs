@@ -3,6 +3,7 @@
 pub mod access;
 pub mod pointers;
 pub mod representation;
+mod scattered;
 pub mod view;
 
 use std::{
@@ -35,7 +36,7 @@ use crate::{
 /// By these, programs tell MPICH which kind of file system a name is on.
 const PREFIXES: [&str; 6] = ["ufs:", "nfs:", "lustre:", "gpfs:", "xfs:", "panfs:"];
 const HINTS: [(&str, &str); 2] =
-    [("collective_buffering", "false"), ("mpi_memory_alloc_kinds", "mpi,system")];
+    [("collective_buffering", "true"), ("mpi_memory_alloc_kinds", "mpi,system")];
 
 pub struct File {
     handle: Handle<Self>,
@@ -51,6 +52,8 @@ pub struct File {
     shared: Words,
     _helper: Option<Rc<Helper>>,
     is_atomic: Cell<bool>,
+    /// Held with the lock on the file, which this process's threads have in common.
+    locker: parking_lot::Mutex<()>,
     /// The status of a split collective that has begun.
     split: Cell<Option<Status>>,
     pub errhandler: HandlerSlot,
@@ -161,6 +164,7 @@ pub fn open(parent: Rc<Comm>, path: PathBuf, mode: i32, _hints: Info) -> Result<
         position: Cell::new(0),
         shared,
         is_atomic: false.into(),
+        locker: Default::default(),
         split: Cell::default(),
         errhandler: FOR_FILES.clone(),
     });

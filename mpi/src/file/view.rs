@@ -1,6 +1,6 @@
 //! A file's view: which of its bytes a rank sees, in which units, and how the data is represented.
 
-use std::rc::Rc;
+use std::{ops::Range, rc::Rc};
 
 use super::{File, representation::Representation};
 use crate::{
@@ -21,6 +21,51 @@ pub struct View {
     pub unit: i64,
     /// The filetype as it lies in the file, which it tiles.
     tile: TypeMap,
+}
+
+/// The places in a file of some bytes of a view.
+pub struct Runs<'a> {
+    tile: &'a TypeMap,
+    origin: i64,
+    bytes: Range<i64>,
+}
+
+impl Runs<'_> {
+    /// Visits them as offsets and lengths, with adjacent ones joined, until `visit` fails.
+    pub fn try_for_each<E>(
+        &self,
+        mut visit: impl FnMut(u64, usize) -> std::result::Result<(), E>,
+    ) -> std::result::Result<(), E> {
+        let &Self { tile, origin, bytes: Range { start: first, end } } = self;
+        if first == end {
+            return Ok(());
+        }
+        if tile.is_contiguous {
+            return visit((origin + first) as u64, (end - first) as usize);
+        }
+        let mut run = 0..0;
+        let mut outcome = Ok(());
+        for number in first / tile.size..=(end - 1) / tile.size {
+            let start = (origin + number * tile.extent()) as usize;
+            let before = number * tile.size;
+            tile.layout.for_each_block(
+                (first - before).max(0) as usize..(end - before) as usize,
+                |block| {
+                    if start + block.start != run.end {
+                        if !run.is_empty() && outcome.is_ok() {
+                            outcome = visit(run.start as u64, run.len());
+                        }
+                        run.start = start + block.start;
+                    }
+                    run.end = start + block.end;
+                },
+            );
+            if outcome.is_err() {
+                return outcome;
+            }
+        }
+        visit(run.start as u64, run.len())
+    }
 }
 
 fn too_far() -> Error {
@@ -72,18 +117,12 @@ impl View {
         Self::new(0, byte.clone(), byte, Representation::Native)
     }
 
-    /// Visits the places in the file of `len` bytes of the view from an etype on, as offsets and lengths, with adjacent
-    /// ones joined.
-    pub fn for_each_run(
-        &self,
-        position: i64,
-        len: usize,
-        mut visit: impl FnMut(u64, usize),
-    ) -> Result<()> {
-        if len == 0 {
-            return Ok(());
-        }
+    /// Where `len` bytes of the view are in the file, from an etype on.
+    pub fn runs(&self, position: i64, len: usize) -> Result<Runs<'_>> {
         let tile = &self.tile;
+        if len == 0 {
+            return Ok(Runs { tile, origin: 0, bytes: 0..0 });
+        }
         ensure!(tile.size > 0, ERR_ARG, "the view has no data");
         let first = position.checked_mul(self.unit).ok_or_else(too_far)?;
         let end = first.checked_add(len as i64).ok_or_else(too_far)?;
@@ -92,37 +131,12 @@ impl View {
             .checked_mul(tile.extent())
             .and_then(|last| last.checked_add(tile.true_ub));
         reach.and_then(|reach| reach.checked_add(self.displacement)).ok_or_else(too_far)?;
-        if tile.is_contiguous {
-            visit((origin + first) as u64, len);
-            return Ok(());
-        }
-        let mut run = 0..0;
-        for number in first / tile.size..=(end - 1) / tile.size {
-            let start = (origin + number * tile.extent()) as usize;
-            let before = number * tile.size;
-            tile.layout.for_each_block(
-                (first - before).max(0) as usize..(end - before) as usize,
-                |block| {
-                    if start + block.start != run.end {
-                        if !run.is_empty() {
-                            visit(run.start as u64, run.len());
-                        }
-                        run.start = start + block.start;
-                    }
-                    run.end = start + block.end;
-                },
-            );
-        }
-        visit(run.start as u64, run.len());
-        Ok(())
+        Ok(Runs { tile, origin, bytes: first..end })
     }
 
     fn byte_offset(&self, position: i64) -> Result<i64> {
-        let mut offset = self.displacement;
-        self.for_each_run(position, self.tile.size.min(1) as usize, |start, _| {
-            offset = start as i64
-        })
-        .map(|()| offset)
+        let runs = self.runs(position, self.tile.size.min(1) as usize)?;
+        Ok(runs.try_for_each(|offset, _| Err(offset as i64)).err().unwrap_or(self.displacement))
     }
 
     /// The first etype that starts at or after the end of a file.

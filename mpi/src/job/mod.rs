@@ -131,7 +131,7 @@ pub fn has_finalized(peer: Peer) -> bool {
 
 /// Completes the sends that the program no longer waits for.
 fn finish_sends() -> Result<()> {
-    waiting::block_on(p2p::unattended::UNATTENDED.flush())
+    p2p::unattended::UNATTENDED.wait()
 }
 
 /// Ends the job for an error that is fatal.

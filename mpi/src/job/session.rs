@@ -33,7 +33,9 @@ pub struct Session {
 
 object!(Session, "session", SESSION_NULL, ERR_SESSION);
 
-pub fn init(info: Info, errhandler: Rc<Errhandler>) -> Result<Rc<Session>> {
+pub fn init(info: i32, errhandler: i32) -> Result<Rc<Session>> {
+    super::world::check_thread_may_call();
+    let (info, errhandler) = (Info::from_handle(info)?, Errhandler::from_handle(errhandler)?);
     let multiple = LEVELS[THREAD_MULTIPLE as usize];
     let asked = info.get("thread_level").unwrap_or(multiple);
     let level = LEVELS.into_iter().find(|level| level.eq_ignore_ascii_case(asked));

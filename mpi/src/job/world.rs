@@ -12,7 +12,7 @@ use crate::{
     abi::{arguments::Address, constants::*},
     attribute,
     comm::{Comm, creation},
-    engine,
+    engine::{self, lock},
     error::{Result, ensure},
     handle::Object,
 };
@@ -39,6 +39,20 @@ pub fn init_thread(_argc: Address, _argv: Address, required: i32, provided: Addr
         provided.set(level);
     }
     Ok(())
+}
+
+/// Ends the job if the main thread may be inside the library without the lock. Nothing else can be done safely.
+pub fn check_thread_may_call() {
+    if !lock::is_shared()
+        && START
+            .get()
+            .is_some_and(|start| start.level < THREAD_SERIALIZED && start.main_thread != gettid())
+    {
+        eprintln!(
+            "matchwire: MPI_Session_init: MPI was initialized for one thread, and another has called; ask MPI_Init_thread for MPI_THREAD_MULTIPLE"
+        );
+        super::abort(ERR_OTHER);
+    }
 }
 
 pub fn is_active() -> bool {

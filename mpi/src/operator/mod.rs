@@ -250,11 +250,7 @@ pub fn commutative(operator: Rc<Operator>) -> Result<bool> {
 /// Refuses a call whose input is its output, for which there is `MPI_IN_PLACE`.
 #[inline(always)]
 pub fn check_apart(input: &Memory, output: &Memory) -> Result<()> {
-    let is_same = input.address() == output.address()
-        && !input.address().is_null()
-        && input.len() > 0
-        && output.len() > 0;
-    ensure!(!is_same, ERR_BUFFER, "the send and receive buffers are the same");
+    ensure!(!input.starts_with(output), ERR_BUFFER, "the send and receive buffers are the same");
     Ok(())
 }
 

@@ -120,7 +120,7 @@ pub fn detach(owner: impl Owner) -> Result<(isize, i64)> {
 }
 
 pub fn flush(owner: impl Owner) -> Result<()> {
-    waiting::block_on(owner.buffer().sends.flush())
+    owner.buffer().sends.wait()
 }
 
 pub fn iflush(owner: impl Owner) -> Result<Request> {

@@ -8,7 +8,12 @@ pub mod probe;
 pub mod silent;
 pub mod unattended;
 
-use std::rc::Rc;
+use std::{
+    future::poll_fn,
+    pin::Pin,
+    rc::Rc,
+    task::{Poll, ready},
+};
 
 use matchwire::Level;
 use message::Message;
@@ -17,7 +22,7 @@ use partner::{Partner, Purpose, Tags};
 use crate::{
     abi::{constants::*, statuses::Statuses},
     comm::Comm,
-    engine::{transfer::Transfer, waiting::block_on},
+    engine::{tasks::Latch, transfer::Transfer, waiting::block_on},
     error::{Result, ensure},
     memory::{Buffer, Memory},
     request::{self, Activity, Request, status::Outcome},
@@ -161,31 +166,45 @@ impl Exchange {
         })
     }
 
-    fn start(self, will_wait: bool) -> Result<impl Future<Output = Outcome>> {
-        let send = start_send(Mode::Standard, &self.source, self.destination, self.tag)?;
+    /// Both are cancelled once `cancel` opens.
+    fn start(
+        self,
+        will_wait: bool,
+        mut cancel: Option<Rc<Latch>>,
+    ) -> Result<impl Future<Output = Outcome>> {
+        let mut send = start_send(Mode::Standard, &self.source, self.destination, self.tag)?;
         let transfer =
             self.origin.start_receive(self.tags, &self.sink, will_wait && send.is_none())?;
         let mut receive = Message::received(transfer, self.origin);
-        Ok(async move {
-            let failure = match send {
-                Some(send) => send.await.error,
-                None => None,
-            };
-            if let Some(error) = &failure {
-                receive.give_up(error.clone());
+        let mut sent = Outcome::from(Ok(()));
+        Ok(poll_fn(move |cx| {
+            if cancel.take_if(|cancel| cancel.poll(cx).is_ready()).is_some() {
+                // It fails only without an endpoint.
+                let _ = send.iter_mut().chain([&mut receive]).try_for_each(Message::cancel);
             }
-            let outcome = receive.await;
-            Outcome { error: failure.or(outcome.error), ..outcome }
-        })
+            if let Some(message) = &mut send {
+                sent = ready!(Pin::new(message).poll(cx));
+                send = None;
+                if let Some(error) = &sent.error {
+                    receive.give_up(error.clone());
+                }
+            }
+            let Outcome { mut status, error } = ready!(Pin::new(&mut receive).poll(cx));
+            status.is_cancelled |= sent.status.is_cancelled;
+            Poll::Ready(Outcome { status, error: sent.error.take().or(error) })
+        }))
     }
 
     fn run(self, status: Statuses) -> Result<()> {
         status.check()?;
-        block_on(self.start(true)?).store(status)
+        block_on(self.start(true, None)?).store(status)
     }
 
     fn into_request(self) -> Result<Request> {
-        Ok(Activity::task(self.origin.comm.clone(), self.start(false)?).into())
+        let cancel = Rc::new(Latch::default());
+        let activity =
+            Activity::task(self.origin.comm.clone(), self.start(false, Some(cancel.clone()))?);
+        Ok(Request::from(activity).cancelled_by(cancel))
     }
 }
 

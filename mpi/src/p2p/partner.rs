@@ -4,11 +4,11 @@ use std::rc::Rc;
 
 use matchwire::{Level, Match, Op, Peer};
 
-use super::{MAX_TAG, message::Message};
+use super::{MAX_TAG, message::Message, unattended::IS_AWAITED};
 use crate::{
     abi::constants::*,
     comm::Comm,
-    engine::transfer::Transfer,
+    engine::{tasks, transfer::Transfer},
     error::{Error, Result, ensure},
     job,
     memory::{Memory, with_exposed},
@@ -161,8 +161,9 @@ impl Partner {
     pub fn reason_to_give_up(&self) -> Option<Error> {
         let members = self.comm.members().ok()?;
         let me = members.group.peer(members.group.rank());
-        let is_gone =
-            |peer| if peer == me { !job::is_threaded() } else { job::has_finalized(peer) };
+        // The program may yet match what a task waits for.
+        let is_blocked = !job::is_threaded() && (!tasks::is_polling() || IS_AWAITED.get());
+        let is_gone = |peer| if peer == me { is_blocked } else { job::has_finalized(peer) };
         let all_are_gone =
             || {
                 members.sides.remote.clone().all(|member| {

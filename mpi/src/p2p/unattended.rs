@@ -10,13 +10,16 @@ use std::{
 use super::message::Message;
 use crate::{
     comm::Comm,
-    engine::{lock::Global, tasks::Latch},
+    engine::{lock::Global, tasks::Latch, waiting::block_on},
     error::{Error, Result},
     handle::Object,
 };
 
 /// All of them, which must end before the process finalizes.
 pub static UNATTENDED: Global<Sends> = Global::new(Sends::new());
+
+/// Whether the program is blocked until some have ended.
+pub static IS_AWAITED: Global<Cell<bool>> = Global::new(Cell::new(false));
 
 #[derive(Default)]
 pub struct Sends {
@@ -71,6 +74,14 @@ impl Sends {
     /// Waits for those that have started.
     pub async fn flush(&self) -> Result<()> {
         self.flush_some(|_| true).await
+    }
+
+    /// The same for a call that blocks, during which the program cannot receive those that it has sent to itself.
+    pub fn wait(&self) -> Result<()> {
+        IS_AWAITED.set(true);
+        let flushed = block_on(self.flush());
+        IS_AWAITED.set(false);
+        flushed
     }
 
     pub async fn flush_those_on(&self, comm: &Comm) -> Result<()> {

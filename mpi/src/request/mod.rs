@@ -17,7 +17,7 @@ use crate::{
         constants::*,
     },
     comm::Comm,
-    engine::tasks::{self, Joined},
+    engine::tasks::{self, Joined, Latch},
     error::{Error, Result, ensure},
     p2p::{Role, message::Message, partitioned::Partitions, unattended::UNATTENDED},
 };
@@ -28,6 +28,8 @@ pub const COMPLETED: i32 = 0x6c00_0001;
 pub struct Request {
     activity: Activity,
     persistent: Option<Rc<Persistent>>,
+    /// What tells its task to cancel, if that can.
+    cancel: Option<Rc<Latch>>,
 }
 
 pub enum Activity {
@@ -59,7 +61,7 @@ impl Activity {
 impl From<Activity> for Request {
     #[inline(always)]
     fn from(activity: Activity) -> Self {
-        Self { activity, persistent: None }
+        Self { activity, persistent: None, cancel: None }
     }
 }
 
@@ -71,12 +73,17 @@ impl Request {
     pub fn persistent(comm: Rc<Comm>, start: impl Fn() -> Result<Activity> + 'static) -> Self {
         Self {
             activity: Activity::Inactive,
+            cancel: None,
             persistent: Some(Rc::new(Persistent {
                 comm,
                 start: Box::new(start),
                 partitions: None,
             })),
         }
+    }
+
+    pub fn cancelled_by(self, cancel: Rc<Latch>) -> Self {
+        Self { cancel: Some(cancel), ..self }
     }
 
     pub fn with_partitions(mut self, partitions: Rc<Partitions>) -> Self {
@@ -129,6 +136,9 @@ pub fn cancel(place: Place) -> Result<()> {
             ERR_REQUEST,
             "the request has not been started"
         );
+        if let Some(cancel) = &request.cancel {
+            cancel.open();
+        }
         match &mut request.activity {
             Activity::Message(message) => message.cancel().map(|()| None),
             Activity::Generalized(generalized) => Ok(Some(generalized.clone())),

@@ -30,7 +30,11 @@ impl Ends {
         let ranks = ranks.read_ints(degree)?;
         let members = comm.members()?;
         members.check_is_intra()?;
-        ranks.iter().try_for_each(|&rank| members.peer(rank).map(drop))?;
+        // MPICH takes a null neighbour, as a grid has at its edge.
+        ranks
+            .iter()
+            .filter(|&&rank| rank != PROC_NULL)
+            .try_for_each(|&rank| members.peer(rank).map(drop))?;
         let weights = if weights.is_unweighted() {
             vec![1; ranks.len()]
         } else {
@@ -91,6 +95,11 @@ pub fn create(
         destinations,
         weights,
     )?;
+    ensure!(
+        !sources.ranks.contains(&PROC_NULL) && !destinations.ranks.contains(&PROC_NULL),
+        ERR_RANK,
+        "an end of an edge is MPI_PROC_NULL"
+    );
     let starts = sources
         .ranks
         .iter()

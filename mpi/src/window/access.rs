@@ -101,6 +101,15 @@ fn target_of(remote: Remote, offset: usize, layout: Option<&Layout>) -> Target {
     }
 }
 
+fn blocks_of(reach: Range<i64>, layout: Option<Layout>) -> Vec<Range<i64>> {
+    let Some(layout) = layout else { return vec![reach] };
+    let mut blocks = Vec::new();
+    layout.for_each_block(0..layout.len(), |block| {
+        blocks.push(reach.start + block.start as i64..reach.start + block.end as i64);
+    });
+    blocks
+}
+
 impl Window {
     /// Where the first `len` bytes of a span are.
     #[inline(always)]
@@ -145,18 +154,27 @@ impl Window {
         reach: Range<i64>,
         layout: Option<Layout>,
     ) -> Result<Located> {
+        regions.refresh(self, rank)?;
         let (remote, offset) = regions.locate(self, rank, reach.start)?;
         if reach.end.abs_diff(reach.start) <= (remote.len() - offset) as u64 {
             return Ok(Located::At(target_of(remote, offset, layout.as_ref())));
         }
-        let mut blocks = Vec::new();
-        match layout {
-            Some(layout) => layout.for_each_block(0..layout.len(), |block| {
-                blocks.push(reach.start + block.start as i64..reach.start + block.end as i64);
-            }),
-            None => blocks.push(reach),
-        }
-        regions.pieces(self, rank, blocks).map(Located::InPieces)
+        dynamic::pieces(blocks_of(reach, layout), |address| regions.locate(self, rank, address))
+            .map(Located::InPieces)
+    }
+
+    /// The same bytes as [`locate`](Self::locate) has accepted, block by block.
+    pub(super) fn locate_blocks(&self, span: &Span, len: usize) -> Result<Vec<Piece>> {
+        let Destination { rank, displacement, .. } = span.destination;
+        let part = self.part(rank)?;
+        let (first, end, layout) = span.shape(len)?;
+        let origin = displacement * part.unit;
+        dynamic::pieces(blocks_of(origin + first..origin + end, layout), |place| {
+            match &self.dynamic {
+                Some(regions) => regions.locate(self, rank as usize, place),
+                None => Ok((self.data.remote(part.owner)?, part.offset + place as usize)),
+            }
+        })
     }
 
     /// Leaves an access to the next flush.

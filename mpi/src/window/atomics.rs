@@ -73,6 +73,30 @@ struct Combination<'a> {
     basic: &'static Basic,
 }
 
+impl Combination<'_> {
+    fn native(self) -> Option<Native> {
+        Native::of(self.operator.predefined_handle()?, self.basic)
+    }
+
+    /// Has the endpoint do it, unless that has no kernel for it or the target is misaligned.
+    fn start(
+        self,
+        target: Target,
+        origin: Option<&Memory>,
+        result: Option<&Memory>,
+    ) -> Result<Option<Transfer>> {
+        let Some(native) = self.native() else { return Ok(None) };
+        match (origin, result) {
+            (Some(origin), None) if origin.contiguous().is_some() => {
+                start_native(target, origin, native, false)
+            }
+            (Some(origin), None) => start_native(target, &origin.packed()?, native, false),
+            (_, Some(result)) => fetch_into(result, origin, target, native),
+            (None, None) => unreachable!("a call that does not fetch has an origin"),
+        }
+    }
+}
+
 impl Window {
     /// Reads `len` bytes under the lock, and writes back what `change` makes of them, if anything.
     fn update(
@@ -135,7 +159,23 @@ impl Window {
             Combination { rank: destination.rank, operator, datatype: &span.datatype, basic };
         match located {
             Located::Nowhere => Ok(None),
-            Located::At(target) => self.combine(combination, target, len, origin, result),
+            Located::At(target) if combination.native().is_none() => {
+                self.combine(combination, target, len, origin, result)
+            }
+            Located::At(target) => {
+                match combination.start(target, origin.as_ref(), result.as_ref())? {
+                    // Those of its blocks that are aligned must still be atomic with the endpoint's other accumulates.
+                    None => self
+                        .combine_pieces(
+                            combination,
+                            &self.locate_blocks(&span, len)?,
+                            origin,
+                            result,
+                        )
+                        .map(|()| None),
+                    started => Ok(started),
+                }
+            }
             Located::InPieces(pieces) => {
                 self.combine_pieces(combination, &pieces, origin, result).map(|()| None)
             }
@@ -173,23 +213,12 @@ impl Window {
         origin: Option<Memory>,
         result: Option<Memory>,
     ) -> Result<Option<Transfer>> {
-        let Combination { rank, operator, datatype, basic } = combination;
-        if let Some(native) = operator.predefined_handle().and_then(|code| Native::of(code, basic))
+        if let Some(started) =
+            combination.start(target.clone(), origin.as_ref(), result.as_ref())?
         {
-            let started = match (&origin, &result) {
-                (Some(origin), None) if origin.contiguous().is_some() => {
-                    start_native(target.clone(), origin, native, false)?
-                }
-                (Some(origin), None) => {
-                    start_native(target.clone(), &origin.packed()?, native, false)?
-                }
-                (_, Some(result)) => fetch_into(result, origin.as_ref(), target.clone(), native)?,
-                (None, None) => unreachable!("a call that does not fetch has an origin"),
-            };
-            if started.is_some() {
-                return Ok(started);
-            }
+            return Ok(Some(started));
         }
+        let Combination { rank, operator, datatype, basic } = combination;
         let combiner = operator.combiner(datatype)?;
         self.update(rank, target, basic, len, |old| {
             let origin = origin.map(|origin| origin.packed()).transpose()?;

@@ -55,6 +55,25 @@ impl Piece {
     }
 }
 
+/// Cuts some blocks where they leave a segment. `locate` gives the segment that has a place, and the offset in it.
+pub fn pieces(
+    blocks: Vec<Range<i64>>,
+    locate: impl Fn(i64) -> Result<(Remote, usize)>,
+) -> Result<Vec<Piece>> {
+    let mut pieces = Vec::new();
+    let mut done = 0;
+    for mut block in blocks {
+        while !block.is_empty() {
+            let (remote, offset) = locate(block.start)?;
+            let len = (remote.len() - offset).min((block.end - block.start) as usize);
+            pieces.push(Piece { target: remote.at(offset), start: done, len });
+            block.start += len as i64;
+            done += len;
+        }
+    }
+    Ok(pieces)
+}
+
 /// Starts each piece of an access, and waits for them all.
 pub fn run(pieces: &[Piece], start: impl FnMut(&Piece) -> Result<Option<Transfer>>) -> Result<()> {
     let started = Vec::from_iter(pieces.iter().map(start));
@@ -132,51 +151,33 @@ impl Dynamic {
         Ok((i64::from_ne_bytes(*start), engine::endpoint()?.attach(&Key::from_bytes(key)?)?))
     }
 
+    /// Forgets a target's regions if it has detached any since they were asked for.
+    pub fn refresh(&self, window: &Window, rank: usize) -> Result<()> {
+        let detachments = window.words.load(rank, DETACHMENTS)?;
+        let mut known = self.known.borrow_mut();
+        let kept = known.entry(rank).or_default();
+        if kept.detachments >= detachments {
+            return Ok(());
+        }
+        let stale = std::mem::replace(kept, Known { detachments, ..Known::default() });
+        drop(known);
+        window.flush(Flush::All)?;
+        stale.detach()
+    }
+
     /// The region of a target that has an address, and the offset of that in it.
     pub fn locate(&self, window: &Window, rank: usize, address: i64) -> Result<(Remote, usize)> {
-        let detachments = window.words.load(rank, DETACHMENTS)?;
-        if self.known.borrow().get(&rank).is_some_and(|known| known.detachments < detachments) {
-            let stale = self.known.borrow_mut().remove(&rank).unwrap_or_default();
-            window.flush(Flush::All)?;
-            stale.detach()?;
-        }
         let found = self.known.borrow().get(&rank).and_then(|known| {
             containing(&known.remotes, address, Remote::len).map(|(start, remote)| (start, *remote))
         });
         let (start, remote) = found.map_or_else(|| self.ask(&window.comm, rank, address), Ok)?;
         let mut known = self.known.borrow_mut();
-        let kept = *known
-            .entry(rank)
-            .or_insert(Known { detachments, ..Known::default() })
-            .remotes
-            .entry(start)
-            .or_insert(remote);
+        let kept = *known.entry(rank).or_default().remotes.entry(start).or_insert(remote);
         if kept != remote {
             // Another thread has asked at the same time.
             engine::endpoint()?.detach(remote)?;
         }
         Ok((kept, (address - start) as usize))
-    }
-
-    /// Cuts some blocks of a target's addresses where they leave a region.
-    pub fn pieces(
-        &self,
-        window: &Window,
-        rank: usize,
-        blocks: Vec<Range<i64>>,
-    ) -> Result<Vec<Piece>> {
-        let mut pieces = Vec::new();
-        let mut done = 0;
-        for mut block in blocks {
-            while !block.is_empty() {
-                let (remote, offset) = self.locate(window, rank, block.start)?;
-                let len = (remote.len() - offset).min((block.end - block.start) as usize);
-                pieces.push(Piece { target: remote.at(offset), start: done, len });
-                block.start += len as i64;
-                done += len;
-            }
-        }
-        Ok(pieces)
     }
 
     pub fn detach_all(&self) -> Result<()> {

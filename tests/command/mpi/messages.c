@@ -1,5 +1,6 @@
 /* Cancelling, completing, threads and bad arguments. */
 #include <pthread.h>
+#include <unistd.h>
 
 #include "cases.h"
 
@@ -53,14 +54,34 @@ CASE(requests_of_every_kind_are_completed_together, MPI_THREAD_SINGLE) {
 CASE(blocking_and_nonblocking_collectives_keep_an_order_each, MPI_THREAD_SINGLE) {
     for (int early = 0; early < ranks; early++) {
         int total, word = rank;
-        MPI_Request requests[2];
+        MPI_Comm copy;
+        MPI_Request requests[3];
         if (rank != early) MPI_Barrier(WORLD);
         MPI_Iallreduce(&rank, &total, 1, MPI_INT, MPI_SUM, WORLD, &requests[0]);
         MPI_Ibcast(&word, 1, MPI_INT, early, WORLD, &requests[1]);
+        MPI_Comm_idup(WORLD, &copy, &requests[2]);
         if (rank == early) MPI_Barrier(WORLD);
-        MPI_Waitall(2, requests, MPI_STATUSES_IGNORE);
+        MPI_Waitall(3, requests, MPI_STATUSES_IGNORE);
+        MPI_Comm_free(&copy);
         CHECK(total == 3 && word == early);
     }
+}
+
+/* The barrier is long enough for a wait to look for reasons to give up. */
+CASE(a_message_to_itself_outlasts_another_wait, MPI_THREAD_SINGLE) {
+    int word = 0, flag;
+    MPI_Request request;
+    MPI_Status status;
+    MPI_Issend(&ranks, 1, MPI_INT, rank, 1, WORLD, &request);
+    MPI_Request_free(&request);
+    MPI_Isendrecv(NULL, 0, MPI_INT, MPI_PROC_NULL, 2, &word, 1, MPI_INT, rank, 2, WORLD, &request);
+    if (rank == 1) usleep(300000);
+    MPI_Barrier(WORLD);
+    MPI_Cancel(&request);
+    MPI_Wait(&request, &status);
+    MPI_Test_cancelled(&status, &flag);
+    MPI_Recv(&word, 1, MPI_INT, rank, 1, WORLD, MPI_STATUS_IGNORE);
+    CHECK(flag && word == ranks);
 }
 
 CASE(bad_arguments_get_their_class_and_a_message, MPI_THREAD_SINGLE) {

@@ -129,6 +129,11 @@ impl Receiver {
         }
     }
 
+    /// For an open request with this endpoint that has become a posted one.
+    pub(crate) fn remember_posted_loopback(&mut self, cx: &Context, index: RequestIndex) {
+        self.loopback.remember(&cx.requests, index);
+    }
+
     /// Whether a posted operation may be waiting for this endpoint's own later calls.
     #[inline]
     pub(crate) fn has_posted_loopback(&self) -> bool {
