@@ -19,7 +19,7 @@ use crate::{
     },
     group::Group,
     handle::{Handle, Object},
-    info::Info,
+    info::{self, Info},
     job, p2p,
     request::Request,
 };
@@ -154,7 +154,8 @@ pub fn split(comm: Rc<Comm>, colour: i32, key: i32) -> Result<Option<Rc<Comm>>> 
     comm.split_sides(colour.try_into().ok(), key.into())
 }
 
-pub fn split_type(comm: Rc<Comm>, kind: i32, key: i32, info: Info) -> Result<Option<Rc<Comm>>> {
+pub fn split_type(comm: Rc<Comm>, kind: i32, key: i32, given: i32) -> Result<Option<Rc<Comm>>> {
+    let info = Info::from_handle(given)?;
     ensure!(kind == UNDEFINED || kind >= COMM_TYPE_SHARED, ERR_ARG, "{kind} is no type of split");
     let members = comm.members()?;
     let node =
@@ -176,6 +177,9 @@ pub fn split_type(comm: Rc<Comm>, kind: i32, key: i32, info: Info) -> Result<Opt
             .filter(|_| kind == COMM_TYPE_HW_UNGUIDED && node.size() < members.group.size()),
     };
     let new = comm.split_sides(colour.map(|colour| colour as u64), key.into())?;
+    if kind == COMM_TYPE_HW_UNGUIDED && new.is_some() && given != INFO_NULL {
+        info::set(given, "mpi_hw_resource_type".to_owned(), "mpi_shared_memory".to_owned())?;
+    }
     Ok(new.inspect(|new| new.take_hints(&info)))
 }
 

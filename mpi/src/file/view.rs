@@ -61,10 +61,10 @@ impl Runs<'_> {
                 },
             );
             if outcome.is_err() {
-                return outcome;
+                break;
             }
         }
-        visit(run.start as u64, run.len())
+        outcome.and_then(|()| visit(run.start as u64, run.len()))
     }
 }
 
