@@ -54,7 +54,7 @@ impl Buffer {
     }
 }
 
-/// Adjacent bytes of the program's.
+/// Adjacent bytes of the program's, or of scratch that outlives their use.
 #[derive(Clone, Copy)]
 pub struct Plain {
     start: *mut u8,
@@ -69,7 +69,7 @@ impl Plain {
 
     #[inline(always)]
     pub fn raw(self) -> RawBuf {
-        // SAFETY: the program leaves its buffer alone until the operation has ended.
+        // SAFETY: the program leaves its buffer alone until the operation has ended, and a transfer keeps scratch.
         unsafe { RawBuf::new(self.start, self.len) }
     }
 
@@ -381,21 +381,15 @@ impl Memory {
             .then(|| self.base.wrapping_offset(map.true_lb as isize))
     }
 
+    /// Its bytes, if they are adjacent and in order. A transfer must [keep](crate::engine::transfer::Transfer::keeping) scratch.
     #[inline(always)]
-    pub fn contiguous(&self) -> Option<RawBuf> {
-        // SAFETY: the program leaves its buffer alone until the operation has ended, and a transfer keeps scratch.
-        self.start().map(|start| unsafe { RawBuf::new(start, self.len) })
+    pub fn plain(&self) -> Option<Plain> {
+        self.start().map(|start| Plain { start, len: self.len })
     }
 
-    /// The same as elements, if they are aligned. It is for a source that is not written meanwhile.
     #[inline(always)]
-    pub fn as_slice<T: bytemuck::Pod>(&self) -> Option<&[T]> {
-        let start = self
-            .start()
-            .map(<*mut u8>::cast::<T>)
-            .filter(|start| start.is_aligned() && !start.is_null())?;
-        // SAFETY: the bytes are readable for as long as the call lasts.
-        Some(unsafe { std::slice::from_raw_parts(start, self.len / size_of::<T>()) })
+    pub fn contiguous(&self) -> Option<RawBuf> {
+        self.plain().map(Plain::raw)
     }
 
     #[inline(always)]

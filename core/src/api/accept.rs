@@ -159,11 +159,9 @@ impl<A: Action, B: Buffer> Op<A, B> {
         let Self { action, buffer, .. } = ManuallyDrop::into_inner(op);
         let checked = checked?;
         let action = ManuallyDrop::new(action);
-        let Lent { span, held, loan } = buffer.lend();
-        let checked =
-            B::lent_source(&loan, &held).map_or(checked, |source| A::with_source(checked, source));
+        let lent = buffer.lend();
         let guard = AbortOnUnwind;
-        let done = action.try_immediate(worker, &span, checked, true);
+        let done = action.try_immediate(worker, &lent.span, checked, true);
         guard.disarm();
         drop(ManuallyDrop::into_inner(action));
         done

@@ -13,7 +13,7 @@ use crate::{
     comm::Members,
     engine::{self, transfer::Transfer, waiting::block_on},
     error::Result,
-    memory::{Blocks, Flat, Memory},
+    memory::{Blocks, Flat, Memory, Plain},
     operator::{Native, with_number},
 };
 
@@ -95,8 +95,9 @@ impl Operands<'_> {
 
 #[inline(always)]
 fn launch<T: Pod>(op: Start<T>, source: Option<&Memory>, will_wait: bool) -> Result<Transfer> {
+    let source = source.and_then(Memory::plain);
     if will_wait && engine::is_exclusive() {
-        match source.map(Memory::as_slice) {
+        match source.as_ref().map(Plain::as_slice) {
             None => return Ok(Transfer::Ended(engine::endpoint()?.run(op).0)),
             Some(Some(source)) => {
                 return Ok(Transfer::Ended(engine::endpoint()?.run(op.source(source)).0));
@@ -104,7 +105,7 @@ fn launch<T: Pod>(op: Start<T>, source: Option<&Memory>, will_wait: bool) -> Res
             Some(None) => {}
         }
     }
-    post(op, source.and_then(Memory::contiguous), will_wait)
+    post(op, source.map(Plain::raw), will_wait)
 }
 
 #[inline(never)]

@@ -13,7 +13,7 @@ use crate::{
     request::Request,
 };
 
-/// How many members such a wait connects to, from its own rank on.
+/// How many members a stalled wait for any source connects to, from its own rank on, so as to hear of their failures.
 const WATCHED: usize = 64;
 
 impl Comm {
