@@ -7,7 +7,7 @@
 
 #![forbid(unsafe_code)]
 
-use std::{cell::Cell, error::Error, ops::Range, time::Instant};
+use std::{cell::Cell, error::Error, mem::swap, ops::Range, time::Instant};
 
 use matchwire::{Cells, Layout, Match, Op, Peer, Reduce};
 
@@ -18,8 +18,6 @@ struct Block {
     width: usize,
     old: Vec<f64>,
     new: Vec<f64>,
-    /// The largest change in each column. A single maximum would keep the loop from being vectorised.
-    change: Vec<f64>,
 }
 
 impl Block {
@@ -27,43 +25,54 @@ impl Block {
         let row = |i| (columns.start..columns.end + 2).map(move |j| (31 * i + 17 * j) % 101);
         let old: Vec<_> = (rows.start..rows.end + 2).flat_map(row).map(|x| x as f64).collect();
         let (height, width) = (rows.len(), columns.len());
-        Self { height, width, new: old.clone(), old, change: vec![0.0; width + 2] }
+        Self { height, width, new: old.clone(), old }
     }
 
     fn at(&self, row: usize, column: usize) -> usize {
         row * (self.width + 2) + column
     }
-
-    /// Ends a step, and returns its largest change.
-    fn advance(&mut self) -> f64 {
-        std::mem::swap(&mut self.old, &mut self.new);
-        self.change.iter_mut().map(std::mem::take).fold(0.0, f64::max)
-    }
 }
 
-/// Sets each point of a rectangle to the mean of its four neighbours.
+fn larger(a: f64, b: f64) -> f64 {
+    if a > b { a } else { b }
+}
+
+/// Sets each point of a rectangle to the mean of its four neighbours, and returns the largest change.
+#[inline(never)]
 fn relax(
     old: &[Cell<f64>],
     new: &mut [f64],
-    change: &mut [f64],
+    stride: usize,
     rows: Range<usize>,
     columns: Range<usize>,
-) {
-    let (stride, len) = (change.len(), columns.len());
-    let change = &mut change[columns.start..][..len];
-    for row in rows {
-        // Slices whose lengths do not depend on the row let most bounds checks leave the loops.
-        let around = &old[(row - 1) * stride..][..3 * stride];
-        let line = |at: usize| &around[columns.start + at - 1..][..len];
-        let (up, down) = (line(1), line(2 * stride + 1));
-        let (left, middle, right) = (line(stride), line(stride + 1), line(stride + 2));
-        let new = &mut new[row * stride..][..stride][columns.start..][..len];
-        for j in 0..len {
-            new[j] = 0.25 * ((up[j].get() + down[j].get()) + (left[j].get() + right[j].get()));
-            let moved = (new[j] - middle[j].get()).abs();
-            change[j] = if moved > change[j] { moved } else { change[j] };
+) -> f64 {
+    // A single maximum would keep the loop from being vectorised.
+    const LANES: usize = 4;
+    let (mut largest, count) = ([0.0; LANES], columns.len() / LANES);
+    for row in rows.clone().filter(|_| count > 0) {
+        let start = row * stride + columns.start;
+        let line = |start: usize| &old[start..].as_chunks::<LANES>().0[..count];
+        let (up, down) = (line(start - stride), line(start + stride));
+        let (left, middle, right) = (line(start - 1), line(start), line(start + 1));
+        let new = &mut new[start..].as_chunks_mut::<LANES>().0[..count];
+        for n in 0..count {
+            for lane in 0..LANES {
+                let at = |line: &[[Cell<f64>; LANES]]| line[n][lane].get();
+                new[n][lane] = 0.25 * ((at(up) + at(down)) + (at(left) + at(right)));
+                largest[lane] = larger((new[n][lane] - at(middle)).abs(), largest[lane]);
+            }
         }
     }
+    let mut largest = largest.into_iter().fold(0.0, larger);
+    for column in columns.start + count * LANES..columns.end {
+        for point in rows.clone().map(|row| row * stride + column) {
+            let around = &old[point - stride..][..=2 * stride];
+            let at = |place: usize| around[place].get();
+            new[point] = 0.25 * ((at(0) + at(2 * stride)) + (at(stride - 1) + at(stride + 1)));
+            largest = larger((new[point] - at(stride)).abs(), largest);
+        }
+    }
+    largest
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -99,23 +108,25 @@ fn main() -> Result<(), Box<dyn Error>> {
     let (start, mut residual) = (Instant::now(), [0.0]);
     for _ in 0..steps {
         // `Cells` lets eight operations and this program use the one vector at once.
-        let (old, new, change) = (Cells::new(&mut block.old), &mut block.new, &mut block.change);
-        ep.scope(|s| {
+        let (old, new) = (Cells::new(&mut block.old), &mut block.new[..]);
+        let interior = ep.scope(|s| {
             for (peer, _, halo) in &sides {
-                s.post(Op::recv(Match::tag(0).from(*peer), halo.over(old)))?;
+                s.post(Op::recv(Match::tag(0).from(*peer), halo.over_ref(old)))?;
             }
             for (peer, edge, _) in &sides {
-                s.post(Op::send(*peer, 0, edge.over(old)))?;
+                s.post(Op::send(*peer, 0, edge.over_ref(old)))?;
             }
-            relax(&old, new, change, 2..h, 2..w);
-            Ok(())
+            Ok(relax(&old, new, w + 2, 2..h, 2..w))
         })?;
         // The scope has waited for the halos, which the edges need.
-        relax(&old, new, change, 1..2, 1..w + 1);
-        relax(&old, new, change, h..h + 1, 1..w + 1);
-        relax(&old, new, change, 2..h, 1..2);
-        relax(&old, new, change, 2..h, w..w + 1);
-        residual = [block.advance()];
+        let edges = [
+            relax(&old, new, w + 2, 1..2, 1..w + 1),
+            relax(&old, new, w + 2, h..h + 1, 1..w + 1),
+            relax(&old, new, w + 2, 2..h, 1..2),
+            relax(&old, new, w + 2, 2..h, w..w + 1),
+        ];
+        swap(&mut block.old, &mut block.new);
+        residual = [edges.into_iter().fold(interior, larger)];
         ep.allreduce(&world, &mut residual, Reduce::Max)?;
     }
     let micros = start.elapsed().as_secs_f64() * 1e6 / steps as f64;
@@ -124,8 +135,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let (mut whole, mut expected) = (Block::new(&(0..size), &(0..size)), 0.0);
     for _ in 0..steps {
         let old = Cells::new(&mut whole.old);
-        relax(&old, &mut whole.new, &mut whole.change, 1..size + 1, 1..size + 1);
-        expected = whole.advance();
+        expected = relax(&old, &mut whole.new, size + 2, 1..size + 1, 1..size + 1);
+        swap(&mut whole.old, &mut whole.new);
     }
     let differs = |(i, j)| {
         let serial = whole.old[whole.at(rows.start + i, columns.start + j)];

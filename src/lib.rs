@@ -63,7 +63,7 @@ pub use matchwire_transport::Identity;
 pub mod buffer {
     pub use matchwire_core::{
         BorrowedSink, Buffer, Elements, NewAgreement, NewGroup, OwnedBuffer, Packable, Packed,
-        Shaped, Sink, Source, Typed, Values, WithSource, copy,
+        Shaped, ShapedRef, Sink, Source, Typed, Values, WithSource, copy,
     };
 }
 

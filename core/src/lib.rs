@@ -49,8 +49,8 @@ pub use api::{
 };
 pub use buffer::{
     Atomics, BorrowedSink, Buf, Buffer, Cells, Elements, Fresh, Layout, OwnedBuffer, Owner,
-    OwnerMut, Packable, Packed, RawBuf, Segment, SegmentRange, Shaped, SharedBuf, Sharing, Sink,
-    Slices, SlicesMut, Source, Typed, Values, WithSource, copy,
+    OwnerMut, Packable, Packed, RawBuf, Segment, SegmentRange, Shaped, ShapedRef, SharedBuf,
+    Sharing, Sink, Slices, SlicesMut, Source, Typed, Values, WithSource, copy,
 };
 pub use coll::{Agreement, Group, MAX_GROUPS, NewAgreement, NewGroup, Part, Reduction, Schedule};
 pub use conn::{Protocol, Tally, Traffic};

@@ -37,8 +37,8 @@ pub use identity::{Access, Eviction, Identity, MAX_CREDENTIAL, Policy};
 pub use info::ProviderInfo;
 pub use log::contain;
 pub use memory::{
-    Bytes, Payload, Room, Stores, copy, copy_past_cache, copy_short, copy_word, read_shared,
-    write_shared,
+    Bytes, Payload, Room, Stores, copy, copy_past_cache, copy_short, copy_word, prefetch,
+    prefetch_for_writing, read_shared, write_shared,
 };
 pub use pin::{Pin, PinCosts, PinRight, PinUse, Pinned};
 pub use provider::{Capabilities, Connection, Event, MIN_FRAME, Network, Provider, send_in_room};

@@ -6,7 +6,7 @@ use bytemuck::Pod;
 
 use super::{
     BorrowedSink, Buf, Buffer, Cells, Held, Lend, Lent, Owned, OwnerMut, Portable, RawBuf, Shaped,
-    Sink, Source, Span,
+    ShapedRef, Sink, Source, Span,
     buf::unsuitable,
     held::{Pair, Place},
     lend::plain,
@@ -49,6 +49,10 @@ elements! {
 }
 
 impl<B: Elements> Elements for Shaped<B> {
+    type Item = B::Item;
+}
+
+impl<B: Elements> Elements for ShapedRef<'_, B> {
     type Item = B::Item;
 }
 

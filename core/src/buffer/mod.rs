@@ -48,5 +48,5 @@ pub(crate) use snapshot::Snapshot;
 pub(crate) use span::{Shape, Span};
 pub(crate) use staging::Presentation;
 pub(crate) use unexpected::{UnexpectedBytes, UnexpectedPool};
-pub use views::{Cells, Shaped, Slices, SlicesMut};
+pub use views::{Cells, Shaped, ShapedRef, Slices, SlicesMut};
 pub(crate) use workspace::{Area, Extent, Workspace};

@@ -90,6 +90,11 @@ impl Span {
         matches!(self.shape, Plain | Aliased | Registered(_) | Borrowed(_))
     }
 
+    #[inline(always)]
+    pub(crate) fn is_layout(&self) -> bool {
+        matches!(self.shape, Shape::Layout(..))
+    }
+
     #[inline]
     pub(crate) fn is_discard(&self) -> bool {
         matches!(self.shape, Shape::Discard)
@@ -173,6 +178,7 @@ impl Span {
     }
 
     /// The block of registered memory that it is in, or null.
+    #[inline]
     pub(super) fn block(&self) -> *const Block {
         match self.shape {
             Shape::Registered(block) | Shape::Layout(_, block) => block,

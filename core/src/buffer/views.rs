@@ -50,16 +50,12 @@ impl<B: Lend> Lend for Shaped<B> {
     }
 
     fn check(&self, written: bool) -> Result<()> {
-        let len = self.buffer.contiguous_len();
-        let len = len.ok_or_else(|| Error::invalid("a layout needs one contiguous buffer"))?;
-        self.buffer.check(written)?;
-        self.layout.byte_layout().check(len, written)
+        check_beneath(&self.layout, &self.buffer, written)
     }
 
     fn lend(self) -> Lent<B::Loan> {
         let Lent { span, held, loan } = self.buffer.lend();
-        let shape = Shape::Layout(self.layout.byte_layout(), span.block());
-        let span = Span { ptr: span.ptr, len: self.layout.len(), shape };
+        let span = select(&self.layout, span);
         let held = Held { layout: Some(self.layout), ..held.unwrap_or_default() };
         Lent { span, held: Some(held), loan }
     }
@@ -72,6 +68,65 @@ impl<B: Lend> Lend for Shaped<B> {
         // SAFETY: these are the inner buffer's parts, with a layout added that it ignores.
         unsafe { B::reclaim(loan, held) }
     }
+}
+
+/// A buffer with a borrowed layout over it, from [`Layout::over_ref`].
+#[derive(Clone, Debug)]
+pub struct ShapedRef<'a, B> {
+    pub(super) buffer: B,
+    pub(super) layout: &'a Layout,
+}
+
+impl<B: Source> Source for ShapedRef<'_, B> {}
+impl<B: Sink> Sink for ShapedRef<'_, B> {}
+impl<B: BorrowedSink> BorrowedSink for ShapedRef<'_, B> {}
+
+impl<B: Lend> Lend for ShapedRef<'_, B> {
+    type Back = B::Back;
+    type Loan = B::Loan;
+
+    const CHECK_ELEMENTS: fn(usize) -> Result<()> = B::CHECK_ELEMENTS;
+
+    fn contiguous_len(&self) -> Option<usize> {
+        None
+    }
+
+    fn byte_len(&self) -> usize {
+        self.layout.len()
+    }
+
+    #[inline(always)]
+    fn check(&self, written: bool) -> Result<()> {
+        check_beneath(self.layout, &self.buffer, written)
+    }
+
+    #[inline(always)]
+    fn lend(self) -> Lent<B::Loan> {
+        let Lent { span, held, loan } = self.buffer.lend();
+        // An operation that owns its buffer may go on after the borrow has ended.
+        let held = held.map(|held| Held { layout: Some(self.layout.clone()), ..held });
+        Lent { span: select(self.layout, span), held, loan }
+    }
+
+    unsafe fn reclaim(loan: B::Loan, held: Option<Held>) -> B::Back {
+        // SAFETY: these are the inner buffer's parts, with any layout added that it ignores.
+        unsafe { B::reclaim(loan, held) }
+    }
+}
+
+#[inline(always)]
+fn check_beneath(layout: &Layout, buffer: &impl Lend, written: bool) -> Result<()> {
+    let len = buffer.contiguous_len();
+    let len = len.ok_or_else(|| Error::invalid("a layout needs one contiguous buffer"))?;
+    buffer.check(written)?;
+    layout.byte_layout().check(len, written)
+}
+
+/// The bytes that a layout selects from a span which has passed [`check_beneath`].
+#[inline(always)]
+fn select(layout: &Layout, span: Span) -> Span {
+    let shape = Shape::Layout(layout.byte_layout(), span.block());
+    Span { ptr: span.ptr, len: layout.len(), shape }
 }
 
 /// A slice that several operations, and the program, can use at once: the edge columns, ghost

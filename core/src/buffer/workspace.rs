@@ -10,7 +10,9 @@ use crate::{
     reduce::{Fusion, Reducer},
 };
 
+/// It fills a word, since an [`Extent`] that had padding would be moved through memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(usize)]
 pub(crate) enum Area {
     /// The operation's buffer.
     Sink,

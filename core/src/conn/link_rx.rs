@@ -13,9 +13,6 @@ use super::{
 };
 use crate::{Peer, setup::AnyProvider};
 
-/// How often a lone shm channel is polled in each spin. Those polls cost about as much as one full pass.
-const POLLS_PER_LONE_CHANNEL: u32 = 8;
-
 /// Some frames of one link, in order.
 pub(crate) trait Frames {
     /// Whether each payload is of a few bytes at most.
@@ -126,7 +123,6 @@ impl Connections {
         &mut self,
         consumer: &mut impl FrameConsumer,
     ) -> ControlFlow<bool> {
-        let looks = if self.polled.len() == 1 { POLLS_PER_LONE_CHANNEL } else { 1 };
         for &peer in &self.polled {
             let Some(Link {
                 path: Path::Shm(ShmPath { channel, .. }), rx_credits, traffic, ..
@@ -134,7 +130,7 @@ impl Connections {
             else {
                 return ControlFlow::Break(false);
             };
-            if let Some(frame) = (0..looks).find_map(|_| channel.peek()) {
+            if let Some(frame) = channel.peek() {
                 let frames = First { channel, frame };
                 let rx = LinkRx { peer, credits: rx_credits, traffic, frames };
                 return ControlFlow::Break(consumer.land(rx));

@@ -211,7 +211,7 @@ impl LinkTx<'_> {
     /// receiver copy one while the sender copies the next, and large ones cost less.
     pub(crate) fn fragment_size(&self, len: usize) -> usize {
         match self.link.path {
-            Path::Shm(_) => (len / 4).clamp(4 << 10, 32 << 10).next_power_of_two(),
+            Path::Shm(_) => (len / 4).clamp(16 << 10, 32 << 10).next_power_of_two(),
             Path::Network(_) | Path::Pending => usize::MAX,
         }
     }

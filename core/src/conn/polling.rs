@@ -121,6 +121,15 @@ impl Connections {
         self.providers.has_networks
     }
 
+    /// Comes between two looks at the shm channels that find nothing. Without it the processor runs many looks ahead,
+    /// and must undo them all when a frame comes. Polling a network keeps them apart anyway.
+    #[inline(always)]
+    pub(crate) fn relax(&self) {
+        if !self.has_networks() {
+            std::hint::spin_loop();
+        }
+    }
+
     /// The first network at or after a place among the providers.
     #[inline]
     pub(crate) fn network_from(&self, place: usize) -> Option<(NetworkId, usize)> {

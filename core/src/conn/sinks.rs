@@ -41,7 +41,7 @@ impl AdvertWords {
     /// them all, and each would be a cache miss of its own.
     pub(crate) fn prefetch(&self, slot: usize, link: &super::Link) {
         if let Some(channel) = link.channel() {
-            matchwire_shm::prefetch_for_writing(self.of(slot));
+            matchwire_transport::prefetch_for_writing(self.of(slot));
             channel.prefetch();
         }
     }

@@ -13,10 +13,13 @@ pub(super) struct Chains {
     /// Covers every item since the table was last empty. A key outside it needs no hashing.
     cover: Pattern,
     oldest: HashTable<u32>,
-    /// Each chain is a circle, so the newest item is the one before the oldest.
-    links: Vec<Links>,
     hasher: DefaultHashBuilder,
 }
+
+/// The order within chains. Each is a circle, so its newest item is the one before its oldest. Tables that have no
+/// item in common can share one.
+#[derive(Default)]
+pub(super) struct Circles(Vec<Links>);
 
 #[derive(Clone, Copy, Default)]
 struct Links {
@@ -46,9 +49,14 @@ impl Chains {
     }
 
     /// Adds an item that is newer than all the others.
-    pub(super) fn push(&mut self, item: u32, key_of: impl Fn(u32) -> MatchBits) {
-        if self.links.len() <= item as usize {
-            self.links.resize(item as usize + 1, Links::default());
+    pub(super) fn push(
+        &mut self,
+        Circles(links): &mut Circles,
+        item: u32,
+        key_of: impl Fn(u32) -> MatchBits,
+    ) {
+        if links.len() <= item as usize {
+            links.resize(item as usize + 1, Links::default());
         }
         let masked = |&item: &u32| key_of(item).masked(self.mask);
         let hash = |item: &u32| self.hasher.hash_one(masked(item));
@@ -58,21 +66,21 @@ impl Chains {
         match self.oldest.entry(hash(&item), |other| masked(other) == key, hash) {
             Entry::Vacant(place) => {
                 place.insert(item);
-                self.links[item as usize] = Links { before: item, after: item };
+                links[item as usize] = Links { before: item, after: item };
             }
             Entry::Occupied(oldest) => {
                 let after = *oldest.get();
-                let before = std::mem::replace(&mut self.links[after as usize].before, item);
-                self.links[before as usize].after = item;
-                self.links[item as usize] = Links { before, after };
+                let before = std::mem::replace(&mut links[after as usize].before, item);
+                links[before as usize].after = item;
+                links[item as usize] = Links { before, after };
             }
         }
     }
 
-    pub(super) fn remove(&mut self, item: u32, key: MatchBits) {
-        let Links { before, after } = self.links[item as usize];
-        self.links[before as usize].after = after;
-        self.links[after as usize].before = before;
+    pub(super) fn remove(&mut self, Circles(links): &mut Circles, item: u32, key: MatchBits) {
+        let Links { before, after } = links[item as usize];
+        links[before as usize].after = after;
+        links[after as usize].before = before;
         let hash = self.hasher.hash_one(key.masked(self.mask));
         if let Ok(mut oldest) = self.oldest.find_entry(hash, |&other| other == item) {
             if after == item {

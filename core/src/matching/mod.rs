@@ -1,7 +1,8 @@
 //! Tag matching: the queue of posted receives, and the queue of unexpected messages.
 //!
 //! Each is a plain list while the match is near its front, and is indexed only once a search has to
-//! go deeper: a few masks get a hash table each, and a trie serves all the others.
+//! go deeper: a few masks get a hash table each, and a trie serves the others. Where that turns out slower than a
+//! lookup for each mask, they get tables too.
 
 #![forbid(unsafe_code)]
 

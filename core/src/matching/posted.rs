@@ -2,10 +2,20 @@
 
 use std::collections::VecDeque;
 
-use super::{MatchBits, Pattern, SHORT, chains::Chains, trie::Trie};
+use hashbrown::HashMap;
 
-/// The most hash tables for masks that ignore bits of the tag. Every arrival looks in each table.
+use super::{
+    MatchBits, Pattern, SHORT,
+    chains::{Chains, Circles},
+    trie::Trie,
+};
+
+/// This many masks that ignore bits of the tag get a hash table at once. Every arrival looks in each table, so others
+/// stay in the trie for as long as that is the faster.
 const MASKED_TABLES: usize = 2;
+
+/// Indexing an entry again costs about as much as this many visits to the trie's nodes.
+const REINDEX_VISITS: usize = if cfg!(test) { 1 } else { 16 };
 
 /// The most entries that are looked through to count overlaps.
 const COUNTED: usize = 1024;
@@ -19,10 +29,19 @@ pub struct Posted {
     recent: VecDeque<Entry>,
     indexed: usize,
     tables: Vec<Chains>,
+    circles: Circles,
     /// Entries whose mask found no table, and those that were restored out of order.
     trie: Trie,
+    effort: Effort,
     nodes: Vec<Node>,
     next_age: u64,
+}
+
+/// What the trie has cost since it was last compared with hash tables.
+#[derive(Default)]
+struct Effort {
+    searches: usize,
+    visits: usize,
 }
 
 /// A posted receive, as matching sees it.
@@ -84,7 +103,8 @@ struct Node {
 enum Place {
     #[default]
     Unindexed,
-    Table(u8),
+    /// The one that has its mask.
+    Table,
     Trie,
 }
 
@@ -116,7 +136,7 @@ impl Posted {
             return self.recent.push_front(entry);
         }
         self.index_recent();
-        self.index(entry, Place::Trie);
+        self.index(entry, None);
     }
 
     /// Whether any entry matches `key`.
@@ -236,11 +256,8 @@ impl Posted {
 
     #[inline]
     fn find_indexed(&mut self, key: MatchBits) -> Option<u32> {
+        let mut oldest = if self.trie.is_empty() { None } else { self.search_trie(key) };
         let node = |id: u32| &self.nodes[id as usize];
-        let mut oldest = None;
-        if !self.trie.is_empty() {
-            (oldest, _) = self.trie.find(Pattern::exactly(key));
-        }
         for table in self.tables.iter().filter(|table| !table.is_empty()) {
             if let Some(id) = table.first(key, |id| node(id).entry.pattern.key)
                 && oldest.is_none_or(|other| node(id).entry.age < node(other).entry.age)
@@ -251,52 +268,110 @@ impl Posted {
         oldest
     }
 
+    #[inline(never)]
+    fn search_trie(&mut self, key: MatchBits) -> Option<u32> {
+        let (found, visits) = self.trie.find(Pattern::exactly(key));
+        self.effort.searches += 1;
+        self.effort.visits += visits;
+        if self.effort.visits > REINDEX_VISITS * self.nodes.len() {
+            self.leave_trie_if_slower();
+        }
+        found
+    }
+
+    /// Gives every mask a table, if the trie's searches have made more visits than it has masks.
     #[cold]
-    fn index_recent(&mut self) {
-        while let Some(entry) = self.recent.pop_front() {
-            let place = self.place_for(&entry.pattern);
-            self.index(entry, place);
+    fn leave_trie_if_slower(&mut self) {
+        let Effort { searches, visits } = std::mem::take(&mut self.effort);
+        let in_trie = self.nodes.iter().filter(|node| node.place == Place::Trie);
+        let masks = hashbrown::HashSet::<_>::from_iter(in_trie.map(|node| node.entry.pattern.mask));
+        if visits <= searches * masks.len() {
+            return;
+        }
+        let indexed = self.nodes.iter().filter(|node| node.place != Place::Unindexed);
+        let mut entries = Vec::from_iter(indexed.map(|node| node.entry));
+        entries.sort_unstable_by_key(|entry| entry.age);
+        self.trie.clear();
+        self.tables.clear();
+        self.indexed = 0;
+        let mut tables = HashMap::new();
+        for entry in entries {
+            let mask = entry.pattern.mask;
+            let table = *tables.entry(mask).or_insert_with(|| self.add_table(mask));
+            self.index(entry, Some(table));
         }
     }
 
+    #[cold]
+    fn index_recent(&mut self) {
+        while let Some(entry) = self.recent.pop_front() {
+            let table = self.table_for(entry.pattern.mask);
+            self.index(entry, table);
+        }
+    }
+
+    /// Puts an entry in a table, where it must be the newest, or else in the trie.
     #[inline]
-    fn index(&mut self, entry: Entry, place: Place) {
+    fn index(&mut self, entry: Entry, table: Option<usize>) {
         let id = entry.id;
         if self.nodes.len() <= id as usize {
             self.nodes.resize(id as usize + 1, Node::default());
         }
-        self.nodes[id as usize] = Node { entry, place };
-        if let Place::Table(table) = place {
-            self.tables[table as usize].push(id, |id| self.nodes[id as usize].entry.pattern.key);
+        self.nodes[id as usize] =
+            Node { entry, place: table.map_or(Place::Trie, |_| Place::Table) };
+        if let Some(table) = table {
+            let key_of = |id: u32| self.nodes[id as usize].entry.pattern.key;
+            self.tables[table].push(&mut self.circles, id, key_of);
         } else {
             self.trie.insert(id, entry.age, entry.pattern);
         }
         self.indexed += 1;
     }
 
-    /// Where to index a pattern. The two masks that ignore no bit of the tag always get a table.
-    fn place_for(&mut self, pattern: &Pattern) -> Place {
-        if let Some(same) = self.tables.iter().position(|table| table.mask == pattern.mask) {
-            return Place::Table(same as u8);
+    fn table_of(&self, mask: MatchBits) -> Option<usize> {
+        self.tables.iter().position(|table| table.mask == mask)
+    }
+
+    /// The table for a new entry with this mask. The two masks that ignore no bit of the tag always get one.
+    fn table_for(&mut self, mask: MatchBits) -> Option<usize> {
+        if let Some(same) = self.table_of(mask) {
+            return Some(same);
         }
         let masked = self.tables.iter().filter(|table| !table.mask.is_plain());
-        if !pattern.mask.is_plain() && masked.count() >= MASKED_TABLES {
-            let is_spare = |table: &Chains| !table.mask.is_plain() && table.is_empty();
-            let Some(spare) = self.tables.iter().position(is_spare) else { return Place::Trie };
-            self.tables[spare].mask = pattern.mask;
-            return Place::Table(spare as u8);
+        if mask.is_plain() || masked.count() < MASKED_TABLES {
+            return Some(self.add_table(mask));
         }
-        self.tables.push(Chains::new(pattern.mask));
-        Place::Table(self.tables.len() as u8 - 1)
+        let is_spare = |table: &Chains| !table.mask.is_plain() && table.is_empty();
+        let spare = self.tables.iter().position(is_spare)?;
+        self.tables[spare].mask = mask;
+        Some(spare)
+    }
+
+    fn add_table(&mut self, mask: MatchBits) -> usize {
+        self.tables.push(Chains::new(mask));
+        self.tables.len() - 1
     }
 
     fn unindex(&mut self, id: u32) {
-        let node = &mut self.nodes[id as usize];
-        match std::mem::take(&mut node.place) {
-            Place::Table(table) => self.tables[table as usize].remove(id, node.entry.pattern.key),
-            Place::Trie => self.trie.remove(id, node.entry.pattern),
+        let Node { entry: Entry { pattern, .. }, place } = self.nodes[id as usize];
+        self.nodes[id as usize].place = Place::Unindexed;
+        self.indexed -= 1;
+        match place {
+            Place::Table => {
+                let table = self.table_of(pattern.mask).expect("the entry's mask has a table");
+                self.tables[table].remove(&mut self.circles, id, pattern.key);
+                // The usual few are kept for their memory.
+                if self.tables[table].is_empty() && self.tables.len() > MASKED_TABLES + 2 {
+                    self.tables.swap_remove(table);
+                }
+            }
+            Place::Trie => self.trie.remove(id, pattern),
             Place::Unindexed => unreachable!("the entry is not posted"),
         }
-        self.indexed -= 1;
+    }
+
+    #[cfg(test)]
+    pub(super) fn uses_trie(&self) -> bool {
+        !self.trie.is_empty()
     }
 }

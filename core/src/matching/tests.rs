@@ -237,3 +237,36 @@ fn a_search_among_many_masks_follows_about_one_path() {
         assert!(trie.is_empty());
     }
 }
+
+/// Bits that have nothing in common with those of another number, which is the worst case for a trie.
+fn scrambled(n: u64) -> u64 {
+    (0..3).fold(n + 1, |bits, _| (bits ^ bits >> 29).wrapping_mul(0x9e37_79b9_7f4a_7c15))
+}
+
+#[test]
+#[cfg_attr(miri, ignore = "it is long, and the model runs the same code")]
+fn deep_queues_with_unrelated_masks_come_to_use_one_table_for_each() {
+    const MASKS: u64 = 10;
+    const DEPTH: u64 = 2_000;
+    let pattern = |n: u64| Pattern::new(0, Some(1), scrambled(n), scrambled(!0 - 1 - n % MASKS));
+    let key = |n: u64| MatchBits::new(0, 1, scrambled(n));
+    let (mut posted, mut unexpected) = (Posted::default(), Unexpected::default());
+    for n in 0..DEPTH {
+        posted.push(n as u32, pattern(n), false);
+        unexpected.insert(n, key(n), ());
+    }
+    for n in (0..5 * DEPTH).map(|n| n * 731 % DEPTH) {
+        assert_eq!(posted.first_match(key(n)).map(|entry| entry.id()), Some(n as u32));
+        assert_eq!(unexpected.find(&pattern(n)), Some(n as u32));
+    }
+    assert!(!posted.uses_trie());
+    assert_eq!(unexpected.table_count(), MASKS as usize);
+
+    for n in 0..3 * DEPTH {
+        assert_eq!(
+            unexpected.find(&pattern(n % DEPTH / MASKS * MASKS + 9)).map(|id| id % 10),
+            Some(9)
+        );
+    }
+    assert_eq!(unexpected.table_count(), 1);
+}

@@ -2,10 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use super::{MatchBits, NONE, Pattern, SHORT, chains::Chains, trie::Trie};
+use super::{
+    MatchBits, NONE, Pattern, SHORT,
+    chains::{Chains, Circles},
+    trie::Trie,
+};
 
-/// The most masks that have a hash table at once.
-const TABLES: usize = 8;
+/// The most masks that have a hash table at once. Each takes about 16 bytes for each message.
+const TABLES: usize = if cfg!(test) { 12 } else { 64 };
+
+/// A table is given up once this many searches, and as many as there are messages, have passed it by.
+const IDLE_SEARCHES: u64 = if cfg!(test) { 32 } else { 1 << 12 };
 
 /// While fewer tables than this are in use, any mask gets one.
 const FREE_TABLES: usize = 2;
@@ -39,6 +46,9 @@ pub struct Unexpected<T> {
     tables: Vec<Table>,
     active: usize,
     searches: u64,
+    /// The count of searches at the last look for idle tables, and at the next.
+    last_review: u64,
+    next_review: u64,
     trie: Trie,
     /// The messages of the list that are older than this are in the trie.
     trie_horizon: u64,
@@ -57,6 +67,7 @@ struct Node<T> {
 #[derive(Default)]
 struct Table {
     chains: Chains,
+    circles: Circles,
     /// The messages of the list that are older than this are in the table.
     horizon: u64,
     last_search: u64,
@@ -103,6 +114,8 @@ impl<T> Default for Unexpected<T> {
             tables: Vec::new(),
             active: 0,
             searches: 0,
+            last_review: 0,
+            next_review: IDLE_SEARCHES,
             trie: Trie::default(),
             trie_horizon: 0,
             returned: Returned::default(),
@@ -175,6 +188,9 @@ impl<T> Unexpected<T> {
 
     #[inline(always)]
     fn search_list(&mut self, pattern: Pattern) -> Option<u32> {
+        if self.searches >= self.next_review {
+            self.drop_idle_tables();
+        }
         let table = self.table_of(pattern.mask);
         let mut id = self.oldest;
         for _ in 0..if table.is_some() { 1 } else { SHORT } {
@@ -203,11 +219,11 @@ impl<T> Unexpected<T> {
 
     #[inline(always)]
     fn search_table(&mut self, table: usize, pattern: Pattern) -> Option<u32> {
-        let Table { chains, horizon, last_search } = &mut self.tables[table];
+        let Table { chains, circles, horizon, last_search } = &mut self.tables[table];
         let key_of = |id: u32| self.nodes[id as usize].key;
         self.searches += 1;
         *last_search = self.searches;
-        catch_up(&self.nodes, self.newest, horizon, |id, _| chains.push(id, key_of));
+        catch_up(&self.nodes, self.newest, horizon, |id, _| chains.push(circles, id, key_of));
         chains.first(pattern.key, key_of)
     }
 
@@ -223,6 +239,16 @@ impl<T> Unexpected<T> {
         let found = self.waste.find(&mut self.trie, pattern);
         self.reorganise_if_due(pattern.mask);
         found
+    }
+
+    /// Frees the tables that no search has used since the last call, since each removal costs a lookup in every one.
+    #[cold]
+    fn drop_idle_tables(&mut self) {
+        self.tables.truncate(self.active);
+        self.tables.retain(|table| table.last_search > self.last_review);
+        self.active = self.tables.len();
+        self.last_review = self.searches;
+        self.next_review = self.searches + IDLE_SEARCHES.max(self.len as u64);
     }
 
     /// Gives `mask` an empty table, if need be in place of the one that was used longest ago.
@@ -303,7 +329,7 @@ impl<T> Unexpected<T> {
             return message;
         }
         for table in self.tables[..self.active].iter_mut().filter(|table| age < table.horizon) {
-            table.chains.remove(id, key);
+            table.chains.remove(&mut table.circles, id, key);
         }
         if age < self.trie_horizon {
             self.trie.remove(id, Pattern::exactly(key));
@@ -332,6 +358,11 @@ impl<T> Unexpected<T> {
     /// The messages, oldest first.
     pub(crate) fn iter(&self) -> impl Iterator<Item = &T> {
         self.ids().map(|id| self.get(id))
+    }
+
+    #[cfg(test)]
+    pub(super) fn table_count(&self) -> usize {
+        self.active
     }
 
     /// The oldest message.

@@ -16,19 +16,32 @@ use crate::{
 /// A sender that never waits still makes progress once in this many sends that miss the inline path.
 const SENDS_PER_PASS: u32 = 64;
 
+/// What the check of a send has found out about its peer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Destination {
+    /// It has a link, which spares [`Worker::try_send`] the test for one.
+    Linked,
+    /// It is [`Peer::NULL`], so there is nothing to do.
+    Null,
+    Unknown,
+}
+
 impl Worker {
-    /// Refuses a send that could not be started. Returns true if its peer has a link and nothing else needed
-    /// looking at, which spares [`try_send`](Self::try_send) finding the link again.
+    /// Refuses a send that could not be started.
     #[inline(always)]
-    pub(crate) fn check_send(&mut self, peer: Peer, channel: Channel) -> Result<bool> {
+    pub(crate) fn check_send(&mut self, peer: Peer, channel: Channel) -> Result<Destination> {
         if self.cx.conn.link(peer).is_some() && self.tag.sender.is_below_limit() {
-            return Ok(true);
+            return Ok(Destination::Linked);
+        }
+        std::hint::cold_path();
+        if peer == Peer::NULL {
+            return Ok(Destination::Null);
         }
         self.check_send_slow(peer, channel)
     }
 
     #[inline(never)]
-    fn check_send_slow(&mut self, peer: Peer, channel: Channel) -> Result<bool> {
+    fn check_send_slow(&mut self, peer: Peer, channel: Channel) -> Result<Destination> {
         self.cx.conn.peers().check(peer)?;
         // A receive that has been dropped must not take a message from this endpoint to itself.
         self.take_dropped();
@@ -37,7 +50,7 @@ impl Worker {
         }
         self.check_revoked(channel, Some(peer))?;
         self.tag.sender.check_limit(&self.cx, peer)?;
-        Ok(self.cx.conn.link(peer).is_some())
+        Ok(self.cx.conn.link(peer).map_or(Destination::Unknown, |_| Destination::Linked))
     }
 
     /// Refuses a message with a peer, or from any source, on the channel of a group that has been revoked.

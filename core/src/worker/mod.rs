@@ -26,6 +26,7 @@ pub(crate) use cancel::{Overtime, as_timed_out};
 pub(crate) use closing::Closing;
 pub(crate) use drops::{Chore, DroppedRequest};
 use matchwire_transport::random;
+pub use messages::Destination;
 pub use peer_events::PeerEvent;
 pub(crate) use peer_events::ReaderId;
 pub use statistics::Statistics;

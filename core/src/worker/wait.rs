@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// Idle passes before the first yield: a few microseconds.
-const SPINS: u32 = 1024;
+const SPINS: u32 = 256;
 /// Passes between looks at the clock, while spinning or busy.
 const CLOCK_PASSES: u32 = 256;
 /// How long to go on yielding before a sleep, which takes about this long to enter and leave.
@@ -120,6 +120,7 @@ impl Worker {
                 idle_passes = 0;
                 yielding_since = None;
             } else if idle_passes < self.cx.spins {
+                self.cx.conn.relax();
                 idle_passes += 1;
             } else {
                 match self.pause(end, &mut yielding_since, &mut stall) {

@@ -25,4 +25,3 @@ pub use ready_set::{EVENTS_BIT, ReadySet, links_of, ready_bit};
 pub use ring::RingFrame;
 pub use sleep::{Poller, arm_idle_channels, prepare_to_sleep};
 pub use staging::StagingPool;
-pub use sync::prefetch_for_writing;

@@ -5,7 +5,9 @@
 //! when its `LAP` bit differs from that of its position. A frame may run past the end of the
 //! ring into spare room, and the next one then starts at the beginning.
 
-use super::sync::{AtomicU64, Ordering, prefetch, prefetch_for_writing};
+use matchwire_transport::{prefetch, prefetch_for_writing};
+
+use super::sync::{AtomicU64, Ordering};
 
 const SLOT: u64 = 32;
 const HEADER: usize = 24;

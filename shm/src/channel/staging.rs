@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use matchwire_transport::Bytes;
+use matchwire_transport::{Bytes, prefetch_for_writing};
 
 use super::{
     memory::{ControlSegment, PeerMappings, STAGING_BYTES},
     ring,
-    sync::{AtomicU64, Ordering, prefetch_for_writing, worth_prefetching},
+    sync::{AtomicU64, Ordering},
 };
 
 /// The size of a block, and so of the longest payload.
@@ -19,6 +19,9 @@ const PER_CHANNEL: usize = 8;
 /// than twice its own are available, so each peer that stops reading holds fewer than the one before.
 const RESERVE: usize = 4;
 const CACHE_LINE: usize = 64;
+/// The longest payload after which room for the next is prefetched. Whether a longer one gains by that depends on the
+/// processor, and [`Stores`](matchwire_transport::Stores) finds out.
+const PREFETCHED: usize = 2 << 10;
 
 /// A channel, as far as the pool needs to know it.
 #[derive(Clone)]
@@ -35,6 +38,16 @@ impl Reader {
         let consumed = ring::consumed_word(&peer.ours().outgoing);
         Self { consumed, gone: &peer.theirs().flags.gone, _peer: peer }
     }
+
+    fn consumed(&self) -> u64 {
+        // SAFETY: `_peer` keeps the word mapped.
+        unsafe { (*self.consumed).load(Ordering::Acquire) }
+    }
+
+    fn is_gone(&self) -> bool {
+        // SAFETY: as above.
+        unsafe { (*self.gone).load(Ordering::Acquire) != 0 }
+    }
 }
 
 struct Lease {
@@ -45,11 +58,7 @@ struct Lease {
 
 impl Lease {
     fn has_expired(&self) -> bool {
-        // SAFETY: the reader keeps both words mapped.
-        unsafe {
-            (*self.reader.consumed).load(Ordering::Acquire) >= self.until
-                || (*self.reader.gone).load(Ordering::Acquire) != 0
-        }
+        self.reader.consumed() >= self.until || self.reader.is_gone()
     }
 }
 
@@ -58,6 +67,8 @@ impl Lease {
 pub(super) struct Fill {
     block: usize,
     used: usize,
+    /// How far the channel's ring was last seen to have been consumed. Each look takes a line from the reader.
+    consumed: u64,
     pub(super) draft: Option<Draft>,
 }
 
@@ -91,7 +102,6 @@ pub struct StagingPool {
     memory: Bytes,
     _segment: Option<ControlSegment>,
     leases: [Option<Lease>; BLOCKS],
-    worth_prefetching: usize,
 }
 
 // SAFETY: every pointer is into memory that `_segment` or a lease's reader keeps alive.
@@ -100,12 +110,7 @@ unsafe impl Send for StagingPool {}
 impl StagingPool {
     pub(super) fn new(segment: Option<ControlSegment>) -> Self {
         let memory = segment.as_ref().map_or(Bytes::of(&[]), ControlSegment::staging);
-        Self {
-            memory,
-            _segment: segment,
-            leases: [const { None }; BLOCKS],
-            worth_prefetching: worth_prefetching(),
-        }
+        Self { memory, _segment: segment, leases: [const { None }; BLOCKS] }
     }
 
     /// `len` bytes of room, at most a block, which `commit` must then claim.
@@ -118,7 +123,8 @@ impl StagingPool {
     ) -> Result<Bytes, Shortage> {
         fill.draft = None;
         if fill.used + len > BLOCK || !self.is_held_by(fill.block, reader) {
-            *fill = Fill { block: self.lease(reader)?, ..Fill::default() };
+            fill.block = self.lease(reader, &mut fill.consumed)?;
+            fill.used = 0;
         }
         Ok(Bytes { ptr: self.memory.ptr.wrapping_add(fill.offset()), len })
     }
@@ -138,7 +144,7 @@ impl StagingPool {
         // The next payload is likely to be as long. The reader's cache still has its lines from the
         // last time round, and taking them back now is off that payload's path.
         let next = self.memory.ptr.wrapping_add(fill.offset());
-        let ahead = if len <= self.worth_prefetching { len.min(BLOCK - fill.used) } else { 0 };
+        let ahead = if len <= PREFETCHED { len.min(BLOCK - fill.used) } else { 0 };
         for offset in (0..ahead).step_by(CACHE_LINE) {
             prefetch_for_writing(next.wrapping_add(offset));
         }
@@ -149,7 +155,7 @@ impl StagingPool {
         self.leases[block].as_ref().is_some_and(|lease| lease.reader.consumed == reader.consumed)
     }
 
-    fn lease(&mut self, reader: &Reader) -> Result<usize, Shortage> {
+    fn lease(&mut self, reader: &Reader, consumed: &mut u64) -> Result<usize, Shortage> {
         if self.memory.len == 0 {
             return Err(Shortage::Crowded);
         }
@@ -171,10 +177,15 @@ impl StagingPool {
         let may_grow =
             || held == 0 || held < PER_CHANNEL && self.has_available(RESERVE + 2 * held + 1);
         let unused = self.leases.iter().position(Option::is_none).filter(|_| may_grow());
-        if let Some(block) = oldest.map(|(block, _)| block).filter(expired)
+        if let Some((block, until)) = oldest
             && unused.is_none()
         {
-            return Ok(block);
+            if *consumed < until {
+                *consumed = reader.consumed();
+            }
+            if *consumed >= until || expired(&block) {
+                return Ok(block);
+            }
         }
         if unused.is_none() && !may_grow() {
             return Err(Shortage::Behind);

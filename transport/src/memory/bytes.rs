@@ -175,6 +175,21 @@ pub unsafe fn copy_short(from: *const u8, to: *mut u8, len: usize) {
 /// As for [`copy`], and any bits must be a valid `T`.
 #[inline(always)]
 pub unsafe fn copy_word<T: Copy>(from: *const u8, to: *mut u8) {
+    // The compiler passes an unaligned volatile value through the stack, which delays a small message or put.
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    if size_of::<T>() == 8 {
+        // SAFETY: the caller vouches for the bytes.
+        return unsafe {
+            std::arch::asm!(
+                "mov {word}, [{from}]",
+                "mov [{to}], {word}",
+                from = in(reg) from,
+                to = in(reg) to,
+                word = out(reg) _,
+                options(nostack, preserves_flags),
+            )
+        };
+    }
     // SAFETY: the caller vouches for that many bytes, and the type needs no alignment.
     unsafe { to.cast::<Unaligned<T>>().write_volatile(from.cast::<Unaligned<T>>().read_volatile()) }
 }

@@ -2,7 +2,8 @@
 //!
 //! Between cores that share no cache, as on different dies of an EPYC, taking lines back from the reader
 //! takes up to three times as long as going by way of memory. Between cores that do share one, memory
-//! is the slower. Threads move, and a virtual machine hides where they are, so both are timed.
+//! is the slower. A Xeon takes lines back faster if they are prefetched, and an EPYC overwrites whole ones without
+//! fetching them. Threads move, and a virtual machine hides where they are, so all the ways are timed.
 
 use std::{
     sync::atomic::{Ordering, fence},
@@ -11,32 +12,53 @@ use std::{
 
 use super::{
     bytes::{copy, copy_past_cache},
+    prefetch::prefetch_for_writing,
     views::{Payload, Room},
 };
 
 /// Below this, the fence that ends a copy past the cache costs more than the copy can save.
 const SHORTEST: usize = 4 << 10;
 /// Copies from one trial to the next.
-const PERIOD: u8 = 128;
+const PERIOD: u16 = 256;
 /// The trials in a row that change the way. One alone may have been interrupted.
 const CONVINCING: u8 = 3;
-/// How many times faster a copy past the cache must be, since it also leaves the reader a slower one.
-const MARGIN: f32 = 1.25;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 enum Way {
     #[default]
     Through,
+    Prefetched,
     Past,
+}
+
+impl Way {
+    fn next(self) -> Self {
+        match self {
+            Self::Through => Self::Past,
+            Self::Past => Self::Prefetched,
+            Self::Prefetched => Self::Through,
+        }
+    }
+
+    /// What its time is multiplied by. A copy past the cache also leaves the reader a slower one.
+    fn handicap(self) -> f32 {
+        match self {
+            Self::Through => 1.0,
+            Self::Prefetched => 1.1,
+            Self::Past => 1.25,
+        }
+    }
 }
 
 /// Copies into memory that another process will read, in whichever way has lately been faster.
 ///
-/// A trial times one copy in the usual way, and the next of a similar length in the other.
+/// A trial times one copy in the usual way, and the next of a similar length in one of the others, which take turns.
 #[derive(Default)]
 pub struct Stores {
     usual: Way,
-    until_trial: u8,
+    /// The way that the next trial compares with it, unless that is the same.
+    rival: Way,
+    until_trial: u16,
     /// The trials in a row that the usual way has lost.
     losses: u8,
     /// The first copy of the trial that is under way.
@@ -61,6 +83,12 @@ impl Stores {
         unsafe {
             match way {
                 Way::Through => copy(from, to.ptr, to.len),
+                Way::Prefetched => {
+                    for offset in (0..to.len).step_by(64) {
+                        prefetch_for_writing(to.ptr.wrapping_add(offset));
+                    }
+                    copy(from, to.ptr, to.len);
+                }
                 Way::Past => copy_past_cache(from, to.ptr, to.len),
             }
         }
@@ -76,31 +104,29 @@ impl Stores {
         }
         if self.until_trial == 0 {
             self.until_trial = PERIOD;
+            if self.rival == self.usual {
+                self.rival = self.rival.next();
+            }
             return (self.usual, true);
         }
         self.until_trial -= 1;
-        match (self.first.is_some_and(|first| first.size_class == len.ilog2()), self.usual) {
-            (true, Way::Through) => (Way::Past, true),
-            (true, Way::Past) => (Way::Through, true),
-            (false, usual) => (usual, false),
-        }
+        let is_second = self.first.is_some_and(|first| first.size_class == len.ilog2());
+        (if is_second { self.rival } else { self.usual }, is_second)
     }
 
     fn learn(&mut self, way: Way, len: usize, time: f32) {
-        let each = time / len as f32;
+        let each = time * way.handicap() / len as f32;
         let Some(Timing { seconds_per_byte: first, .. }) =
             self.first.take().filter(|_| way != self.usual)
         else {
             self.first = Some(Timing { size_class: len.ilog2(), seconds_per_byte: each });
             return;
         };
-        let (through, past) = if way == Way::Past { (first, each) } else { (each, first) };
-        let winner = if past * MARGIN < through { Way::Past } else { Way::Through };
-        self.losses = if winner == self.usual { 0 } else { self.losses + 1 };
+        self.losses = if each < first { self.losses + 1 } else { 0 };
         match self.losses {
-            0 => {}
+            0 => self.rival = way.next(),
             CONVINCING => {
-                self.usual = winner;
+                self.usual = way;
                 self.losses = 0;
             }
             _ => self.until_trial = 0,
@@ -130,12 +156,12 @@ mod tests {
     }
 
     #[test]
-    fn the_faster_way_is_followed_as_it_changes_and_the_other_is_seldom_tried() {
+    fn the_faster_way_is_followed_as_it_changes_and_the_others_are_seldom_tried() {
         let stores = &mut Stores::default();
-        for faster in [Way::Past, Way::Through, Way::Past] {
-            let ways = ways(stores, 10_000, |_, way| if way == faster { 1.0 } else { 2.0 });
+        for faster in [Way::Past, Way::Through, Way::Prefetched, Way::Past] {
+            let ways = ways(stores, 20_000, |_, way| if way == faster { 1.0 } else { 2.0 });
             let slow = ways.iter().filter(|&&way| way != faster).count();
-            assert!((10..250).contains(&slow), "{slow} copies took the slower way");
+            assert!((10..700).contains(&slow), "{slow} copies took the slower way");
         }
     }
 

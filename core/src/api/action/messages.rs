@@ -6,7 +6,7 @@ use crate::{
     buffer::{Lend, Span},
     request::{RequestIndex, Role},
     tag::SourceState,
-    worker::{Deferred, Worker},
+    worker::{Deferred, Destination, Worker},
 };
 
 /// Sends a message.
@@ -41,8 +41,7 @@ impl Single for Recv {}
 impl Single for RecvClaimed {}
 
 impl Start for Send {
-    /// Whether its peer was found to have a link.
-    type Checked = bool;
+    type Checked = Destination;
 
     const WRITES: bool = false;
 
@@ -51,25 +50,27 @@ impl Start for Send {
         &self,
         worker: &mut Worker,
         span: &Span,
-        is_linked: bool,
+        destination: Destination,
         _: bool,
     ) -> Option<Envelope> {
         let envelope = Envelope { len: span.len(), ..self.envelope };
-        (self.level == Level::Reusable && worker.try_send(&envelope, span, is_linked))
-            .then_some(envelope)
+        let is_linked = destination == Destination::Linked;
+        (destination == Destination::Null
+            || self.level == Level::Reusable && worker.try_send(&envelope, span, is_linked))
+        .then_some(envelope)
     }
 
     #[inline(always)]
-    fn check<B: Lend>(&self, worker: &mut Worker, _: &B) -> Result<bool> {
+    fn check<B: Lend>(&self, worker: &mut Worker, _: &B) -> Result<Destination> {
         worker.check_send(self.envelope.peer, self.envelope.channel)
     }
 
-    fn past_limit() -> Option<bool> {
-        Some(false)
+    fn past_limit() -> Option<Destination> {
+        Some(Destination::Unknown)
     }
 
     #[inline(always)]
-    fn start(self, worker: &mut Worker, index: RequestIndex, _: bool) {
+    fn start(self, worker: &mut Worker, index: RequestIndex, _: Destination) {
         worker.start_send(index, self.envelope, self.level);
     }
 
@@ -93,10 +94,14 @@ impl Start for Recv {
         &self,
         worker: &mut Worker,
         span: &Span,
-        _: SourceState,
+        source: SourceState,
         may_spin: bool,
     ) -> Option<Envelope> {
-        if may_spin { worker.try_receive_without_request(&self.0, span) } else { None }
+        match source {
+            SourceState::Null => Some(Envelope::NULL),
+            _ if may_spin => worker.try_receive_without_request(&self.0, span),
+            SourceState::Live | SourceState::NeedsCheck => None,
+        }
     }
 
     #[inline(always)]

@@ -8,7 +8,7 @@ use std::{
 };
 
 use self::nested::Nested;
-use super::{Shape, Shaped};
+use super::{Shape, Shaped, ShapedRef};
 use crate::{Error, ErrorKind, Result, strided::StridedBlocks};
 
 /// The parts of a buffer that an operation uses, in the order in which they travel.
@@ -149,6 +149,7 @@ impl Layout {
     }
 
     /// How many bytes it selects.
+    #[inline]
     pub fn len(&self) -> usize {
         self.0.len
     }
@@ -182,6 +183,13 @@ impl Layout {
         Shaped { buffer, layout: self.clone() }
     }
 
+    /// Like [`over`](Self::over), for a blocking call or a scope. It borrows the layout, which saves counting a
+    /// reference to it.
+    #[inline]
+    pub fn over_ref<B>(&self, buffer: B) -> ShapedRef<'_, B> {
+        ShapedRef { buffer, layout: self }
+    }
+
     #[inline(always)]
     pub(crate) fn byte_layout(&self) -> &ByteLayout {
         &self.0
@@ -201,7 +209,18 @@ impl Layout {
 }
 
 impl ByteLayout {
+    /// Refuses a buffer of this length that it does not fit, or in which it would write some byte twice.
+    #[inline(always)]
     pub(crate) fn check(&self, buffer: usize, written: bool) -> Result<()> {
+        if self.len.max(self.extent) <= buffer.min(isize::MAX as usize)
+            && (!written || self.disjoint.get() == Some(&true))
+        {
+            return Ok(());
+        }
+        self.check_in_full(buffer, written)
+    }
+
+    fn check_in_full(&self, buffer: usize, written: bool) -> Result<()> {
         let extent = self.extent;
         if self.len > isize::MAX as usize {
             return Err(too_large());
@@ -260,6 +279,24 @@ impl ByteLayout {
         })
     }
 
+    /// All its blocks, if they are of one length and evenly spaced, as a row or a column is.
+    #[inline]
+    pub(crate) fn as_run(&self) -> Option<StridedBlocks> {
+        match &self.form {
+            &Form::Strided { start, block, ref dims } => match dims[..] {
+                [Dim { count, stride }] => {
+                    Some(StridedBlocks { start, block_len: block, count, stride })
+                }
+                _ => None,
+            },
+            Form::Pieces(pieces) => match pieces[..] {
+                [Piece { start, len, .. }] => Some(StridedBlocks::single(start, len)),
+                _ => None,
+            },
+            Form::Nested(_) => None,
+        }
+    }
+
     /// Where the byte numbered `from` is, and how much of its block is left from there.
     pub(super) fn block_at(&self, from: usize) -> (usize, usize) {
         match &self.form {
@@ -282,6 +319,9 @@ impl ByteLayout {
         assert!(from <= self.len && len <= self.len - from);
         if len == 0 {
             return;
+        }
+        if let Some(run) = self.as_run().filter(|_| len == self.len) {
+            return visit(run);
         }
         match &self.form {
             Form::Pieces(pieces) => {

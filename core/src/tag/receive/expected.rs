@@ -15,7 +15,7 @@ use matchwire_transport::{Payload, Room};
 use super::Receiver;
 use crate::{
     Envelope, Match, Peer, Protocol,
-    buffer::Span,
+    buffer::{Cursor, Span},
     conn::{Frame, FrameConsumer, Frames, Kind, LinkRx, charge},
     context::Context,
     matching::{Entry, Pattern, Posted},
@@ -139,10 +139,19 @@ impl<T: RequestAccess> Matcher for Oldest<'_, T> {
             && let Some(index) =
                 entry.id_if_one_shot_match(envelope.match_bits()).map(RequestIndex::from_number)
             && let Some(request) = self.table.get(index)
-            && let Some(room) = room_for(&request.span, payload)
         {
-            request.envelope = envelope;
-            fill::<F>(room, payload);
+            if let Some(room) = room_for(&request.span, payload) {
+                request.envelope = envelope;
+                fill::<F>(room, payload);
+            } else if !F::ARE_SHORT
+                && request.span.is_layout()
+                && payload.len() <= request.span.len()
+            {
+                request.envelope = envelope;
+                request.span.unpack(&mut Cursor::default(), payload);
+            } else {
+                return false;
+            }
             self.table.finish(index);
             self.entries = rest;
             return true;
@@ -249,7 +258,7 @@ impl Receiver {
             return None;
         }
         cx.passes = cx.passes.wrapping_add(1);
-        for _ in 0..=cx.spins {
+        for _ in 0..cx.spins + 1 {
             let posted = &mut self.posted;
             let mut consumer = Expected(BlockingReceive { pattern, sink, posted, received: None });
             if cx.conn.offer_next_on_shm(&mut consumer).is_break() {
@@ -263,6 +272,7 @@ impl Receiver {
             {
                 return received;
             }
+            cx.conn.relax();
         }
         None
     }

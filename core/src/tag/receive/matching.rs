@@ -22,6 +22,8 @@ use crate::{
 pub enum SourceState {
     /// Any source, or a peer that is watched, and is neither lost nor closing.
     Live,
+    /// [`Peer::NULL`], whose empty message is always there.
+    Null,
     NeedsCheck,
 }
 
@@ -43,6 +45,9 @@ impl Receiver {
             }
             _ => {
                 std::hint::cold_path();
+                if source == Peer::NULL {
+                    return Ok(SourceState::Null);
+                }
                 cx.conn.peers().check(source)?;
                 Ok(SourceState::NeedsCheck)
             }
@@ -67,7 +72,8 @@ impl Receiver {
         if let Some(place) = self.unexpected.find(&selector.pattern()) {
             return self.take_unexpected(cx, index, selector.pattern(), place);
         }
-        if let (SourceState::NeedsCheck, Some(source)) = (source, selector.source)
+        if let (SourceState::NeedsCheck | SourceState::Null, Some(source)) =
+            (source, selector.source)
             && !self.watch_source(cx, index, source, selector.pattern())
         {
             return;

@@ -19,6 +19,9 @@ const DATA_FRAMES: usize = 16;
 /// About the most `EarlyData` that is on its way to one peer, all of which may be in vain.
 const EARLY_WINDOW: usize = 4 << 20;
 
+/// The most of one message that goes early through shm. It is half of a channel's staging memory.
+const EARLY_ON_SHM: usize = 128 << 10;
+
 /// Why a queue has not been emptied.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stop {
@@ -252,8 +255,12 @@ impl Pump<'_, '_> {
             let piece = self.tx.fragment_size(span.len());
             if !is_early {
                 self.tx.prefill_first_fragment(rts.send, span, &mut staged);
-            } else if piece < span.len() {
-                let _no_room = self.tx.write_fragment(header, &[], span, &mut staged, piece);
+            } else {
+                let early = span.len().min(EARLY_ON_SHM);
+                while let len @ 1.. = piece.min(early - staged.done)
+                    && self.tx.write_fragment(header, &[], span, &mut staged, len).is_ok()
+                {
+                }
             }
         }
         let send = self.send_state(index);
@@ -287,7 +294,9 @@ impl Pump<'_, '_> {
         else {
             unreachable!("a send streams until its last frame")
         };
-        let max_len = (*len - sent.done).min(self.tx.fragment_size(*len));
+        // With others behind it, its last piece overlaps with their first.
+        let run = len.saturating_mul(self.queues.streaming.len());
+        let max_len = (*len - sent.done).min(self.tx.fragment_size(run));
         let header = Header::with_arg(Kind::Data, *receive);
         // All of it may have gone early.
         if max_len > 0 || *len == 0 {
