@@ -1,5 +1,5 @@
-//! What a job costs apart from its messages: time to start, an idle rank's share of a core, memory
-//! after an alltoall, under a flood and for each peer, and barriers on a crowded core. Each is a real job of this same program.
+//! What a job costs apart from its messages: time to start, memory, idle peers, an idle rank's share of a core,
+//! a flood, and barriers on a crowded core. Each is a real job of this same program.
 
 use std::{
     process::Command,
@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use matchwire::{Endpoint, ErrorKind, Group, Match, Op, Reduce};
-use procfs::process::Process;
+use procfs::{Current, Meminfo, process::Process};
 use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 
 const NOTHING: [u8; 0] = [];
@@ -21,46 +21,85 @@ fn main() -> Result<()> {
             Some("alltoall") => alltoall(&mut ep, &world),
             Some("idle") => idle(&mut ep, &world),
             Some("flood") => flood(&mut ep, &world),
-            Some("peers") => peers(&mut ep, &world),
             Some("crowd") => crowd(&mut ep, &world),
             other => bail!("there is no job named {other:?}"),
         };
     }
-    for ranks in [2, 64, 256] {
-        let mut times = (0..15).map(|_| job(ranks, "start")).collect::<Result<Vec<_>>>()?;
-        times.sort_unstable();
-        println!("{ranks} ranks start, pass a barrier and end in {:.1?} (median)", times[7]);
+    for provider in ["shm", "tcp"] {
+        for ranks in [2, 64, 256] {
+            let times = (0..15).map(|_| job(provider, ranks, "start"));
+            let mut times = times.collect::<Result<Vec<_>>>()?;
+            times.sort_unstable();
+            let time = times[times.len() / 2];
+            println!("over {provider}, {ranks} ranks start, pass a barrier and end in {time:.1?}");
+            job(provider, ranks, "alltoall")?;
+        }
     }
-    job(64, "alltoall")?;
-    job(256, "alltoall")?;
-    job(2, "idle")?;
-    job(2, "flood")?;
-    job(33, "peers")?;
+    job("shm", 2, "idle")?;
+    job("shm", 2, "flood")?;
     let mut one = CpuSet::new();
     one.set(sched_getcpu());
     sched_setaffinity(None, &one)?;
-    job(8, "crowd").map(drop)
+    job("shm", 8, "crowd").map(drop)
 }
 
-fn job(ranks: u32, name: &str) -> Result<Duration> {
-    let (mut command, start) = (Command::new(env!("CARGO_BIN_EXE_matchwire")), Instant::now());
+fn job(provider: &str, ranks: u32, name: &str) -> Result<Duration> {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_matchwire"));
     command.args(["run", "-n", &ranks.to_string()]).arg(std::env::current_exe()?).arg(name);
+    command.arg(shared_on_machine()?.to_string()).env("MATCHWIRE_PROVIDER", provider);
+    let start = Instant::now();
     ensure!(command.status()?.success(), "the {name} job failed");
     Ok(start.elapsed())
 }
 
-/// A page that several ranks map counts in equal shares.
-fn alltoall(ep: &mut Endpoint, world: &Group) -> Result<()> {
-    let (ranks, mut blocks) = (world.size(), vec![1u8; 4096 * world.size()]);
-    let source = blocks.clone();
-    ep.run(Op::alltoall(world, &mut blocks).source(&source)).0?;
+fn shared_on_machine() -> Result<u64> {
+    Meminfo::current()?.shmem.context("the kernel gave no size")
+}
+
+/// A rank's own memory, and its share of all the shared memory that the job has allocated, touched or not, in MiB.
+fn memory(ep: &mut Endpoint, world: &Group) -> Result<f64> {
     ep.barrier(world)?;
     let rollup = Process::myself()?.smaps_rollup()?.memory_map_rollup.0.remove(0);
-    let mut bytes = [*rollup.extension.map.get("Pss").context("the kernel gave no size")?];
-    ep.allreduce(world, &mut bytes, Reduce::Sum)?;
+    let mut own = [*rollup.extension.map.get("Pss_Anon").context("the kernel gave no size")?];
+    let before: u64 = std::env::args().nth(2).context("the job has no baseline")?.parse()?;
+    let shared = shared_on_machine()?.saturating_sub(before);
+    ep.allreduce(world, &mut own, Reduce::Sum)?;
+    Ok((own[0] + shared) as f64 / (world.size() << 20) as f64)
+}
+
+/// The median latency of an empty message between ranks 0 and 1, while the others wait.
+fn latency(ep: &mut Endpoint, world: &Group) -> Result<Duration> {
+    const TRIPS: u32 = 2000;
+    let mut times = [Duration::ZERO; 31];
+    for time in times.iter_mut().filter(|_| world.rank() < 2) {
+        let (other, start) = (world.peer(1 - world.rank()), Instant::now());
+        for sends in (0..2 * TRIPS as usize).map(|turn| turn % 2 == world.rank()) {
+            if sends {
+                ep.send(other, 1, &NOTHING)?;
+            } else {
+                ep.recv(Match::tag(1).from(other), &mut [0u8; 0])?;
+            }
+        }
+        *time = start.elapsed() / (2 * TRIPS);
+    }
+    ep.barrier(world)?;
+    times.sort_unstable();
+    Ok(times[times.len() / 2])
+}
+
+fn alltoall(ep: &mut Endpoint, world: &Group) -> Result<()> {
+    let at_first = memory(ep, world)?;
+    let mut blocks = vec![1u8; 4096 * world.size()];
+    let source = blocks.clone();
+    ep.run(Op::alltoall(world, &mut blocks).source(&source)).0?;
+    drop((blocks, source));
+    let connected = memory(ep, world)?;
+    let latency = latency(ep, world)?;
     if world.rank() == 0 {
-        let each = bytes[0] as f64 / (ranks << 20) as f64;
-        println!("after an alltoall of 4 KiB blocks, each of {ranks} ranks holds {each:.2} MiB");
+        println!(
+            "  each holds {at_first:.2} MiB, and {connected:.2} after an alltoall of 4 KiB blocks"
+        );
+        println!("  a message between two of them then takes {latency:?}");
     }
     Ok(())
 }
@@ -115,27 +154,6 @@ fn flood(ep: &mut Endpoint, world: &Group) -> Result<()> {
     let grown = (peak()? - before) as f64 / 1024.0;
     println!("a flood of {held} unreceived messages of 1 KiB grows the receiver by {grown:.1} MiB");
     Ok(())
-}
-
-/// Rank 0 exchanges a message with each of the others. The first pays for what is done only once.
-fn peers(ep: &mut Endpoint, world: &Group) -> Result<()> {
-    let resident = || Process::myself()?.status()?.vmrss.context("the kernel gave no size");
-    if world.rank() != 0 {
-        let source = ep.recv(Match::tag(1), &mut [0u8; 0])?.peer();
-        ep.send(source, 1, &NOTHING)?;
-        return Ok(ep.recv(Match::tag(2), &mut [0u8; 0]).map(drop)?);
-    }
-    let mut sizes = Vec::new();
-    for peer in (1..world.size()).map(|rank| world.peer(rank)) {
-        ep.send_recv(Op::send(peer, 1, &NOTHING), Op::recv(Match::tag(1), &mut [0u8; 0]))?;
-        sizes.push(resident()?);
-    }
-    let each = (sizes[sizes.len() - 1] - sizes[0]) as f64 / (sizes.len() - 1) as f64;
-    println!(
-        "a rank holds {} KiB with one peer, and {each:.0} KiB more for each further one",
-        sizes[0]
-    );
-    Ok((1..world.size()).try_for_each(|rank| ep.send(world.peer(rank), 2, &NOTHING))?)
 }
 
 fn crowd(ep: &mut Endpoint, world: &Group) -> Result<()> {

@@ -38,7 +38,7 @@ fn terms(shared: &Shared, meeting: &Meeting, link: LinkId) -> Result<Message> {
     }
     let mut message =
         Message::new(&Terms { ready_bit: ready_bit(link), has_barrier: shared.has_barrier });
-    message.files = vec![copy_of(shared.file.as_fd())?, copy_of(shared.event_fd.as_fd())?];
+    message.files = vec![copy_of(shared.home.file.as_fd())?, copy_of(shared.event_fd.as_fd())?];
     Ok(message)
 }
 

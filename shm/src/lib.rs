@@ -34,14 +34,17 @@ pub use shared_memory::{Mapped, SharedMemory};
 /// The longest wait for the control thread to send an extent. After that, the peer asks for it if it must.
 const GIVING: Duration = Duration::from_millis(100);
 
+/// How many of the extents that a peer has been given are remembered.
+const GIVEN: usize = 16;
+
 /// The application's side of a connection.
 #[derive(Default)]
 struct Link {
     /// Until the core takes it.
     channel: Option<Box<ShmChannel>>,
-    extents: ForeignExtents,
+    extents: Option<Box<ForeignExtents>>,
     /// The ids of the extents that the peer was last given, newest first.
-    given: [u64; 16],
+    given: Vec<u64>,
     /// Whether it has been reported as lost, so that its peer is known to have closed its channel.
     is_lost: bool,
 }
@@ -104,11 +107,11 @@ impl Provider for Shm {
                 Some(Event::Lost(link, reason))
             }
             CmEvent::Extent(link, key, mapping) => {
-                self.links.get_mut(&link)?.extents.answer(key, mapping);
+                self.links.get_mut(&link)?.extents.get_or_insert_default().answer(key, mapping);
                 Some(Event::Mapped(link))
             }
             CmEvent::Retired(link, key) => {
-                self.links.get_mut(&link)?.extents.retire(key);
+                self.links.get_mut(&link)?.extents.as_mut()?.retire(key);
                 None
             }
         })
@@ -144,15 +147,17 @@ impl SharedMemory for Shm {
 
     fn map(&mut self, link: LinkId, rkey: u64) -> Mapped<'_> {
         let Some(Link { extents, .. }) = self.links.get_mut(&link) else { return Mapped::No };
-        extents.map(rkey, || self.shared.agent.order(Order::Fetch(link, rkey)))
+        extents
+            .get_or_insert_default()
+            .map(rkey, || self.shared.agent.order(Order::Fetch(link, rkey)))
     }
 
     fn give(&mut self, link: LinkId, rkey: u64) {
         if let Some(Link { given, .. }) = self.links.get_mut(&link)
             && !given.contains(&rkey)
         {
-            given.rotate_right(1);
-            given[0] = rkey;
+            given.truncate(GIVEN - 1);
+            given.insert(0, rkey);
             let (done, wait) = mpsc::channel();
             self.shared.agent.order(Order::Give(link, rkey, done));
             let _ = wait.recv_timeout(GIVING);

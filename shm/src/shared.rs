@@ -1,9 +1,6 @@
 //! What the application's thread and the control thread share, some of which every peer is sent.
 
-use std::{
-    os::fd::OwnedFd,
-    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
-};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use hashbrown::HashMap;
 use matchwire_transport::{
@@ -14,12 +11,12 @@ use rustix::thread::{MembarrierCommand, membarrier};
 
 use crate::{
     agent::Order,
-    channel::{ControlSegment, EVENTS_BIT, ShmLocal, ready_bit},
+    channel::{ControlSegment, EVENTS_BIT, ShmLocal, StagingPool, ready_bit},
 };
 
 pub(crate) struct Shared {
     /// The memfd of `segment`.
-    pub(crate) file: OwnedFd,
+    pub(crate) home: Arc<SharedFile>,
     segment: ControlSegment,
     /// Wakes the application's thread.
     pub(crate) event_fd: EventFd,
@@ -40,11 +37,11 @@ impl Shared {
     /// Registering for barriers is instant only while the process has one thread, so this comes
     /// before the control thread is started.
     pub(crate) fn create(agent: Mailbox<Order>, is_fenced: bool) -> Result<Self> {
-        let SharedFile { file, mapping } =
-            SharedFile::create("matchwire-home", ControlSegment::BYTES)?;
+        let (len, first) = (ControlSegment::BYTES, StagingPool::ALLOCATED_AT_FIRST);
+        let home = SharedFile::create_partly("matchwire-home", len, first)?;
         Ok(Self {
-            file,
-            segment: ControlSegment::mapped(mapping),
+            segment: ControlSegment::mapped(home.mapping.clone()),
+            home: home.into(),
             event_fd: EventFd::new()?,
             has_barrier: !is_fenced
                 && membarrier(MembarrierCommand::RegisterGlobalExpedited).is_ok()
@@ -55,7 +52,10 @@ impl Shared {
     }
 
     pub(crate) fn local(&self) -> ShmLocal {
-        ShmLocal::new(self.segment.clone(), if self.has_barrier { heavy_barrier } else { || true })
+        let heavy_barrier = if self.has_barrier { heavy_barrier } else { || true };
+        let mut local = ShmLocal::new(self.segment.clone(), heavy_barrier);
+        local.pool().allocate_on_demand(self.home.clone());
+        local
     }
 
     fn extents(&self) -> MutexGuard<'_, Extents> {

@@ -7,6 +7,8 @@ use crate::harness::*;
 on_every_provider! {
     a_strided_source_lands_in_a_different_layout: Job::of(2),
     interleaved_columns_of_one_grid_are_sent_and_received_at_once: Job::of(3),
+    a_borrowed_layout_selects_the_same_bytes: Job::of(2),
+    a_borrowed_layout_is_kept_by_an_operation_that_outlasts_its_scope: Job::of(2),
     a_layout_that_does_not_fit_or_overlaps_is_refused: Job::of(1),
     a_fresh_buffer_has_the_length_and_type_asked_for: Job::of(2),
     a_frozen_buffer_feeds_many_sends_and_thaws: Job::of(3),
@@ -56,6 +58,47 @@ fn interleaved_columns_of_one_grid_are_sent_and_received_at_once(mut r: Rank) {
             ]
         );
     }
+}
+
+fn a_borrowed_layout_selects_the_same_bytes(mut r: Rank) {
+    for rows in [1, 4, 3000] {
+        let column = |n| Layout::strided::<usize>(n, 1, &[(rows, 3)]).unwrap();
+        let (edge, halo) = (column(0), column(2));
+        let mut grid = Vec::from_iter((0..3 * rows).map(|at| 2 * at + r.rank));
+        let (cells, selector) = (Cells::new(&mut grid), r.from(1));
+        r.ep.scope(|scope| {
+            for (source, peer) in [(selector, r.other), (Match::any().from(Peer::NULL), Peer::NULL)]
+            {
+                scope.post(Op::recv(source, halo.over_ref(cells)))?;
+                scope.post(Op::send(peer, 1, edge.over_ref(cells)))?;
+            }
+            Ok(())
+        })
+        .unwrap();
+        for (at, row) in (0..).step_by(6).zip(grid.chunks(3)) {
+            assert_eq!(row, [at + r.rank, at + 2 + r.rank, at + 1 - r.rank]);
+        }
+        let error = r.ep.send(r.other, 1, halo.over_ref(&grid[1..])).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::OutOfRange);
+    }
+}
+
+/// The receive owns its vector, and so may go on after its scope has failed and its layout has gone.
+fn a_borrowed_layout_is_kept_by_an_operation_that_outlasts_its_scope(mut r: Rank) {
+    const LEN: usize = 100_000;
+    let (selector, sent) = (r.from(1), pattern(LEN, 3));
+    if r.rank == 1 {
+        return r.ep.send(r.other, 1, &sent).unwrap();
+    }
+    r.ep.probe(selector).unwrap();
+    let every_other = Layout::strided::<u8>(0, 1, &[(LEN, 2)]).unwrap();
+    let outcome = r.ep.scope_with_error(|scope| {
+        scope.post(Op::recv(selector, every_other.over_ref(vec![0u8; 2 * LEN])))?;
+        Err::<(), Box<dyn std::error::Error>>("the body fails".into())
+    });
+    assert!(outcome.is_err());
+    drop(every_other);
+    assert!(r.ep.recv_vec::<u8>(selector).unwrap().0 == sent);
 }
 
 fn a_layout_that_does_not_fit_or_overlaps_is_refused(mut r: Rank) {

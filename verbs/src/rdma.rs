@@ -10,6 +10,7 @@ use matchwire_transport::{
 use crate::{
     Verbs,
     batch::{LocalData, MAX_SGE, WrKind},
+    memory::Buffer,
     rails::{Reach, Region, Work},
     sys,
 };
@@ -40,6 +41,78 @@ impl Verbs {
             if arena.is_private() { 0 } else { FOR_MESSAGES | sys::IBV_ACCESS_REMOTE_READ };
         self.arenas
             .get(arena, || Region::lasting(&self.rails, arena.bytes(), access, Some(arena)).ok())
+    }
+
+    /// Posts a WR for which its link has room, and which is a write if it is bounced through `buffer`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Rdma::post`].
+    #[inline(never)]
+    unsafe fn post_on_any_rail(
+        &mut self,
+        link: LinkId,
+        (op, remote): (RdmaOp, RemoteAddr),
+        local: LocalBuffer<'_>,
+        buffer: Buffer,
+        wr_id: Option<WrId>,
+    ) -> bool {
+        let needs_lane = matches!(Reach::of(remote.rkey), Reach::Lane(_));
+        let has_rails = self.rails.count() > 1;
+        let work = |mrs, pieces: &[Bytes], is_fragile| Work {
+            op,
+            remote,
+            mrs,
+            sges: sges(pieces, 0),
+            sge_count: pieces.len(),
+            wr_id,
+            is_fragile,
+        };
+        let piece;
+        let (region, pieces, is_at) = match local {
+            LocalBuffer::Registered(arena, pieces) => {
+                let Some(region) = self.register(arena) else { return false };
+                (region, pieces, None)
+            }
+            LocalBuffer::Pinned(pin, bytes) => {
+                let region: &Region =
+                    (&**pin as &dyn Any).downcast_ref().expect("the pin is this provider's");
+                piece = [bytes];
+                (region, &piece[..], region.is_at())
+            }
+            LocalBuffer::Bounce(len, fill) if needs_lane => {
+                let work = work(None, &[Bytes { ptr: buffer.ptr(), len }], true);
+                return self.data_path.stripe(link, work, None, Some(fill));
+            }
+            LocalBuffer::Bounce(len, fill) => {
+                // SAFETY: the caller vouches that the length is within a buffer's.
+                fill(unsafe { Room::from_raw(Bytes { ptr: buffer.ptr(), len }) });
+                self.data_path.submit(
+                    link,
+                    WrKind::Transfer(op, remote),
+                    LocalData::Bounced(len),
+                    wr_id,
+                );
+                return true;
+            }
+        };
+        let is_fragile = needs_lane || region.is_revocable;
+        let len: usize = pieces.iter().map(|piece| piece.len).sum();
+        if is_fragile || region.home != 0 || has_rails && len >= SHORTEST_STRIPE {
+            let mut work = work(Some(region.mrs.clone()), pieces, is_fragile);
+            for sge in &mut work.sges[..pieces.len()] {
+                sge.addr = region.mrs.iova_of(sge.addr);
+            }
+            return self.data_path.stripe(link, work, is_at, None);
+        }
+        let list = sges(pieces, region.lkey);
+        self.data_path.submit(
+            link,
+            WrKind::Transfer(op, remote),
+            LocalData::Sges(&list[..pieces.len()]),
+            wr_id,
+        );
+        true
     }
 }
 
@@ -136,62 +209,19 @@ unsafe impl Rdma for Verbs {
         if let Some(lanes) = state.lanes.as_mut().filter(|lanes| lanes.main_until == u64::MAX) {
             lanes.main_until = state.posted;
         }
-        let needs_lane = matches!(Reach::of(remote.rkey), Reach::Lane(_));
-        let has_rails = self.rails.count() > 1;
-        let work = |mrs, pieces: &[Bytes], is_fragile| Work {
-            op,
-            remote,
-            mrs,
-            sges: sges(pieces, 0),
-            sge_count: pieces.len(),
-            wr_id,
-            is_fragile,
-        };
-        let piece;
-        let (region, pieces, is_at) = match local {
-            LocalBuffer::Registered(arena, pieces) => {
-                let Some(region) = self.register(arena) else { return false };
-                (region, pieces, None)
-            }
-            LocalBuffer::Pinned(pin, bytes) => {
-                let region: &Region =
-                    (&**pin as &dyn Any).downcast_ref().expect("the pin is this provider's");
-                piece = [bytes];
-                (region, &piece[..], region.is_at())
-            }
-            LocalBuffer::Bounce(len, fill) if needs_lane && op.is_write() => {
-                let work = work(None, &[Bytes { ptr: buffer.ptr(), len }], true);
-                return self.data_path.stripe(link, work, None, Some(fill));
-            }
-            LocalBuffer::Bounce(len, fill) => {
-                let data = if op.is_write() {
-                    // SAFETY: the caller vouches that the length is within a buffer's.
-                    fill(unsafe { Room::from_raw(Bytes { ptr: buffer.ptr(), len }) });
-                    LocalData::Bounced(len)
-                } else {
-                    LocalData::Fetched(len)
-                };
-                self.data_path.submit(link, WrKind::Transfer(op, remote), data, wr_id);
-                return true;
-            }
-        };
-        let is_fragile = needs_lane || region.is_revocable;
-        let len: usize = pieces.iter().map(|piece| piece.len).sum();
-        if is_fragile || region.home != 0 || has_rails && len >= SHORTEST_STRIPE {
-            let mut work = work(Some(region.mrs.clone()), pieces, is_fragile);
-            for sge in &mut work.sges[..pieces.len()] {
-                sge.addr = region.mrs.iova_of(sge.addr);
-            }
-            return self.data_path.stripe(link, work, is_at, None);
+        if let LocalBuffer::Bounce(len, _) = local
+            && !op.is_write()
+        {
+            self.data_path.submit(
+                link,
+                WrKind::Transfer(op, remote),
+                LocalData::Fetched(len),
+                wr_id,
+            );
+            return true;
         }
-        let list = sges(pieces, region.lkey);
-        self.data_path.submit(
-            link,
-            WrKind::Transfer(op, remote),
-            LocalData::Sges(&list[..pieces.len()]),
-            wr_id,
-        );
-        true
+        // SAFETY: the caller vouches for the memory.
+        unsafe { self.post_on_any_rail(link, (op, remote), local, buffer, wr_id) }
     }
 
     fn regions(&mut self) -> Option<&mut dyn MemoryRegions> {

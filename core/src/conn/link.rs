@@ -102,6 +102,7 @@ impl Link {
     }
 
     /// What both ends can do by RDMA. That is nothing, unless the path is a network's.
+    #[inline]
     pub(crate) fn capabilities(&self) -> Capabilities {
         match &self.path {
             Path::Network(path) => path.capabilities,

@@ -1,6 +1,8 @@
 //! Posts WRs that move bytes between a span and a peer's registered memory.
 
-use matchwire_transport::{Bytes, LinkId, LocalBuffer, Rdma, RdmaOp, RemoteAddr, Room, WrId};
+use matchwire_transport::{
+    Bytes, Capabilities, LinkId, LocalBuffer, Rdma, RdmaOp, RemoteAddr, Room, WrId,
+};
 
 use super::{Blocked, LinkTx, LocalMemory, link::Path, loans::Lent};
 use crate::{buffer::Cursor, request::Lending};
@@ -84,6 +86,13 @@ impl LinkTx<'_> {
     fn rdma(&mut self) -> Option<(&mut dyn Rdma, LinkId)> {
         let Path::Network(path) = &self.link.path else { return None };
         Some((self.providers.network(path.network).rdma()?, path.id))
+    }
+
+    /// Whether a transfer of `len` bytes goes whole through the provider's own buffer, whatever its memory.
+    #[inline(always)]
+    pub(crate) fn is_always_bounced(&self, len: usize) -> bool {
+        let Capabilities { max_frame, max_transfer, .. } = self.link.capabilities();
+        len < MIN_ZERO_COPY_SGE && len <= max_frame.min(max_transfer)
     }
 
     /// Posts an RDMA read or write of a request's next bytes, up to `max_len`, and moves the cursor past them. The

@@ -138,6 +138,9 @@ impl Target {
     /// are counted from the start of the key's range.
     #[inline(always)]
     pub(super) fn block_at(&self, from: usize, len: usize) -> StridedBlocks {
+        if self.layout.is_none() {
+            return StridedBlocks::single(self.offset + from, len - from);
+        }
         // SAFETY: only offsets are taken from the span.
         let block = unsafe { self.span(ptr::null_mut(), len) }.block_at(from, len - from);
         StridedBlocks::single(block.ptr.addr(), block.len)

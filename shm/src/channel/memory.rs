@@ -165,6 +165,9 @@ impl ControlSegment {
     /// Its size.
     pub const BYTES: usize = size_of::<Control>();
 
+    /// Where its staging memory starts, which is the rest of it.
+    pub(super) const STAGING_START: usize = std::mem::offset_of!(Control, staging);
+
     /// The segment in a mapping, which must have [`Self::BYTES`], zero at first.
     pub fn mapped(mapping: Mapping) -> Self {
         Self(Shared::mapped(mapping))

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use matchwire_transport::{Bytes, prefetch_for_writing};
+use matchwire_transport::{Bytes, SharedFile, prefetch_for_writing};
 
 use super::{
     memory::{ControlSegment, PeerMappings, STAGING_BYTES},
@@ -18,6 +18,8 @@ const PER_CHANNEL: usize = 8;
 /// The blocks that are left for channels that hold none. Above that, a channel takes another only while more
 /// than twice its own are available, so each peer that stops reading holds fewer than the one before.
 const RESERVE: usize = 4;
+/// The blocks whose pages are allocated together.
+const STEP: usize = 4;
 const CACHE_LINE: usize = 64;
 /// The longest payload after which room for the next is prefetched. Whether a longer one gains by that depends on the
 /// processor, and [`Stores`](matchwire_transport::Stores) finds out.
@@ -102,6 +104,11 @@ pub struct StagingPool {
     memory: Bytes,
     _segment: Option<ControlSegment>,
     leases: [Option<Lease>; BLOCKS],
+    /// How many blocks have their pages, and the file from which the others get theirs.
+    allocated: usize,
+    file: Option<Arc<SharedFile>>,
+    /// Whether the last allocation has failed. No other is tried before the next sweep.
+    is_short: bool,
 }
 
 // SAFETY: every pointer is into memory that `_segment` or a lease's reader keeps alive.
@@ -110,7 +117,29 @@ unsafe impl Send for StagingPool {}
 impl StagingPool {
     pub(super) fn new(segment: Option<ControlSegment>) -> Self {
         let memory = segment.as_ref().map_or(Bytes::of(&[]), ControlSegment::staging);
-        Self { memory, _segment: segment, leases: [const { None }; BLOCKS] }
+        let leases = [const { None }; BLOCKS];
+        let allocated = memory.len / BLOCK;
+        Self { memory, _segment: segment, leases, allocated, file: None, is_short: false }
+    }
+
+    /// The bytes of a control segment that have their pages from the start. Most programs need no more.
+    pub(crate) const ALLOCATED_AT_FIRST: usize = ControlSegment::STAGING_START + STEP * BLOCK;
+
+    /// Says, before any block is used, that the segment's `file` has no further pages yet.
+    pub(crate) fn allocate_on_demand(&mut self, file: Arc<SharedFile>) {
+        self.allocated = STEP;
+        self.file = Some(file);
+    }
+
+    /// The first block that has no lease, if it has pages or can get them.
+    fn unused_block(&mut self) -> Option<usize> {
+        let block = self.leases.iter().position(Option::is_none)?;
+        if block == self.allocated && !self.is_short {
+            let start = ControlSegment::STAGING_START + block * BLOCK;
+            self.is_short = self.file.as_ref()?.allocate(start..start + STEP * BLOCK).is_err();
+            self.allocated += if self.is_short { 0 } else { STEP };
+        }
+        (block < self.allocated).then_some(block)
     }
 
     /// `len` bytes of room, at most a block, which `commit` must then claim.
@@ -156,9 +185,6 @@ impl StagingPool {
     }
 
     fn lease(&mut self, reader: &Reader, consumed: &mut u64) -> Result<usize, Shortage> {
-        if self.memory.len == 0 {
-            return Err(Shortage::Crowded);
-        }
         let mut held = 0;
         let mut oldest = None;
         for (block, lease) in self.leases.iter().enumerate() {
@@ -171,12 +197,14 @@ impl StagingPool {
                 }
             }
         }
-        let expired = |block: &usize| self.leases[*block].as_ref().is_some_and(Lease::has_expired);
         // A channel goes round all the blocks that it may have: lines that have just been read are the
         // slowest to take back.
-        let may_grow =
-            || held == 0 || held < PER_CHANNEL && self.has_available(RESERVE + 2 * held + 1);
-        let unused = self.leases.iter().position(Option::is_none).filter(|_| may_grow());
+        let has_unused = self.leases.iter().any(Option::is_none);
+        let may_grow = |pool: &Self| {
+            held == 0 || held < PER_CHANNEL && pool.has_available(RESERVE + 2 * held + 1)
+        };
+        let unused = if has_unused && may_grow(self) { self.unused_block() } else { None };
+        let expired = |block: &usize| self.leases[*block].as_ref().is_some_and(Lease::has_expired);
         if let Some((block, until)) = oldest
             && unused.is_none()
         {
@@ -187,7 +215,7 @@ impl StagingPool {
                 return Ok(block);
             }
         }
-        if unused.is_none() && !may_grow() {
+        if unused.is_none() && !may_grow(self) {
             return Err(Shortage::Behind);
         }
         let Some(block) = unused.or_else(|| (0..BLOCKS).find(expired)) else {
@@ -207,6 +235,7 @@ impl StagingPool {
 
     /// Ends the leases that have expired, so that the memory of closed channels can be unmapped.
     pub fn sweep(&mut self) {
+        self.is_short = false;
         for lease in &mut self.leases {
             lease.take_if(|lease| lease.has_expired());
         }
@@ -239,6 +268,31 @@ mod tests {
             (0..BLOCKS).map_while(|_| send()).count()
         });
         assert!(taken[0] == PER_CHANNEL && taken[10] > 0, "{taken:?}");
+    }
+
+    #[test]
+    #[cfg_attr(miri, ignore = "it makes a memfd")]
+    fn pages_are_allocated_as_blocks_come_into_use() {
+        let first = ControlSegment::STAGING_START;
+        let file = Arc::new(
+            SharedFile::create_partly(
+                "test",
+                ControlSegment::BYTES,
+                StagingPool::ALLOCATED_AT_FIRST,
+            )
+            .unwrap(),
+        );
+        let segment = ControlSegment::mapped(file.mapping.clone());
+        let mut pool = StagingPool::new(Some(segment.clone()));
+        pool.allocate_on_demand(file.clone());
+        let blocks =
+            || (rustix::fs::fstat(&file.file).unwrap().st_blocks as usize * 512 - first) / BLOCK;
+        let (reader, mut fill) = (stalled_reader(&segment), Fill::default());
+        for used in 1..=PER_CHANNEL {
+            assert!(pool.reserve(&reader, &mut fill, BLOCK).is_ok());
+            pool.commit(&mut fill, BLOCK, 1);
+            assert_eq!(blocks(), used.next_multiple_of(STEP));
+        }
     }
 
     #[test]

@@ -109,12 +109,23 @@ pub(super) fn check_machine_has(len: usize) -> io::Result<()> {
 impl SharedFile {
     /// Makes `len` bytes. Every page is allocated now, so a shortage is an error and not a SIGBUS.
     pub fn create(name: &str, len: usize) -> Result<Self> {
+        Self::create_partly(name, len, len)
+    }
+
+    /// The same, but only the `first` bytes are allocated. No other may be touched before [`allocate`](Self::allocate).
+    pub fn create_partly(name: &str, len: usize, first: usize) -> Result<Self> {
         let create = || {
             check_machine_has(len)?;
             let memory = Self::sparse(name, len, Pages::Small)?;
-            memory.populate(0..len, Pages::Small).map(|()| memory)
+            memory.populate(0..first, Pages::Small).map(|()| memory)
         };
         create().map_err(|cause| allocation_failed(len, cause))
+    }
+
+    /// Allocates more of its pages, if the cgroups have room for them.
+    pub fn allocate(&self, range: Range<usize>) -> io::Result<()> {
+        MemoryLimits::find().map_or(Ok(()), |limits| limits.check(range.len() as u64))?;
+        self.populate(range, Pages::Small)
     }
 
     /// Makes `len` bytes with no pages yet. None may be touched before `populate`.

@@ -47,7 +47,7 @@ struct Conn {
     socket: Option<Socket>,
     /// A Unix socket whose end has been read. It stays open until the core has ended the link, since the peer
     /// takes its closing as the sign that this side touches no more of its memory.
-    half_closed: Option<Socket>,
+    half_closed: Option<Box<Socket>>,
     role: Role,
     congestion: Option<Congestion>,
     /// The peer that can make no other link while this is set.
@@ -126,7 +126,7 @@ impl Connections {
     pub(super) fn stop_reading(&mut self, id: ConnId) {
         let socket = self.take_socket(id);
         if let Some(conn) = self.conns.get_mut(&id) {
-            conn.half_closed = socket.filter(|socket| socket.is_unix);
+            conn.half_closed = socket.filter(|socket| socket.is_unix).map(Box::new);
         }
         self.hang_up(id);
     }

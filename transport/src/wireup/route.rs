@@ -1,6 +1,6 @@
 //! Where an endpoint listens, as it tells its peers.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, sync::OnceLock};
 
 use rustix::net::SocketAddrUnix;
 use serde::{Deserialize, Serialize};
@@ -8,12 +8,15 @@ use serde::{Deserialize, Serialize};
 use crate::{Result, random};
 
 fn digest(node: Option<&str>) -> u64 {
-    let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    static BOOT: OnceLock<Vec<u8>> = OnceLock::new();
+    // A read that fails, as for want of a descriptor, is tried again next time.
+    let read = || std::fs::read("/proc/sys/kernel/random/boot_id").ok();
+    let boot = BOOT.get().or_else(|| read().map(|boot| BOOT.get_or_init(|| boot)));
     let namespace =
         rustix::fs::stat("/proc/thread-self/ns/net").map_or(0, |namespace| namespace.st_ino);
     let mut hasher = blake3::Hasher::new();
     hasher
-        .update(&boot)
+        .update(boot.map_or(&[], Vec::as_slice))
         .update(&namespace.to_le_bytes())
         .update(node.unwrap_or_default().as_bytes());
     let mut bytes = [0; 8];

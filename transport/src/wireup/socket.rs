@@ -261,6 +261,15 @@ impl Socket {
 
     /// Sends the packets that are queued. Those for a peer that has gone are dropped, and reading tells of that.
     pub(super) fn flush(&mut self) -> Option<Congestion> {
+        let congestion = self.send_queued();
+        // Most connections say nothing more once their link is open.
+        if self.outgoing.is_empty() {
+            self.outgoing = VecDeque::new();
+        }
+        congestion
+    }
+
+    fn send_queued(&mut self) -> Option<Congestion> {
         while let Some((bytes, files)) = self.outgoing.front_mut() {
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
             let mut control = SendAncillaryBuffer::new(&mut space);

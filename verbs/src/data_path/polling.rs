@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use matchwire_transport::{Bytes, Event, LinkId, Payload};
+use matchwire_transport::{Bytes, Event, LinkId, Payload, WrId};
 
 use super::{
     DataPath, EventBuffer,
@@ -57,6 +57,14 @@ impl DataPath {
                         Payload::from_raw(Bytes { ptr: buffer.ptr(), len })
                     }));
                 }
+                if count == 1
+                    && let Some((link, wr_id, buffer, len)) = self.take_lone_fetch()
+                {
+                    self.lent = Some(EventBuffer { link, buffer, is_receive: false });
+                    // SAFETY: as above.
+                    let fetched = unsafe { Payload::from_raw(Bytes { ptr: buffer.ptr(), len }) };
+                    return Some(Event::Completed(link, wr_id, Some(fetched)));
+                }
             }
             self.handle_cqes(count);
         }
@@ -81,6 +89,27 @@ impl DataPath {
         let link =
             self.links.get_mut(id.0 as usize)?.as_mut().filter(|link| link.unopened.is_none())?;
         Some((id, Buffer(wc.wr_id), note_received(link, wc)))
+    }
+
+    /// The same for a read or an atomic into a send buffer, if it is the oldest WR that is waited for.
+    #[inline(always)]
+    fn take_lone_fetch(&mut self) -> Option<(LinkId, WrId, Buffer, usize)> {
+        let wc = &self.completions[0];
+        let id = self.qp_index.find(wc.qp_num).filter(|_| wc.status == sys::IBV_WC_SUCCESS)?;
+        let link = self.links.get_mut(id.0 as usize)?.as_mut()?;
+        let &Outstanding { number, buffer: Some(buffer), wr_id: Some(wr_id), fetches: len @ 1.. } =
+            link.outstanding.front()?
+        else {
+            return None;
+        };
+        if wc.wr_id != SQ_BIT | number {
+            return None;
+        }
+        link.outstanding.pop_front();
+        link.completed = link.completed.max(number + 1);
+        link.has_answered = true;
+        self.return_credits(id);
+        Some((id, wr_id, buffer, len))
     }
 
     #[inline(never)]

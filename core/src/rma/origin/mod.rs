@@ -33,7 +33,7 @@ use super::{Access, Key, Remote, RmaOp, denial::Denial, exports::Exports, key_fr
 use crate::{
     Envelope, Error, ErrorKind, Peer, Protocol, Result,
     buffer::Span,
-    conn::{Connections, PeerMap, TypedWrId},
+    conn::{Connections, Link, PeerMap, TypedWrId},
     context::{Context, Upcall},
     request::{AccessId, Outcome, Owner, RequestIndex, State},
 };
@@ -179,6 +179,7 @@ impl Origin {
 
     /// Starts an access that has just been checked. If it is queued, returns the target peer, whose queues
     /// the caller must then progress.
+    #[inline(always)]
     pub(super) fn start(
         &mut self,
         cx: &mut Context,
@@ -228,7 +229,7 @@ impl Origin {
             Route::Emulated(_) => self.queues.entry(remote.owner).emulated.push_back(request),
             Route::Nic(_) => {
                 self.mrs.begin_use(&remote);
-                let is_first = self.queues.entry(remote.owner).nic.is_empty();
+                let is_first = self.queues.get(remote.owner).is_none_or(|all| all.nic.is_empty());
                 // A lone read or atomic gains nothing from a batch.
                 if is_one_fetch && is_first && self.issue(cx, id, &mut false).is_ok() {
                     return None;
@@ -241,7 +242,7 @@ impl Origin {
 
     /// Ends an access with the error that its request holds, if any. One with a notice goes on as a send.
     fn end(&mut self, cx: &mut Context, id: AccessId) {
-        let Running { index, access, route, .. } = self.running.remove(id);
+        let Running { index, ref access, ref route, .. } = self.running[id];
         self.outstanding.remove_access(access.owner());
         if let Route::Nic(_) = route {
             self.mrs.end_use(&mut cx.pending_work, &self.outstanding, &access.location.remote);
@@ -249,8 +250,10 @@ impl Origin {
                 link.end_loans(cx.requests[index].id());
             }
         }
+        let has_notice = access.notice.is_some();
+        self.running.remove(id);
         let request = &mut cx.requests[index];
-        if access.notice.is_none() || request.error.is_some() {
+        if !has_notice || request.error.is_some() {
             return cx.requests.finish(index);
         }
         request.state = State::Starting;
@@ -355,9 +358,12 @@ impl Origin {
 }
 
 /// Chooses the route of an access, or fails if its owner or its key is known to have gone.
+#[inline(always)]
 fn choose_route(conn: &mut Connections, attachment: &Attachment, access: &Access) -> Result<Route> {
     let owner = access.owner();
-    conn.watch_owner(owner)?;
+    if conn.link(owner).is_none_or(Link::is_closing) {
+        conn.watch_owner(owner)?;
+    }
     if access.location.remote.is_emulated(access.op.right()) {
         return Ok(Route::Emulated(Emulated::default()));
     }

@@ -65,6 +65,7 @@ impl NicTransfer {
     }
 
     /// Posts the WR for the next of the access's `len` bytes.
+    #[inline(always)]
     fn post_next(
         &mut self,
         tx: &mut LinkTx<'_>,
@@ -80,6 +81,12 @@ impl NicTransfer {
             tx.post_unbuffered(nic_atomic(update, access.operand), remote, len, work)?;
             sent.done = len;
             tx.link().traffic.note_copy(0, len);
+            CopyMode::Bounced
+        } else if access.op.fetches() && tx.is_always_bounced(len) {
+            let work = TypedWrId { offset: sent.done, ..work };
+            tx.post_unbuffered(RdmaOp::Read, remote, block.block_len, work)?;
+            tx.link().traffic.note_copy(sent.done, block.block_len);
+            sent.done += block.block_len;
             CopyMode::Bounced
         } else if access.op.fetches() {
             let sink = LocalMemory::sink(request, len);

@@ -56,7 +56,7 @@ struct Unused {
 struct OwnerKeys {
     /// Those for which the owner has been sent `MrAttach`, and which have not been given up.
     lookups: HashMap<u64, Lookup>,
-    /// How many accesses are running through each that has any.
+    /// How many accesses are running through each that has any, apart from those that [`Latest`] counts.
     uses: HashMap<u64, usize>,
     /// Those that were revoked or detached, and whose `RevokeAck` has yet to be sent.
     given_up: HashSet<u64>,
@@ -64,9 +64,18 @@ struct OwnerKeys {
     unused: VecDeque<Unused>,
 }
 
+/// The key of the latest access, unless that has been given up. Its accesses are counted without hashing.
+#[derive(Clone, Copy)]
+struct Latest {
+    owner: Peer,
+    key_id: u64,
+    uses: usize,
+}
+
 #[derive(Default)]
 pub(super) struct RemoteMrs {
     owners: HashMap<Peer, OwnerKeys>,
+    latest: Option<Latest>,
     /// The owners whose unused keys the next poll looks at.
     to_review: Vec<Peer>,
     /// How many reads of records have been tried.
@@ -76,6 +85,7 @@ pub(super) struct RemoteMrs {
 impl RemoteMrs {
     pub(super) fn forget(&mut self, owner: Peer) {
         self.owners.remove(&owner);
+        self.latest.take_if(|latest| latest.owner == owner);
     }
 
     /// Takes the next step of attaching: sends `MrAttach`, and then reads the key's record. If that still has
@@ -150,13 +160,53 @@ impl RemoteMrs {
     }
 
     /// Notes that an access through an MR has started. [`end_use`](Self::end_use) follows.
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn begin_use(&mut self, remote: &Remote) {
-        *self.owners.entry(remote.owner).or_default().uses.entry(remote.key_id).or_default() += 1;
+        match self.latest_uses(remote) {
+            Some(uses) => *uses += 1,
+            None => self.begin_use_of_another(remote),
+        }
+    }
+
+    #[inline(always)]
+    fn latest_uses(&mut self, remote: &Remote) -> Option<&mut usize> {
+        let latest = self.latest.as_mut()?;
+        (latest.owner == remote.owner && latest.key_id == remote.key_id).then_some(&mut latest.uses)
     }
 
     #[inline(never)]
+    fn begin_use_of_another(&mut self, &Remote { owner, key_id, .. }: &Remote) {
+        self.retire_latest();
+        let keys = self.owners.entry(owner).or_default();
+        if keys.given_up.contains(&key_id) {
+            *keys.uses.entry(key_id).or_default() += 1;
+        } else {
+            self.latest = Some(Latest { owner, key_id, uses: 1 });
+        }
+    }
+
+    /// Moves the count of the latest key to its owner's table.
+    fn retire_latest(&mut self) {
+        if let Some(Latest { owner, key_id, uses: uses @ 1.. }) = self.latest.take() {
+            *self.owners.entry(owner).or_default().uses.entry(key_id).or_default() += uses;
+        }
+    }
+
+    #[inline(always)]
     pub(super) fn end_use(
+        &mut self,
+        pending_work: &mut PendingWork,
+        outstanding: &Outstanding,
+        remote: &Remote,
+    ) {
+        match self.latest_uses(remote) {
+            Some(uses @ 1..) => *uses -= 1,
+            Some(_) | None => self.end_use_in_table(pending_work, outstanding, remote),
+        }
+    }
+
+    #[inline(never)]
+    fn end_use_in_table(
         &mut self,
         pending_work: &mut PendingWork,
         outstanding: &Outstanding,
@@ -185,6 +235,7 @@ impl RemoteMrs {
         owner: Peer,
         key_id: u64,
     ) {
+        self.retire_latest();
         let keys = self.owners.entry(owner).or_default();
         if let Some(lookup @ Lookup::Reading { .. }) = keys.lookups.get_mut(&key_id) {
             // The read may have found the key valid a moment before.

@@ -59,8 +59,13 @@ impl Running {
     }
 
     /// Stores the next bytes that it has fetched: in its sink, or for an atomic in its envelope.
+    #[inline]
     pub(super) fn land(&mut self, request: &mut Request, bytes: Payload<'_>) {
         if !self.access.op.is_atomic() {
+            if let Some(room) = request.span.room().filter(|room| room.len() == bytes.len()) {
+                self.fetched.done += bytes.len();
+                return room.copy_from(bytes);
+            }
             return request.span.unpack(&mut self.fetched, bytes);
         }
         let word = bytemuck::bytes_of_mut(&mut request.envelope.data);
@@ -85,16 +90,21 @@ pub(super) fn find(requests: &RequestTable, request: OpId) -> Option<AccessId> {
     Some(id)
 }
 
+/// A `Slab` would copy each entry on its way in and out, and an entry has several hundred bytes.
 #[derive(Default)]
-pub(in crate::rma) struct RunningAccesses(slab::Slab<Running>);
+pub(in crate::rma) struct RunningAccesses {
+    slots: Vec<Option<Running>>,
+    free: Vec<usize>,
+}
 
 impl RunningAccesses {
     #[inline(always)]
     pub(super) fn len(&self) -> usize {
-        self.0.len()
+        self.slots.len() - self.free.len()
     }
 
     /// Adds an access of `len` bytes, and has its request name it.
+    #[inline(always)]
     pub(super) fn insert(
         &mut self,
         requests: &mut RequestTable,
@@ -103,26 +113,34 @@ impl RunningAccesses {
         len: usize,
         route: Route,
     ) -> AccessId {
+        let key = self.free.pop().unwrap_or_else(|| {
+            self.slots.push(None);
+            self.slots.len() - 1
+        });
+        requests[index].state = State::Access(AccessId(key));
         let start = Cursor::default();
-        let running = Running { index, access, len, sent: start, fetched: start, route };
-        let id = AccessId(self.0.insert(running));
-        requests[index].state = State::Access(id);
-        id
+        if let slot @ None = &mut self.slots[key] {
+            *slot = Some(Running { index, access, len, sent: start, fetched: start, route });
+        }
+        AccessId(key)
     }
 
     /// The caller must give the request another state.
-    pub(super) fn remove(&mut self, AccessId(key): AccessId) -> Running {
-        self.0.remove(key)
+    #[inline(always)]
+    pub(super) fn remove(&mut self, AccessId(key): AccessId) {
+        self.slots[key] = None;
+        self.free.push(key);
     }
 
     pub(in crate::rma) fn notices(&self) -> impl Iterator<Item = Envelope> {
-        self.0.iter().filter_map(|(_, running)| running.access.notice())
+        self.slots.iter().flatten().filter_map(|running| running.access.notice())
     }
 
     pub(in crate::rma) fn check_invariants(&self, requests: &RequestTable) {
         let accesses = requests.iter().filter(|request| matches!(request.state, State::Access(_)));
         assert_eq!(accesses.count(), self.len(), "the running accesses");
-        for (key, running) in &self.0 {
+        for (key, running) in self.slots.iter().enumerate() {
+            let Some(running) = running else { continue };
             let named = find(requests, requests[running.index].id());
             assert_eq!(named, Some(AccessId(key)), "a request names another's access");
         }
@@ -134,13 +152,13 @@ impl Index<AccessId> for RunningAccesses {
 
     #[inline]
     fn index(&self, AccessId(key): AccessId) -> &Running {
-        &self.0[key]
+        self.slots[key].as_ref().expect("the access is running")
     }
 }
 
 impl IndexMut<AccessId> for RunningAccesses {
     #[inline]
     fn index_mut(&mut self, AccessId(key): AccessId) -> &mut Running {
-        &mut self.0[key]
+        self.slots[key].as_mut().expect("the access is running")
     }
 }
