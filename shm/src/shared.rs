@@ -68,12 +68,9 @@ impl Shared {
         if self.extents().insert(id, Arc::downgrade(extent)).is_some() {
             return false;
         }
-        let shared = Arc::downgrade(self);
-        extent.on_drop(move || {
-            if let Some(shared) = shared.upgrade() {
-                shared.extents().remove(&id);
-                shared.agent.order(Order::Retire(id));
-            }
+        extent.on_drop(self, move |shared| {
+            shared.extents().remove(&id);
+            shared.agent.order(Order::Retire(id));
         });
         true
     }

@@ -220,7 +220,7 @@ impl Meeting {
 }
 
 /// How a timeout is worded.
-fn within(time: Duration) -> String {
+pub(crate) fn within(time: Duration) -> String {
     format!("within {} (MATCHWIRE_JOIN_TIMEOUT)", humantime::format_duration(time))
 }
 

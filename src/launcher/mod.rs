@@ -15,7 +15,7 @@ mod session;
 mod unreachable;
 mod variables;
 
-use std::{env::var_os, fmt, io::Write};
+use std::{env::var_os, fmt, io::Write, time::Duration};
 
 pub use ending::abort;
 pub(crate) use hold::hold;
@@ -140,7 +140,8 @@ fn connect(values: &Result<Values>) -> Result<Option<(Box<dyn Launcher>, Claim)>
         Offer::Pmix => {
             let library =
                 values.as_ref().map_or(PMIX_LIBRARY.as_ref(), |values| &*values.pmix_library);
-            Box::new(pmix::Pmix::join(library)?)
+            let timeout = values.as_ref().map_or(Duration::MAX, |values| values.join_timeout);
+            Box::new(pmix::Pmix::join(library, timeout)?)
         }
         Offer::Variables => Box::new(variables::join(values.clone()?)?),
     };

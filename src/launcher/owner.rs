@@ -74,13 +74,9 @@ static AT_LOAD: extern "C" fn() = mark_helpers;
 #[cfg_attr(miri, allow(dead_code))]
 extern "C" fn mark_helpers() {
     let rank_ids: Vec<_> = offers().iter().map(Offer::rank_id).collect();
-    // The directory has a link for each thread, and two more.
-    let is_only_thread =
-        || rustix::fs::stat("/proc/self/task").is_ok_and(|stat| stat.st_nlink == 3);
-    if START.owner.is_none() && !rank_ids.is_empty() && is_only_thread() {
+    if START.owner.is_none() && !rank_ids.is_empty() {
         let mark = format!("{} {}", std::process::id(), rank_ids.join(" "));
-        // SAFETY: there is no other thread that could be reading the environment.
-        unsafe { std::env::set_var(OWNER_VARIABLE, mark) };
+        matchwire_transport::set_variable_if_alone(OWNER_VARIABLE, &mark);
     }
 }
 

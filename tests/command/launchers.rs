@@ -84,6 +84,8 @@ under! { [built_in, nodes] the_rank_that_closed_first_is_blamed: ranks::fail_slo
 
 under! { [built_in, mpirun] a_program_that_another_rank_never_runs_fails: end_at_different_times, }
 
+under! { [mpirun] a_later_program_waits_for_another_node_only_so_long: end_at_different_times, }
+
 under! { [mpirun] a_missing_libpmix_is_explained: ranks::meet_on_one_node, }
 
 under! { [srun_none] tasks_without_pmi_are_refused: ranks::meet_on_one_node, }

@@ -1,6 +1,6 @@
 //! The kinds of memory that a message can leave and enter.
 
-use matchwire::{Cells, ErrorKind, Fresh, Layout, Match, Op};
+use matchwire::{Cells, ErrorKind, Fresh, Layout, Match, Op, Peer};
 
 use crate::harness::*;
 

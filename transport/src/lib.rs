@@ -49,5 +49,5 @@ pub use sleep::{LONGEST_NAP, NAP, Sleep, nap_after};
 pub use stream::{Bulk, Replies, Responder, Responders};
 pub use system::{
     ParentOnly, is_on_this_numa_node, line_rate, raise_descriptor_limit, random,
-    registration_failed, with_descriptor, with_file_size,
+    registration_failed, set_variable_if_alone, with_descriptor, with_file_size,
 };

@@ -164,16 +164,6 @@ fn check_ports(findings: &mut Findings, ports: &[Port]) -> Result<()> {
     Ok(())
 }
 
-/// Slingshot's NICs match messages in hardware, and by default cannot go on when they run out of room for that.
-fn check_slingshot(findings: &mut Findings) {
-    if std::path::Path::new("/sys/class/cxi").exists()
-        && std::env::var_os("FI_CXI_RX_MATCH_MODE").is_none()
-    {
-        let text = "many senders at once can exhaust the NIC's room for unexpected messages";
-        findings.add(Verdict::Warning, "Slingshot", text, "set FI_CXI_RX_MATCH_MODE=hybrid");
-    }
-}
-
 fn check_addresses(findings: &mut Findings, plan: &Plan) {
     match &plan.addresses {
         Ok(addresses) if addresses.iter().all(|found| found.ip().is_loopback()) => findings.add(
@@ -261,7 +251,6 @@ pub(super) fn run() -> Result<(Value, String, u8)> {
     check_limits(&mut findings, !ports.is_empty());
     check_calls(&mut findings);
     check_ports(&mut findings, &ports)?;
-    check_slingshot(&mut findings);
     check_addresses(&mut findings, &plan);
     let working = check_providers(&mut findings, !ports.is_empty())?;
     let (tried, tried_text) = plan::describe(&plan, &working)?;

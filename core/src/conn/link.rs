@@ -6,7 +6,7 @@ use matchwire_shm::ShmChannel;
 use matchwire_transport::{Capabilities, LinkId};
 
 use super::{
-    Control, Header, History, Kind, NetworkId, RxCredits, Shutdown, Traffic, TxCredits,
+    Control, Flags, Header, History, Kind, NetworkId, RxCredits, Shutdown, Traffic, TxCredits,
     backlog::Congestion, loans::Loan, ping::Pings,
 };
 
@@ -89,6 +89,8 @@ impl Link {
     pub(crate) fn owes_answers(&self) -> bool {
         let is_answer = |header: Header| {
             header.is(Kind::Fin) || header.is(Kind::CoopCopyDone) || header.is(Kind::Group)
+            // It ends a send whose data has all come early.
+            || header.is(Kind::Cts) && header.has(Flags::EXPECTED)
         };
         self.control.iter().any(|frame| is_answer(frame.header))
     }

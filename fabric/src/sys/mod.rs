@@ -14,6 +14,22 @@ pub(crate) const VERSION: u32 = 1 << 16 | 17;
 
 static LIBRARY: OnceLock<Result<Libfabric, String>> = OnceLock::new();
 
+// SAFETY: the section holds the functions that the loader calls, and this one takes no argument.
+#[unsafe(link_section = ".init_array")]
+#[used]
+#[cfg(not(miri))]
+static AT_LOAD: extern "C" fn() = let_slingshot_match_in_software;
+
+/// Many senders at once can exhaust a Slingshot NIC's room for unexpected messages, which is fatal in its default
+/// mode. Only a variable changes that, so it is set before the program has threads.
+#[cfg_attr(miri, allow(dead_code))]
+extern "C" fn let_slingshot_match_in_software() {
+    const MODE: &str = "FI_CXI_RX_MATCH_MODE";
+    if std::env::var_os(MODE).is_none() && std::path::Path::new("/sys/class/cxi").exists() {
+        matchwire_transport::set_variable_if_alone(MODE, "hybrid");
+    }
+}
+
 /// Opens the library, for good.
 pub(crate) fn load() -> Result<()> {
     let open = || {

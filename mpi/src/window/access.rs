@@ -111,6 +111,12 @@ fn blocks_of(reach: Range<i64>, layout: Option<Layout>) -> Vec<Range<i64>> {
 }
 
 impl Window {
+    /// What an access keeps from before it is located until it has started.
+    #[inline(always)]
+    pub(super) fn hold_regions(&self) -> Option<Rc<()>> {
+        self.dynamic.as_ref().map(Dynamic::hold)
+    }
+
     /// Where the first `len` bytes of a span are.
     #[inline(always)]
     pub(super) fn locate(&self, span: &Span, len: usize) -> Result<Located> {
@@ -231,6 +237,7 @@ pub(super) fn start_get(target: Target, origin: &Memory) -> Result<Transfer> {
 #[inline(always)]
 fn putting(origin: Buffer, destination: Destination, window: &Window) -> Result<Option<Transfer>> {
     let origin = origin.memory()?;
+    let _regions = window.hold_regions();
     match window.locate(&destination.span()?, origin.len())? {
         Located::Nowhere => Ok(None),
         Located::At(target) => start_put(target, &origin).map(Some),
@@ -248,6 +255,7 @@ fn put_pieces(pieces: &[Piece], origin: Memory) -> Result<()> {
 fn getting(origin: Buffer, destination: Destination, window: &Window) -> Result<Option<Transfer>> {
     let origin = origin.memory()?;
     let span = destination.span()?;
+    let _regions = window.hold_regions();
     match window.locate(&span, span.len)? {
         Located::Nowhere => Ok(None),
         Located::At(target) => start_get(target, &origin.prefix(span.len)?).map(Some),

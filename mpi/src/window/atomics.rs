@@ -146,6 +146,7 @@ impl Window {
         let origin = (code != NO_OP).then(|| origin.memory()).transpose()?;
         let result = result.map(Buffer::memory).transpose()?;
         let len = origin.as_ref().map_or(span.len, Memory::len);
+        let _regions = self.hold_regions();
         let located = self.locate(&span, len)?;
         if matches!(located, Located::Nowhere) {
             return Ok(None);
@@ -358,6 +359,7 @@ pub fn compare_and_swap(
     let [new, expected, result] =
         [new, expected, result].map(|address| Buffer::new(address, 1, datatype).memory());
     let (new, expected, result) = (new?, expected?, result?);
+    let _regions = window.hold_regions();
     let target = match window.locate(&span, span.len)? {
         Located::Nowhere => return Ok(()),
         Located::At(target) => target,

@@ -84,6 +84,10 @@ pub fn run(pieces: &[Piece], start: impl FnMut(&Piece) -> Result<Option<Transfer
 pub struct Dynamic {
     regions: Regions,
     known: RefCell<HashMap<usize, Known>>,
+    /// What has been forgotten, and stays attached while another thread's access may have found it.
+    stale: RefCell<Vec<Known>>,
+    /// Each access has a clone, from before it looks for its regions until it has started.
+    holders: Rc<()>,
     /// Numbers the questions, so that each thread gets the answer to its own.
     asked: Cell<u32>,
     server: Joined<Result<()>>,
@@ -129,7 +133,19 @@ impl Dynamic {
     pub fn new(comm: &Rc<Comm>) -> Self {
         let regions = Regions::default();
         let server = tasks::spawn_service(serve(comm.clone(), regions.clone()));
-        Self { regions, known: RefCell::default(), asked: Cell::new(0), server }
+        Self {
+            regions,
+            known: RefCell::default(),
+            stale: RefCell::default(),
+            holders: Rc::default(),
+            asked: Cell::new(0),
+            server,
+        }
+    }
+
+    /// Keeps the regions that an access finds attached.
+    pub fn hold(&self) -> Rc<()> {
+        self.holders.clone()
     }
 
     fn ask(&self, comm: &Rc<Comm>, rank: usize, address: i64) -> Result<(i64, Remote)> {
@@ -156,13 +172,18 @@ impl Dynamic {
         let detachments = window.words.load(rank, DETACHMENTS)?;
         let mut known = self.known.borrow_mut();
         let kept = known.entry(rank).or_default();
-        if kept.detachments >= detachments {
+        if kept.detachments < detachments {
+            let fresh = Known { detachments, ..Known::default() };
+            self.stale.borrow_mut().push(std::mem::replace(kept, fresh));
+        }
+        drop(known);
+        // This access is one holder, and the window another.
+        if Rc::strong_count(&self.holders) > 2 || self.stale.borrow().is_empty() {
             return Ok(());
         }
-        let stale = std::mem::replace(kept, Known { detachments, ..Known::default() });
-        drop(known);
+        let stale = self.stale.take();
         window.flush(Flush::All)?;
-        stale.detach()
+        stale.into_iter().try_for_each(Known::detach)
     }
 
     /// The region of a target that has an address, and the offset of that in it.
@@ -181,7 +202,7 @@ impl Dynamic {
     }
 
     pub fn detach_all(&self) -> Result<()> {
-        self.known.take().into_values().try_for_each(Known::detach)
+        self.known.take().into_values().chain(self.stale.take()).try_for_each(Known::detach)
     }
 
     /// Ends the server, and gives the regions back, once no rank uses the window.

@@ -20,6 +20,8 @@ const PER_CHANNEL: usize = 8;
 const RESERVE: usize = 4;
 /// The blocks whose pages are allocated together.
 const STEP: usize = 4;
+/// How often a block is refused, after an allocation has failed, before the next is tried.
+const REFUSALS: u16 = 1000;
 const CACHE_LINE: usize = 64;
 /// The longest payload after which room for the next is prefetched. Whether a longer one gains by that depends on the
 /// processor, and [`Stores`](matchwire_transport::Stores) finds out.
@@ -107,8 +109,8 @@ pub struct StagingPool {
     /// How many blocks have their pages, and the file from which the others get theirs.
     allocated: usize,
     file: Option<Arc<SharedFile>>,
-    /// Whether the last allocation has failed. No other is tried before the next sweep.
-    is_short: bool,
+    /// How many more blocks are refused without a system call, since an allocation has failed.
+    refusals: u16,
 }
 
 // SAFETY: every pointer is into memory that `_segment` or a lease's reader keeps alive.
@@ -119,7 +121,7 @@ impl StagingPool {
         let memory = segment.as_ref().map_or(Bytes::of(&[]), ControlSegment::staging);
         let leases = [const { None }; BLOCKS];
         let allocated = memory.len / BLOCK;
-        Self { memory, _segment: segment, leases, allocated, file: None, is_short: false }
+        Self { memory, _segment: segment, leases, allocated, file: None, refusals: 0 }
     }
 
     /// The bytes of a control segment that have their pages from the start. Most programs need no more.
@@ -134,10 +136,15 @@ impl StagingPool {
     /// The first block that has no lease, if it has pages or can get them.
     fn unused_block(&mut self) -> Option<usize> {
         let block = self.leases.iter().position(Option::is_none)?;
-        if block == self.allocated && !self.is_short {
+        if block == self.allocated {
             let start = ControlSegment::STAGING_START + block * BLOCK;
-            self.is_short = self.file.as_ref()?.allocate(start..start + STEP * BLOCK).is_err();
-            self.allocated += if self.is_short { 0 } else { STEP };
+            if self.refusals > 0 {
+                self.refusals -= 1;
+            } else if self.file.as_ref()?.allocate(start..start + STEP * BLOCK).is_ok() {
+                self.allocated += STEP;
+            } else {
+                self.refusals = REFUSALS;
+            }
         }
         (block < self.allocated).then_some(block)
     }
@@ -235,7 +242,6 @@ impl StagingPool {
 
     /// Ends the leases that have expired, so that the memory of closed channels can be unmapped.
     pub fn sweep(&mut self) {
-        self.is_short = false;
         for lease in &mut self.leases {
             lease.take_if(|lease| lease.has_expired());
         }

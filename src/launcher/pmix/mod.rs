@@ -7,12 +7,13 @@ mod bindings;
 mod succession;
 
 use std::{
-    ffi::{CStr, CString, c_char},
+    ffi::{CStr, CString, c_char, c_void},
     path::Path,
     ptr::{self, NonNull},
     sync::{
         PoisonError, RwLock,
         atomic::{AtomicU64, Ordering},
+        mpsc::{self, Sender},
     },
     time::Duration,
 };
@@ -22,7 +23,7 @@ use nix::libc;
 use succession::Succession;
 
 use super::{Launcher, Placement, failure};
-use crate::Result;
+use crate::{Result, bootstrap::within};
 
 /// The rank that stands for the whole job. bindgen cannot translate the header's macro.
 const PMIX_RANK_WILDCARD: pmix_rank_t = u32::MAX - 1;
@@ -36,7 +37,8 @@ pub(super) struct Pmix {
     me: pmix_proc_t,
     size: u32,
     succession: Succession,
-    /// How many barriers have been made of values, and not of fences.
+    join_timeout: Duration,
+    /// How many barriers a later program of the rank has entered.
     barriers: AtomicU64,
     /// The library takes calls from several threads at once, but none once it is being finalized.
     is_finalized: RwLock<bool>,
@@ -96,7 +98,7 @@ fn flag(key: &'static [u8]) -> pmix_info_t {
 }
 
 impl Pmix {
-    pub(super) fn join(path: &Path) -> Result<Self> {
+    pub(super) fn join(path: &Path, join_timeout: Duration) -> Result<Self> {
         let succession = Succession::enter()?;
         // SAFETY: the library's initialisers set up only its own state.
         let library = unsafe { Libpmix::new(path) }.map_err(|cause| {
@@ -112,6 +114,7 @@ impl Pmix {
             me,
             size: 0,
             succession,
+            join_timeout,
             barriers: AtomicU64::new(0),
             is_finalized: RwLock::new(false),
         };
@@ -160,8 +163,8 @@ impl Pmix {
 
     /// A barrier for the ranks of one node. A busy server can take a client's finalizing for a
     /// crash, and from then on ends each fence one rank early.
-    fn meet_without_fence(&self) -> Result<()> {
-        let key = format!("barrier-{}", self.barriers.fetch_add(1, Ordering::Relaxed));
+    fn meet_without_fence(&self, number: u64) -> Result<()> {
+        let key = format!("barrier-{number}");
         self.put(&key, &[0])?;
         for rank in (0..self.size).filter(|&rank| rank != self.me.rank) {
             loop {
@@ -174,6 +177,39 @@ impl Pmix {
                     Err(_) => std::thread::sleep(GLANCE),
                 }
             }
+        }
+        Ok(())
+    }
+
+    /// The first fence of a later program. No server says that a rank of another node has ended without one,
+    /// and not all of them honour `PMIX_TIMEOUT`.
+    fn fence_in_time(&self) -> Result<()> {
+        extern "C" fn ended(status: pmix_status_t, sender: *mut c_void) {
+            // SAFETY: it is the box below, and the library calls this once.
+            let _ = unsafe { Box::from_raw(sender.cast::<Sender<pmix_status_t>>()) }.send(status);
+        }
+        let (sender, receiver) = mpsc::channel::<pmix_status_t>();
+        let collect = Box::leak(Box::new(flag(PMIX_COLLECT_DATA)));
+        let mut is_late = false;
+        self.call("Fence", || {
+            let sender = Box::into_raw(Box::new(sender)).cast();
+            // SAFETY: no processes means the whole job, and the directive is never freed.
+            let started = unsafe {
+                self.library.PMIx_Fence_nb(ptr::null(), 0, collect, 1, Some(ended), sender)
+            };
+            let success = PMIX_SUCCESS as pmix_status_t;
+            if started != success {
+                return if started == PMIX_OPERATION_SUCCEEDED { success } else { started };
+            }
+            let outcome = receiver.recv_timeout(self.join_timeout);
+            is_late = outcome.is_err();
+            outcome.unwrap_or(success)
+        })?;
+        if is_late {
+            return Err(failure(format_args!(
+                "a rank of another node has not started its next program {}; every rank must run as many",
+                within(self.join_timeout)
+            )));
         }
         Ok(())
     }
@@ -231,8 +267,13 @@ impl Launcher for Pmix {
     }
 
     fn barrier(&self) -> Result<()> {
-        if self.succession.program > 0 && self.placement()? == Placement::Together {
-            return self.meet_without_fence();
+        if self.succession.program > 0 {
+            let number = self.barriers.fetch_add(1, Ordering::Relaxed);
+            if self.placement()? == Placement::Together {
+                return self.meet_without_fence(number);
+            } else if number == 0 {
+                return self.fence_in_time();
+            }
         }
         // Each node's server then has every value, even once the node that it came from has ended.
         let collect = flag(PMIX_COLLECT_DATA);

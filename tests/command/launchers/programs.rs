@@ -103,7 +103,11 @@ impl Trial {
 
     /// Starts two ranks that are scripts, in which `"$@"` is this test.
     pub fn wrapped(&self, script: &str) -> Command {
-        self.under(self.launch(&[2]).args(["bash", "-c", script, "wrapper"]))
+        self.wrapped_on(&[2], script)
+    }
+
+    pub fn wrapped_on(&self, nodes: &[usize], script: &str) -> Command {
+        self.under(self.launch(nodes).args(["bash", "-c", script, "wrapper"]))
     }
 
     fn launch(&self, nodes: &[usize]) -> Command {

@@ -99,6 +99,12 @@ pub fn a_program_that_another_rank_never_runs_fails(trial: &Trial) {
     super::is_refused(&mut trial.wrapped(script), "rank 1");
 }
 
+pub fn a_later_program_waits_for_another_node_only_so_long(trial: &Trial) {
+    trial.passes(&mut trial.wrapped_on(&[1, 1], r#""$@" >&2 && "$@""#), 2);
+    let script = r#""$@" && if [ "$PMIX_RANK" = 0 ]; then MATCHWIRE_JOIN_TIMEOUT=1s "$@"; fi"#;
+    super::is_refused(&mut trial.wrapped_on(&[1, 1], script), "has not started its next program");
+}
+
 /// Rank 1 is still running when rank 0 starts its next program.
 pub fn end_at_different_times() {
     let (mut ep, world) = join();

@@ -94,21 +94,29 @@ impl Allocations {
         Some(Arc::new(arena))
     }
 
-    fn free(&mut self, arena: Arc<Arena>) {
+    /// Keeps a freed arena as a spare if it can. Returns the arenas that are given up, which must be dropped
+    /// without the lock: that frees memory, which may be an arena itself.
+    #[must_use]
+    fn free(&mut self, arena: Arc<Arena>) -> Vec<Arc<Arena>> {
         let Bytes { len, .. } = arena.bytes();
         if arena.extent().is_inherited() {
             // SAFETY: the program has freed the bytes, which the fork made private.
-            return unsafe { forking::discard(arena.bytes()) };
+            unsafe { forking::discard(arena.bytes()) };
+            return vec![arena];
         }
-        if len <= SPARE_BYTES / 2 {
-            self.spare_bytes += len;
-            self.spares.push_back(arena);
+        if len > SPARE_BYTES / 2 {
+            return vec![arena];
         }
+        self.spare_bytes += len;
+        self.spares.push_back(arena);
+        let mut given_up = Vec::new();
         while (self.spare_bytes > SPARE_BYTES || self.spares.len() > SPARES)
             && let Some(oldest) = self.spares.pop_front()
         {
             self.spare_bytes -= oldest.bytes().len;
+            given_up.push(oldest);
         }
+        given_up
     }
 
     /// Has a forked child allocate from files of its own. What it has inherited stays mapped.
@@ -116,7 +124,7 @@ impl Allocations {
         self.extents = Extents::new(Pages::Small, Contents::Allocations);
         std::mem::forget(std::mem::take(&mut self.files));
         while let Some(spare) = self.spares.pop_front() {
-            self.free(spare);
+            std::mem::forget(self.free(spare));
         }
         self.spare_bytes = 0;
     }
@@ -170,11 +178,13 @@ fn allocate(layout: Layout, is_zeroed: bool) -> Option<*mut u8> {
 /// Returns false if the allocation is the system's.
 #[inline(never)]
 fn free(ptr: *mut u8) -> bool {
-    let Some(Inside(allocations)) = &mut Inside::enter() else {
+    let Some(mut inside) = Inside::enter() else {
         // Another library's fork handler is freeing it. The pages stay, since a child may not have its own yet.
         return forking::under_way(|allocations| allocations.live.contains_key(&ptr.addr()));
     };
-    allocations.live.remove(&ptr.addr()).map(|arena| allocations.free(arena)).is_some()
+    let given_up = inside.0.live.remove(&ptr.addr()).map(|arena| inside.0.free(arena));
+    drop(inside);
+    given_up.is_some()
 }
 
 /// Whether an allocation is an arena that can be `len` bytes long, with little to spare.

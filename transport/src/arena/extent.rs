@@ -17,6 +17,7 @@ use rustix::{
 
 use super::{
     drop_hooks::DropHooks,
+    forking::Process,
     free_list::FreeList,
     shared_file::{HUGE_PAGE, Mapping, PAGE, Pages, SharedFile},
 };
@@ -41,7 +42,7 @@ pub struct Extent {
     pub(super) memory: SharedFile,
     pub(super) pages: Pages,
     pub(super) contents: Contents,
-    creator: u32,
+    creator: Process,
     free: Mutex<FreeList>,
     /// The end of the furthest arena that it has had.
     high_water: AtomicUsize,
@@ -88,7 +89,7 @@ impl Extent {
             memory,
             pages,
             contents,
-            creator: std::process::id(),
+            creator: Process::this(),
             free: Mutex::new(free),
             high_water: AtomicUsize::new(0),
             drop_hooks: DropHooks::default(),
@@ -106,15 +107,19 @@ impl Extent {
         self.memory.file.as_fd()
     }
 
-    /// Has `hook` called when it is dropped, on whichever thread does that.
-    pub fn on_drop(&self, hook: impl FnOnce() + Send + 'static) {
-        self.drop_hooks.add(hook);
+    /// Has `hook` called when it is dropped, on whichever thread does that, unless `owner` has gone by then.
+    pub fn on_drop<T: Send + Sync + 'static>(
+        &self,
+        owner: &Arc<T>,
+        hook: impl FnOnce(&T) + Send + 'static,
+    ) {
+        self.drop_hooks.add(owner, hook);
     }
 
     /// Whether this is a forked child, where the memory is still the parent's, and where any lock may
     /// be held by a thread that does not exist.
     pub(super) fn is_inherited(&self) -> bool {
-        self.creator != std::process::id()
+        self.creator != Process::this()
     }
 
     pub(super) fn high_water(&self) -> usize {

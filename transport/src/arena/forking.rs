@@ -6,7 +6,7 @@
 use std::{
     cell::RefCell,
     mem::ManuallyDrop,
-    sync::atomic::{AtomicBool, AtomicU8, Ordering},
+    sync::atomic::{AtomicU8, AtomicU32, Ordering},
 };
 
 use memmap2::{MmapMut, MmapOptions};
@@ -34,11 +34,25 @@ thread_local! {
     /// It has no destructor, so that a thread can fork until its very end.
     static FORK: RefCell<ManuallyDrop<Option<Fork>>> = const { RefCell::new(ManuallyDrop::new(None)) };
 }
-static HAS_FORKED: AtomicBool = AtomicBool::new(false);
+/// How many forks that ran the handlers lie between the program's start and this process.
+static GENERATION: AtomicU32 = AtomicU32::new(0);
 
 /// Whether this process is a forked child.
 pub(super) fn has_forked() -> bool {
-    HAS_FORKED.load(Ordering::Relaxed)
+    GENERATION.load(Ordering::Relaxed) > 0
+}
+
+/// Tells a process from its ancestors. In a new PID namespace, a child may have its parent's id.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Process {
+    id: u32,
+    generation: u32,
+}
+
+impl Process {
+    pub(super) fn this() -> Self {
+        Self { id: std::process::id(), generation: GENERATION.load(Ordering::Relaxed) }
+    }
 }
 
 /// Whether this thread is in the middle of a fork, and `test` holds for the allocations that it has locked.
@@ -108,7 +122,7 @@ extern "C" fn in_child() {
             give_up();
         }
     }
-    HAS_FORKED.store(true, Ordering::Relaxed);
+    GENERATION.fetch_add(1, Ordering::Relaxed);
     inside.0.start_afresh();
 }
 

@@ -69,8 +69,7 @@ impl<R> Registrations<R> {
         self.registered += u64::from(registration.is_some());
         let id = arena.id();
         self.by_id.insert(id, registration);
-        let dropped = self.dropped.clone();
-        arena.on_drop(move || dropped.push(id));
+        arena.on_drop(&self.dropped, move |dropped| dropped.push(id));
     }
 
     /// Every registration.

@@ -108,9 +108,13 @@ impl Arena {
         registration
     }
 
-    /// Has `hook` called when it is dropped, on whichever thread does that.
-    pub(crate) fn on_drop(&self, hook: impl FnOnce() + Send + 'static) {
-        self.drop_hooks.add(hook);
+    /// Has `hook` called when it is dropped, on whichever thread does that, unless `owner` has gone by then.
+    pub(crate) fn on_drop<T: Send + Sync + 'static>(
+        &self,
+        owner: &Arc<T>,
+        hook: impl FnOnce(&T) + Send + 'static,
+    ) {
+        self.drop_hooks.add(owner, hook);
     }
 
     fn in_extent(&self, range: Range<usize>) -> Range<usize> {

@@ -121,6 +121,20 @@ impl Adverts {
         }
     }
 
+    /// Notes that a send has been withdrawn before its receiver has answered. If it has yet to claim its receive,
+    /// that may be cancelled, and its RTS would then take the receive of a later one.
+    pub(super) fn withdraw(&mut self, send: OpId) {
+        self.recent.iter_mut().filter(|rts| rts.send == send).for_each(|rts| rts.len = None);
+        self.give_up();
+    }
+
+    /// Leaves every advert that is held to the receiver.
+    fn give_up(&mut self) {
+        self.held.iter_mut().for_each(|(_, fate)| *fate = Fate::InDoubt);
+        self.claims.clear();
+        self.due = 0;
+    }
+
     /// Whether a claim waits for its time.
     pub(super) fn has_waiting_claims(&self) -> bool {
         self.claims.len() > self.due
@@ -252,13 +266,49 @@ impl Pump<'_, '_> {
                 Claimed::Won => drop(self.take_grant(claim.grant())),
                 Claimed::Posted => adverts.unanswered.push_back(claim),
                 Claimed::Lost | Claimed::AwaitsMapping => {}
-                Claimed::Impossible => {
-                    adverts.held.iter_mut().for_each(|(_, fate)| *fate = Fate::InDoubt);
-                    adverts.claims.clear();
-                    adverts.due = 0;
-                }
+                Claimed::Impossible => adverts.give_up(),
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use matchwire_transport::RemoteAddr;
+
+    use super::*;
+    use crate::matching::Pattern;
+
+    fn advert(slot: u8) -> Advert {
+        Advert {
+            pattern: Pattern::default(),
+            receive: slot.into(),
+            slot,
+            live: (1 << slot) - 1,
+            eager_seen: 0,
+            rts_seen: 0,
+            sink: RemoteAddr::default(),
+            room: 100,
+            words: RemoteAddr::default(),
+        }
+    }
+
+    #[test]
+    fn nothing_is_claimed_behind_a_send_that_was_withdrawn_before_its_claim() {
+        let history = History::default();
+        for early_adverts in 0..=2 {
+            let mut adverts = Adverts::default();
+            (0..early_adverts).for_each(|slot| adverts.add(advert(slot), &history));
+            for send in [OpId(1), OpId(2)] {
+                let bits = MatchBits::default();
+                adverts
+                    .announce(Announced { send, bits, len: Some(100), is_exposed: true }, &history);
+            }
+            assert_eq!(adverts.claims.len(), early_adverts.into());
+            adverts.withdraw(OpId(1));
+            (early_adverts..2).for_each(|slot| adverts.add(advert(slot), &history));
+            assert!(adverts.claims.is_empty(), "with {early_adverts} early adverts");
+        }
     }
 }

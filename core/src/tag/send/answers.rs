@@ -52,7 +52,7 @@ impl Sender {
         let queues = self.peers.entry(peer);
         queues.is_expected = cts.was_expected;
         if has_landed_early && sent.done == len {
-            queues.streaming.push_front(OpId(cts.send));
+            self.pump(cx, peer, |pump| pump.all_sent(OpId(cts.send).index()));
         } else {
             queues.streaming.push_back(OpId(cts.send));
         }

@@ -54,7 +54,11 @@ impl Sender {
     fn withdraw(&mut self, cx: &mut Context, index: RequestIndex) {
         let id = cx.requests[index].id();
         let peer = cx.requests[index].envelope.peer;
-        self.peers.entry(peer).withdrawn += 1;
+        let queues = self.peers.entry(peer);
+        queues.withdrawn += 1;
+        if matches!(send_of(cx, index).phase, SendPhase::AwaitingCts { .. }) {
+            queues.adverts.withdraw(id);
+        }
         cx.conn.send_control(peer, Header::with_arg(Kind::Withdraw, id.0));
         self.end(cx, index, Some(Error::CANCELLED));
         self.progress_pending(cx, peer);

@@ -310,7 +310,7 @@ impl Pump<'_, '_> {
         Ok(has_more)
     }
 
-    fn all_sent(&mut self, index: RequestIndex) {
+    pub(super) fn all_sent(&mut self, index: RequestIndex) {
         let send = self.send_state(index);
         if send.level == Level::Reusable {
             self.finish(index);
