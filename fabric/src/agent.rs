@@ -12,7 +12,8 @@ use std::{
 use matchwire_transport::{
     Fence, LONGEST_NAP, LinkId, NAP, nap_after,
     wireup::{
-        Agent, Connections, Departure, End, Exit, Meeting, Message, Opening, Readiness, Setback,
+        Agent, ConnectError, Connections, Departure, End, Exit, Meeting, Message, Opening,
+        Readiness,
     },
 };
 
@@ -276,15 +277,19 @@ impl Agent for FabricAgent {
         self.name
     }
 
-    fn offer(&mut self, meeting: &Meeting) -> Result<(LinkId, Message), Setback> {
+    fn offer(&mut self, meeting: &Meeting) -> Result<(LinkId, Message), ConnectError> {
         Ok(self.shake_hands(|cm, data_path| cm.offer(data_path, meeting))?)
     }
 
-    fn answer(&mut self, meeting: &Meeting, offer: Message) -> Result<(LinkId, Message), Setback> {
+    fn answer(
+        &mut self,
+        meeting: &Meeting,
+        offer: Message,
+    ) -> Result<(LinkId, Message), ConnectError> {
         Ok(self.shake_hands(|cm, data_path| cm.answer(data_path, meeting, &offer))?)
     }
 
-    fn complete(&mut self, link: LinkId, answer: Message) -> Result<Readiness, Setback> {
+    fn complete(&mut self, link: LinkId, answer: Message) -> Result<Readiness, ConnectError> {
         self.shake_hands(|cm, data_path| cm.probe(data_path, link, &answer))?;
         Ok(Readiness::Probing)
     }

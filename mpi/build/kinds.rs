@@ -29,19 +29,37 @@ pub enum Role {
     Output { null: Option<&'static str> },
 }
 
-/// The kind, the C type, the null constant, and the `Subject` if it has an error handler.
-const HANDLES: [(&str, &str, &str, Option<&str>); 11] = [
-    ("comm", "MPI_Comm", "COMM_NULL", Some("Comm")),
-    ("errhandler", "MPI_Errhandler", "ERRHANDLER_NULL", None),
-    ("file", "MPI_File", "FILE_NULL", Some("File")),
-    ("group", "MPI_Group", "GROUP_NULL", None),
-    ("info", "MPI_Info", "INFO_NULL", None),
-    ("message", "MPI_Message", "MESSAGE_NULL", None),
-    ("op", "MPI_Op", "OP_NULL", None),
-    ("request", "MPI_Request", "REQUEST_NULL", None),
-    ("session", "MPI_Session", "SESSION_NULL", Some("Session")),
-    ("type", "MPI_Datatype", "DATATYPE_NULL", None),
-    ("win", "MPI_Win", "WIN_NULL", Some("Window")),
+struct HandleKind {
+    name: &'static str,
+    c_type: &'static str,
+    /// The constant for no handle.
+    null: &'static str,
+    /// The `Subject` that it is, if it has an error handler.
+    subject: Option<&'static str>,
+}
+
+const HANDLES: [HandleKind; 11] = [
+    HandleKind { name: "comm", c_type: "MPI_Comm", null: "COMM_NULL", subject: Some("Comm") },
+    HandleKind {
+        name: "errhandler",
+        c_type: "MPI_Errhandler",
+        null: "ERRHANDLER_NULL",
+        subject: None,
+    },
+    HandleKind { name: "file", c_type: "MPI_File", null: "FILE_NULL", subject: Some("File") },
+    HandleKind { name: "group", c_type: "MPI_Group", null: "GROUP_NULL", subject: None },
+    HandleKind { name: "info", c_type: "MPI_Info", null: "INFO_NULL", subject: None },
+    HandleKind { name: "message", c_type: "MPI_Message", null: "MESSAGE_NULL", subject: None },
+    HandleKind { name: "op", c_type: "MPI_Op", null: "OP_NULL", subject: None },
+    HandleKind { name: "request", c_type: "MPI_Request", null: "REQUEST_NULL", subject: None },
+    HandleKind {
+        name: "session",
+        c_type: "MPI_Session",
+        null: "SESSION_NULL",
+        subject: Some("Session"),
+    },
+    HandleKind { name: "type", c_type: "MPI_Datatype", null: "DATATYPE_NULL", subject: None },
+    HandleKind { name: "win", c_type: "MPI_Win", null: "WIN_NULL", subject: Some("Window") },
 ];
 
 /// The type whose `from_handle` looks a handle up.
@@ -65,7 +83,7 @@ fn number_types(kind: &str) -> Option<[&'static str; 2]> {
         "large" => ["MPI_Count"; 2],
         "offset" => ["MPI_Offset"; 2],
         "safety" => ["MPI_T_cb_safety"; 2],
-        _ => [HANDLES.iter().find(|handle| handle.0 == kind)?.1; 2],
+        _ => [HANDLES.iter().find(|handle| handle.name == kind)?.c_type; 2],
     })
 }
 
@@ -164,7 +182,7 @@ impl Parameter {
         let kind = marked.trim_start_matches(['>', '&', '?']).trim_end_matches("[]");
         let c_type = number_types(kind).unwrap_or_else(|| panic!("{text:?} has no known kind"))
             [usize::from(is_large)];
-        let handle = HANDLES.iter().find(|handle| handle.0 == kind);
+        let handle = HANDLES.iter().find(|handle| handle.name == kind);
         let pointer = format!("*mut {}", rust_type(c_type));
         if marked.ends_with("[]") {
             let qualifier = if marked.starts_with('>') { "" } else { "const " };
@@ -172,11 +190,11 @@ impl Parameter {
             return single(format!("{qualifier}{c_type} {name}[]"), pointer, role);
         }
         if marked.starts_with('>') {
-            let role = Role::Output { null: handle.map(|handle| handle.2) };
+            let role = Role::Output { null: handle.map(|handle| handle.null) };
             let direct = Some(format!("Place::new({variable}, {name:?})?"));
             return Self { direct, ..single(format!("{c_type} * {name}"), pointer, role) };
         }
-        let subject = handle.and_then(|handle| handle.3);
+        let subject = handle.and_then(|handle| handle.subject);
         if marked.starts_with('&') {
             let role = Role::Input(format!("Place::new({variable}, {name:?})?"));
             let subject = subject.map(|subject| {

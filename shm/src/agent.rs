@@ -10,7 +10,8 @@ use hashbrown::HashSet;
 use matchwire_transport::{
     Capabilities, Connection, Fence, LinkId, Mapping,
     wireup::{
-        Agent, ConnId, Connections, Departure, End, Meeting, Message, Opening, Readiness, Setback,
+        Agent, ConnId, ConnectError, Connections, Departure, End, Meeting, Message, Opening,
+        Readiness,
     },
 };
 use slab::Slab;
@@ -186,7 +187,7 @@ impl Agent for ShmAgent {
         is_unix
     }
 
-    fn offer(&mut self, meeting: &Meeting) -> Result<(LinkId, Message), Setback> {
+    fn offer(&mut self, meeting: &Meeting) -> Result<(LinkId, Message), ConnectError> {
         let link = self.next_link();
         let (memory, offer) =
             handshake::offer(&self.shared, meeting, link).map_err(|error| error.to_string())?;
@@ -194,7 +195,11 @@ impl Agent for ShmAgent {
         Ok((link, offer))
     }
 
-    fn answer(&mut self, meeting: &Meeting, offer: Message) -> Result<(LinkId, Message), Setback> {
+    fn answer(
+        &mut self,
+        meeting: &Meeting,
+        offer: Message,
+    ) -> Result<(LinkId, Message), ConnectError> {
         let link = self.next_link();
         let (made, answer) = handshake::answer(&self.shared, meeting, link, offer)
             .map_err(|error| error.to_string())?;
@@ -202,7 +207,7 @@ impl Agent for ShmAgent {
         Ok((link, answer))
     }
 
-    fn complete(&mut self, link: LinkId, answer: Message) -> Result<Readiness, Setback> {
+    fn complete(&mut self, link: LinkId, answer: Message) -> Result<Readiness, ConnectError> {
         let Stage::Offered(memory) = self.take_stage(link) else {
             unreachable!("only an offer is answered")
         };

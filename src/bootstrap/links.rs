@@ -33,9 +33,9 @@ enum Item {
     Sent,
 }
 
-struct Bell(EventFd);
+struct EventFdWaker(EventFd);
 
-impl Wake for Bell {
+impl Wake for EventFdWaker {
     fn wake(self: Arc<Self>) {
         self.0.raise();
     }
@@ -47,7 +47,7 @@ pub(super) struct Links {
     /// The peers that have a stream.
     followed: HashSet<Peer>,
     open_sends: usize,
-    bell: Arc<Bell>,
+    bell: Arc<EventFdWaker>,
 }
 
 /// Waits until one of the files is readable, or for at most `timeout`.
@@ -64,7 +64,7 @@ fn reason(error: &Error) -> String {
 
 impl Links {
     pub(super) fn new(endpoint: Endpoint) -> Result<Self> {
-        let bell = Arc::new(Bell(EventFd::new()?));
+        let bell = Arc::new(EventFdWaker(EventFd::new()?));
         let handle = endpoint.into_handle()?;
         let arrivals = handle.peer_events().filter_map(async |event| {
             if let PeerEvent::Joined(peer) = event { Some(Item::Joined(peer)) } else { None }

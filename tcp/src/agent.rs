@@ -9,8 +9,8 @@ use std::{
 use matchwire_transport::{
     LinkId, NAP, nap_after,
     wireup::{
-        Agent, ConnId, Connections, Departure, End, Exit, Meeting, Message, Opening, Readiness,
-        Setback,
+        Agent, ConnId, ConnectError, Connections, Departure, End, Exit, Meeting, Message, Opening,
+        Readiness,
     },
 };
 
@@ -80,15 +80,15 @@ impl Agent for TcpAgent {
         !is_unix
     }
 
-    fn offer(&mut self, meeting: &Meeting) -> Result<(LinkId, Message), Setback> {
+    fn offer(&mut self, meeting: &Meeting) -> Result<(LinkId, Message), ConnectError> {
         Ok(self.draft(meeting))
     }
 
-    fn answer(&mut self, meeting: &Meeting, _: Message) -> Result<(LinkId, Message), Setback> {
+    fn answer(&mut self, meeting: &Meeting, _: Message) -> Result<(LinkId, Message), ConnectError> {
         Ok(self.draft(meeting))
     }
 
-    fn complete(&mut self, _: LinkId, _: Message) -> Result<Readiness, Setback> {
+    fn complete(&mut self, _: LinkId, _: Message) -> Result<Readiness, ConnectError> {
         Ok(Readiness::Ready)
     }
 

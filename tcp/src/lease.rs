@@ -68,7 +68,7 @@ impl Signals {
 }
 
 #[derive(Default)]
-pub(crate) struct Lease {
+pub(crate) struct SocketLease {
     /// Absent while the control thread watches.
     ends: Option<Instant>,
     length: Duration,
@@ -78,7 +78,7 @@ pub(crate) struct Lease {
     has_held: bool,
 }
 
-impl Lease {
+impl SocketLease {
     #[inline]
     pub(crate) fn is_held(&self) -> bool {
         self.ends.is_some()

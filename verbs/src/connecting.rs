@@ -6,7 +6,7 @@ use std::{
 };
 
 use hashbrown::HashMap;
-use matchwire_transport::wireup::Setback;
+use matchwire_transport::wireup::ConnectError;
 
 use crate::{
     device::Device,
@@ -67,12 +67,15 @@ impl Connecting {
     }
 
     /// What a new QP lacks, other links hold, and they are asked to give way.
-    fn create(&mut self) -> Result<NewQp, Setback> {
+    fn create(&mut self) -> Result<NewQp, ConnectError> {
         self.last_demand = Instant::now();
         let resources = QpResources::new(&self.device).map_err(|error| {
             let capacity = &mut self.device.reservations().capacity;
             capacity.note_shortage(Instant::now());
-            Setback { awaits_room: capacity.qps > 0, ..Setback::passing(error.to_string()) }
+            ConnectError {
+                awaits_room: capacity.qps > 0,
+                ..ConnectError::passing(error.to_string())
+            }
         })?;
         Ok(NewQp {
             parameters: resources.parameters().map_err(|error| error.to_string())?,
@@ -81,18 +84,18 @@ impl Connecting {
     }
 
     /// A port that has gone down since it was opened may come back.
-    fn address(&self) -> Result<PortAddress, Setback> {
-        PortAddress::of(&self.device.port()).map_err(Setback::passing)
+    fn address(&self) -> Result<PortAddress, ConnectError> {
+        PortAddress::of(&self.device.port()).map_err(ConnectError::passing)
     }
 
-    pub(crate) fn offer(&mut self) -> Result<(NewQp, Offer), Setback> {
+    pub(crate) fn offer(&mut self) -> Result<(NewQp, Offer), ConnectError> {
         let address = self.address()?;
         let qp = self.create()?;
         let offer = Offer { qp: qp.parameters, address };
         Ok((qp, offer))
     }
 
-    pub(crate) fn answer(&mut self, offer: &Offer) -> Result<(Connected, Answer), Setback> {
+    pub(crate) fn answer(&mut self, offer: &Offer) -> Result<(Connected, Answer), ConnectError> {
         offer.qp.check()?;
         let address = self.address()?;
         let path = Path::find(&self.device.port(), &offer.address, None)?;
@@ -101,7 +104,11 @@ impl Connecting {
         Ok((connected, Answer::new(qp.parameters, address, path)))
     }
 
-    pub(crate) fn complete(&mut self, qp: &NewQp, answer: &Answer) -> Result<Connected, Setback> {
+    pub(crate) fn complete(
+        &mut self,
+        qp: &NewQp,
+        answer: &Answer,
+    ) -> Result<Connected, ConnectError> {
         answer.qp.check()?;
         let path = Path::find(&self.device.port(), &answer.address, answer.callers_gid)?;
         self.connect(qp, path, &answer.qp)
@@ -112,7 +119,7 @@ impl Connecting {
         qp: &NewQp,
         path: Path,
         theirs: &QpParameters,
-    ) -> Result<Connected, Setback> {
+    ) -> Result<Connected, ConnectError> {
         let destination = path.destination();
         let start = Instant::now();
         if let Some(trouble) =
@@ -139,7 +146,7 @@ impl Connecting {
         path: Path,
         reason: String,
         connecting: Option<Duration>,
-    ) -> Setback {
+    ) -> ConnectError {
         let now = Instant::now();
         let destination = path.destination();
         self.troubles.retain(|_, trouble| now < trouble.last + MEMORY);
@@ -156,9 +163,9 @@ impl Connecting {
             reason,
             is_of_probe: connecting.is_none(),
         };
-        let setback = self.judge(&trouble);
+        let connect_error = self.judge(&trouble);
         self.troubles.insert(destination, trouble);
-        setback
+        connect_error
     }
 
     /// Notes that a packet has gone over a path and been acknowledged.
@@ -167,8 +174,8 @@ impl Connecting {
     }
 
     /// A path that has failed for `keepalive` is not waited for again, for each further rank behind it.
-    fn judge(&self, trouble: &Trouble) -> Setback {
+    fn judge(&self, trouble: &Trouble) -> ConnectError {
         let may_pass = trouble.since.elapsed() < self.device.options.keepalive;
-        Setback { may_pass, ..trouble.reason.clone().into() }
+        ConnectError { may_pass, ..trouble.reason.clone().into() }
     }
 }

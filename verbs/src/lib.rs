@@ -50,7 +50,7 @@ use matchwire_transport::{
     wireup::{Control, EventFd, Selection},
 };
 use memory::{FRAME, MemoryRegion};
-use rails::{Rails, Region};
+use rails::{MultiRailMr, Rails};
 
 /// The provider's settings. Their defaults and meanings are in `matchwire`'s table.
 #[derive(Clone, Debug, Default)]
@@ -88,14 +88,14 @@ pub struct Verbs {
     data_path: DataPath,
     loopback: Arc<Loopback>,
     /// The MRs of the arenas that transfers have used.
-    arenas: Registrations<Region>,
+    arenas: Registrations<MultiRailMr>,
     /// Those through which peers write to them.
-    sinks: Registrations<Region>,
+    sinks: Registrations<MultiRailMr>,
     /// How many pins it has made.
     pins: u64,
     costs: OnceLock<Option<PinCosts>>,
     /// The MRs of keys to segments, by rkey.
-    segment_mrs: HashMap<u64, Region>,
+    segment_mrs: HashMap<u64, MultiRailMr>,
     rails: Arc<Rails>,
     inbox: Inbox,
     device: Arc<Device>,

@@ -13,7 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use matchwire_transport::wireup::{Setback, jitter};
+use matchwire_transport::wireup::{ConnectError, jitter};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -58,7 +58,7 @@ pub(crate) enum ParkingPacket {
     Resume(Offer),
     Answer(Answer),
     /// In place of an answer.
-    Later(Setback),
+    Later(ConnectError),
     /// Whether the QP that was answered is connected.
     Outcome(bool),
 }
@@ -212,21 +212,21 @@ impl Parking {
                 to.send(ParkingPacket::Resume(offer));
                 Ok(())
             }
-            Err(setback) => self.try_later(&setback),
+            Err(connect_error) => self.try_later(&connect_error),
         }
     }
 
     /// A side that awaits room is only slow, for as long as its program or its other peers compute.
-    fn try_later(&mut self, setback: &Setback) -> Result<(), String> {
+    fn try_later(&mut self, connect_error: &ConnectError) -> Result<(), String> {
         let Some(need) = &mut self.need else { return Ok(()) };
         let now = Instant::now();
-        if setback.awaits_room {
+        if connect_error.awaits_room {
             need.since = now;
         }
         if now > need.since + self.keepalive {
             return Err(format!(
                 "its idle connection gave up its QP, and cannot get another: {}",
-                setback.reason
+                connect_error.reason
             ));
         }
         need.next_try = now + jitter(need.retry);
@@ -267,15 +267,15 @@ impl Parking {
                             self.unblock(to, resources);
                         }
                     }
-                    Err(setback) => {
+                    Err(connect_error) => {
                         to.send(ParkingPacket::Outcome(false));
-                        return self.try_later(&setback);
+                        return self.try_later(&connect_error);
                     }
                 }
             }
-            (ParkingPacket::Later(setback), State::Offered(_)) => {
-                let reason = setback.reason.replace(char::is_control, " ");
-                return self.try_later(&Setback { reason, ..setback });
+            (ParkingPacket::Later(connect_error), State::Offered(_)) => {
+                let reason = connect_error.reason.replace(char::is_control, " ");
+                return self.try_later(&ConnectError { reason, ..connect_error });
             }
             (_, state) => {
                 self.state = state;
@@ -294,9 +294,9 @@ impl Parking {
                 }
                 Ok(())
             }
-            Err(setback) => {
-                to.send(ParkingPacket::Later(setback.clone()));
-                self.try_later(&setback)
+            Err(connect_error) => {
+                to.send(ParkingPacket::Later(connect_error.clone()));
+                self.try_later(&connect_error)
             }
         }
     }

@@ -11,7 +11,7 @@ use crate::{
     Verbs,
     batch::{LocalData, MAX_SGE, WrKind},
     memory::Buffer,
-    rails::{Reach, Region, Work},
+    rails::{MultiRailMr, Reach, Work},
     sys,
 };
 
@@ -36,11 +36,12 @@ fn sges(pieces: &[Bytes], lkey: u32) -> [sys::ibv_sge; MAX_SGE] {
 }
 
 impl Verbs {
-    fn register(&mut self, arena: &Arc<Arena>) -> Option<&Region> {
+    fn register(&mut self, arena: &Arc<Arena>) -> Option<&MultiRailMr> {
         let access =
             if arena.is_private() { 0 } else { FOR_MESSAGES | sys::IBV_ACCESS_REMOTE_READ };
-        self.arenas
-            .get(arena, || Region::lasting(&self.rails, arena.bytes(), access, Some(arena)).ok())
+        self.arenas.get(arena, || {
+            MultiRailMr::lasting(&self.rails, arena.bytes(), access, Some(arena)).ok()
+        })
     }
 
     /// Posts a WR for which its link has room, and which is a write if it is bounced through `buffer`.
@@ -75,7 +76,7 @@ impl Verbs {
                 (region, pieces, None)
             }
             LocalBuffer::Pinned(pin, bytes) => {
-                let region: &Region =
+                let region: &MultiRailMr =
                     (&**pin as &dyn Any).downcast_ref().expect("the pin is this provider's");
                 piece = [bytes];
                 (region, &piece[..], region.is_at())
@@ -137,14 +138,16 @@ unsafe impl Rdma for Verbs {
     }
 
     fn register_arena(&mut self, arena: &Arc<Arena>) -> Option<RemoteAddr> {
-        self.register(arena).map(Region::remote)
+        self.register(arena).map(MultiRailMr::remote)
     }
 
     fn register_sink(&mut self, arena: &Arc<Arena>) -> Option<RemoteAddr> {
         let access = FOR_PEERS_TO_WRITE | sys::IBV_ACCESS_REMOTE_READ;
         self.sinks
-            .get(arena, || Region::lasting(&self.rails, arena.bytes(), access, Some(arena)).ok())
-            .map(Region::remote)
+            .get(arena, || {
+                MultiRailMr::lasting(&self.rails, arena.bytes(), access, Some(arena)).ok()
+            })
+            .map(MultiRailMr::remote)
     }
 
     fn pins_from(&mut self) -> Option<usize> {
@@ -162,14 +165,20 @@ unsafe impl Rdma for Verbs {
             PinRight::RemoteWrite => FOR_PEERS_TO_WRITE,
         };
         let region = match (link, toward) {
-            (None, _) => Region::lasting(&self.rails, bytes, access, None),
+            (None, _) => MultiRailMr::lasting(&self.rails, bytes, access, None),
             (Some(link), Some(toward)) => {
                 let rail = match self.rails.count() {
                     1 => 0,
                     _ if self.data_path.wanted_link(link).is_none() => 0,
                     _ => self.data_path.lanes(link)?.choose_rail(toward.rkey, bytes.len, false)?,
                 };
-                Region::on_rail(&self.rails, bytes, access, (rail, Reach::MainRail), is_revocable)
+                MultiRailMr::on_rail(
+                    &self.rails,
+                    bytes,
+                    access,
+                    (rail, Reach::MainRail),
+                    is_revocable,
+                )
             }
             (Some(link), None) => {
                 let speed = self.rails.speed(0);
@@ -178,7 +187,7 @@ unsafe impl Rdma for Verbs {
                     link.map_or((0, 0), |link| link.resources.ends.choose(bytes.len, speed));
                 let reach =
                     if lane == 0 && !is_revocable { Reach::MainRail } else { Reach::Lane(lane) };
-                Region::on_rail(&self.rails, bytes, access, (rail, reach), is_revocable)
+                MultiRailMr::on_rail(&self.rails, bytes, access, (rail, reach), is_revocable)
             }
         };
         let region = region.ok()?;
@@ -249,14 +258,15 @@ impl MemoryRegions for Verbs {
             self.loopback.prepare()?;
         }
         self.arenas.sweep();
-        let mr = Region::lasting(&self.rails, bytes, access, None)?;
+        let mr = MultiRailMr::lasting(&self.rails, bytes, access, None)?;
         let remote_addr = mr.remote();
         self.segment_mrs.insert(remote_addr.rkey, mr);
         Ok(remote_addr)
     }
 
     fn deregister_mr(&mut self, remote: RemoteAddr) -> bool {
-        let is_deregistered = self.segment_mrs.get_mut(&remote.rkey).is_none_or(Region::deregister);
+        let is_deregistered =
+            self.segment_mrs.get_mut(&remote.rkey).is_none_or(MultiRailMr::deregister);
         if is_deregistered {
             self.segment_mrs.remove(&remote.rkey);
         }

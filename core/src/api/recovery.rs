@@ -2,7 +2,7 @@
 
 use super::{Endpoint, Op, action::Recovery};
 use crate::{
-    Agreement, Deadline, Envelope, Group, NewAgreement, NewGroup, Peer, Result, coll::Remedy,
+    Agreement, Deadline, Envelope, Group, NewAgreement, NewGroup, Peer, Result, coll::RecoveryCall,
 };
 
 impl Op<Recovery, ()> {
@@ -14,7 +14,7 @@ impl Op<Recovery, ()> {
     /// The world's channel is the default one. On that, only messages that name a peer from outside the job are spared.
     #[doc(alias = "MPIX_Comm_revoke")]
     pub fn revoke_group(group: &Group) -> Self {
-        Self::new(Recovery(Remedy::revoke(group)), ())
+        Self::new(Recovery(RecoveryCall::revoke(group)), ())
     }
 }
 
@@ -35,7 +35,7 @@ impl Op<Recovery, NewAgreement> {
     /// ```
     #[doc(alias = "MPIX_Comm_agree")]
     pub fn agree(group: &Group, value: u64) -> Self {
-        Self::new(Recovery(Remedy::agree(group, value)), NewAgreement(()))
+        Self::new(Recovery(RecoveryCall::agree(group, value)), NewAgreement(()))
     }
 }
 
@@ -59,7 +59,7 @@ impl Op<Recovery, NewGroup> {
     /// ```
     #[doc(alias = "MPIX_Comm_shrink")]
     pub fn shrink(group: &Group) -> Self {
-        Self::new(Recovery(Remedy::shrink(group)), NewGroup(()))
+        Self::new(Recovery(RecoveryCall::shrink(group)), NewGroup(()))
     }
 
     /// Makes a group of `peers`, in that order. Just those call it, each with its own handles of the same endpoints, and
@@ -93,7 +93,7 @@ impl Op<Recovery, NewGroup> {
     /// Like [`form_group`](Op::form_group), and meets only the calls that have the same `label`. So threads can form several
     /// groups of the same members at once, in no common order.
     pub fn form_labelled_group(peers: &[Peer], label: u64) -> Self {
-        Self::new(Recovery(Remedy::Form { peers: peers.to_vec(), label }), NewGroup(()))
+        Self::new(Recovery(RecoveryCall::Form { peers: peers.to_vec(), label }), NewGroup(()))
     }
 }
 

@@ -35,13 +35,13 @@ pub(crate) use call::{Call, Counts};
 use execution::Marks;
 use failure::Failure;
 pub(crate) use group::Rule;
-use group::{Bulletin, Bulletins, Cause, GroupTable, News, Subject, Usage};
+use group::{Cause, GroupTable, GroupUpdate, GroupUpdates, News, Subject, Usage};
 pub use group::{Group, MAX_GROUPS, NewAgreement, NewGroup};
 use inquiry::Inquiries;
 pub(crate) use options::Selection;
 pub use recovery::Agreement;
 use recovery::Recovery;
-pub(crate) use recovery::{Cut, Remedy};
+pub(crate) use recovery::{Cut, RecoveryCall};
 use roll_call::{Attendance, Question, RollCalls};
 use run::Runs;
 pub use schedule::{Part, Schedule};
@@ -63,7 +63,7 @@ pub(crate) struct Collectives {
     groups: GroupTable,
     runs: Runs,
     inquiries: Inquiries,
-    bulletins: Bulletins,
+    updates: GroupUpdates,
     recovery: Recovery,
     roll_calls: RollCalls,
 }
@@ -104,7 +104,7 @@ impl Collectives {
             ),
             runs: Runs::default(),
             inquiries: Inquiries::default(),
-            bulletins: Bulletins::default(),
+            updates: GroupUpdates::default(),
             recovery: Recovery::default(),
             roll_calls: RollCalls::default(),
         }
@@ -245,13 +245,13 @@ impl Collectives {
     ) -> Result<(), Violation> {
         let peer = frame.peer;
         let most_words = |key| self.recovery.most_words(&self.groups, key);
-        let Some(bulletin) = self.bulletins.take(frame, most_words)? else { return Ok(()) };
+        let Some(update) = self.updates.take(frame, most_words)? else { return Ok(()) };
         let Self { groups, runs, inquiries, recovery, .. } = self;
         let scheduler = &mut Scheduler { runs, groups, tag, cx };
-        if bulletin.subject as u8 >= Subject::Ask as u8 {
-            return recovery.hear(scheduler, peer, &bulletin);
+        if update.subject as u8 >= Subject::Ask as u8 {
+            return recovery.hear(scheduler, peer, &update);
         }
-        let (group, news) = News::read(&bulletin).ok_or(Bulletin::NONSENSE)?;
+        let (group, news) = News::read(&update).ok_or(GroupUpdate::NONSENSE)?;
         match news {
             News::Revoked(report) => scheduler.hear_report(peer, group, report),
             News::Question { number, history } => {
@@ -303,7 +303,7 @@ impl Collectives {
     }
 
     /// Notes that a connection has been made.
-    pub(crate) fn peer_connected(&mut self, _tag: &mut TagLayer, cx: &mut Context, peer: Peer) {
+    pub(crate) fn peer_connected(&mut self, cx: &mut Context, peer: Peer) {
         self.groups.tell_newcomer(&mut cx.conn, peer);
     }
 
@@ -311,7 +311,7 @@ impl Collectives {
     pub(crate) fn peer_lost(&mut self, tag: &mut TagLayer, cx: &mut Context, peer: Peer) {
         self.inquiries.forget(peer);
         if cx.conn.link(peer).is_none() {
-            self.bulletins.forget(peer);
+            self.updates.forget(peer);
             if !tag.receiver.is_closing() {
                 self.groups.peer_lost(&mut cx.conn, peer);
             }
@@ -358,19 +358,23 @@ impl Collectives {
 
 /// What a program does about failures.
 impl Collectives {
-    pub(crate) fn check_remedy(&self, conn: &Connections, remedy: &Remedy) -> Result<()> {
-        self.recovery.check(&self.groups, conn, remedy)
+    pub(crate) fn check_recovery(
+        &self,
+        conn: &Connections,
+        recovery_call: &RecoveryCall,
+    ) -> Result<()> {
+        self.recovery.check(&self.groups, conn, recovery_call)
     }
 
-    pub(crate) fn start_remedy(
+    pub(crate) fn start_recovery(
         &mut self,
         tag: &mut TagLayer,
         cx: &mut Context,
         index: RequestIndex,
-        remedy: Remedy,
+        recovery_call: RecoveryCall,
     ) {
         let (recovery, mut scheduler) = self.recovery(tag, cx);
-        recovery.start(&mut scheduler, index, remedy);
+        recovery.start(&mut scheduler, index, recovery_call);
     }
 
     /// The peers that agreements need cut off, after which [`resume_agreements`](Self::resume_agreements) must come.
@@ -441,19 +445,7 @@ impl Collectives {
             let State::Collective(run) = request.state else {
                 return self.recovery.excused(&cx.requests, index);
             };
-            let Some(run) = self.runs.get(run) else { return Default::default() };
-            let waiting =
-                tag.receiver.unexpected().map(|message| message.envelope).filter(|envelope| {
-                    envelope.channel == run.call.group.collectives()
-                        && execution::number_in(envelope.tag) >= run.number
-                });
-            let mut present = if run.plans > 0 {
-                run.execution.heard_from(&cx.requests)
-            } else {
-                Default::default()
-            };
-            present.extend(waiting.map(|envelope| envelope.peer));
-            present
+            self.runs.get(run).map(|run| run.present(tag, cx)).unwrap_or_default()
         })
     }
 

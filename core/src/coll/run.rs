@@ -1,14 +1,16 @@
 //! The collectives that are under way, and the finished ones whose plans are kept for the next like call.
 
+use hashbrown::HashSet;
+
 use super::{
     call::{Call, Geometry, PlanKey},
-    execution::{Execution, Marks},
+    execution::{Execution, Marks, number_in},
     group::GroupId,
     inquiry::Stall,
     stages::Stage,
 };
 use crate::{
-    Error,
+    Error, Peer,
     algorithm::Algorithm,
     buffer::{Presentation, Span},
     context::Context,
@@ -52,6 +54,19 @@ pub(super) struct CollectiveRun {
 }
 
 impl CollectiveRun {
+    /// The members whose messages show that they have joined this collective.
+    pub(super) fn present(&self, tag: &TagLayer, cx: &Context) -> HashSet<Peer> {
+        let waiting =
+            tag.receiver.unexpected().map(|message| message.envelope).filter(|envelope| {
+                envelope.channel == self.call.group.collectives()
+                    && number_in(envelope.tag) >= self.number
+            });
+        let mut present =
+            if self.plans > 0 { self.execution.heard_from(&cx.requests) } else { HashSet::new() };
+        present.extend(waiting.map(|envelope| envelope.peer));
+        present
+    }
+
     #[cold]
     fn new(call: Call, geometry: Geometry) -> Box<Self> {
         Box::new(Self {

@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod by_peer;
+mod completion_queue;
 mod counters;
 mod id;
 mod invariants;

@@ -10,7 +10,8 @@ use hashbrown::HashMap;
 
 use super::{
     CollectiveId, Counters, OpId, Outcome, Owner, Patience, ReceiveMode, Request, RequestIndex,
-    Role, State, Trace, by_peer::ByPeer, id::INDEX_BITS, record::NO_LINK,
+    Role, State, Trace, by_peer::ByPeer, completion_queue::CompletionQueue, id::INDEX_BITS,
+    record::NO_LINK,
 };
 use crate::{
     Envelope, Error, ErrorKind, Peer, Result,
@@ -30,14 +31,6 @@ pub(crate) struct Wakeups {
     pub(crate) tasks: Vec<usize>,
     /// For the key of each stream, the sources from which one of its receives has ended.
     pub(crate) streams: HashMap<usize, VecDeque<Peer>>,
-}
-
-/// The ends of the completion queue, which is linked through the records and so cannot overflow.
-pub(super) struct CompletionQueue {
-    pub(super) oldest: u32,
-    newest: u32,
-    /// The requests that have reached it or will.
-    pub(super) expected: usize,
 }
 
 pub(crate) struct RequestTable {
@@ -67,7 +60,7 @@ impl RequestTable {
             records: Vec::new(),
             first_free: NO_LINK,
             serial: u64::from(stamp) << INDEX_BITS,
-            completions: CompletionQueue { oldest: NO_LINK, newest: NO_LINK, expected: 0 },
+            completions: CompletionQueue::EMPTY,
             finished_count: 0,
             scoped: Vec::new(),
             by_peer: ByPeer::default(),
@@ -284,7 +277,9 @@ impl RequestTable {
         let request = &self.records[index.0 as usize];
         match request.owner {
             Owner::Caller | Owner::Unexpected => {}
-            Owner::Queue { .. } | Owner::PackedMessage { .. } => self.enqueue(index),
+            Owner::Queue { .. } | Owner::PackedMessage { .. } => {
+                self.completions.push(&mut self.records, index)
+            }
             Owner::Step(ref step) => self.wakeups.runs.push_back((step.id.run, Some(index))),
             Owner::Task { waker_slot } => self.wakeups.tasks.push(waker_slot),
             Owner::Stream { key } => {
@@ -295,28 +290,9 @@ impl RequestTable {
         }
     }
 
-    fn enqueue(&mut self, index: RequestIndex) {
-        let previous = std::mem::replace(&mut self.completions.newest, index.0);
-        self[index].previous = previous;
-        self[index].next = NO_LINK;
-        match previous {
-            NO_LINK => self.completions.oldest = index.0,
-            previous => self.records[previous as usize].next = index.0,
-        }
-    }
-
     /// Takes a finished request out of the completion queue.
     pub(crate) fn dequeue(&mut self, index: RequestIndex) {
-        let Request { previous, next, .. } = self[index];
-        match previous {
-            NO_LINK => self.completions.oldest = next,
-            previous => self.records[previous as usize].next = next,
-        }
-        match next {
-            NO_LINK => self.completions.newest = previous,
-            next => self.records[next as usize].previous = previous,
-        }
-        self.completions.expected -= 1;
+        self.completions.remove(&mut self.records, index);
     }
 
     /// The oldest request in the completion queue.
@@ -360,7 +336,7 @@ impl RequestTable {
     pub(crate) fn send_to_queue(&mut self, index: RequestIndex, token: u64) {
         self.set_owner(index, Owner::Queue { token });
         if self.is_finished(index) {
-            self.enqueue(index);
+            self.completions.push(&mut self.records, index);
         }
     }
 

@@ -128,7 +128,7 @@ impl KeyAttributes {
     }
 
     pub(super) fn decode([len, flags]: [u64; 2]) -> Option<Self> {
-        let [rights @ 1..8, atomics, node_only @ 0..2, skew, by_nic @ 0..2, grantee @ ..] =
+        let [rights @ 1..8, atomics, node_only @ 0..2, base_low_bits, by_nic @ 0..2, grantee @ ..] =
             flags.to_le_bytes()
         else {
             return None;
@@ -139,7 +139,7 @@ impl KeyAttributes {
             len: isize::try_from(len).ok()? as usize,
             rights: Rights::from_bits(rights),
             sharing: Sharing { atomics, node_only: node_only == 1 },
-            base_low_bits: skew,
+            base_low_bits,
             has_nic_atomics: by_nic == 1,
             grantee: Grantee(grantee),
         })

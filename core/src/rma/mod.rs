@@ -363,7 +363,7 @@ impl Rma {
     }
 
     /// Keeps a segment from being reclaimed until `fence`, since a transfer into it may go on until then.
-    pub(crate) fn quarantine_sink(&mut self, _cx: &mut Context, store: Arc<Store>, fence: Fence) {
+    pub(crate) fn quarantine_sink(&mut self, store: Arc<Store>, fence: Fence) {
         self.exports.quarantine_sink(store, fence);
     }
 

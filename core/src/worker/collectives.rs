@@ -6,7 +6,7 @@ use super::Worker;
 use crate::{
     Error, Group, Peer, Result,
     buffer::Span,
-    coll::{Admission, Call, Remedy},
+    coll::{Admission, Call, RecoveryCall},
     request::RequestIndex,
     setup::WaitMode,
 };
@@ -52,12 +52,12 @@ impl Worker {
         self.dispatch_upcalls();
     }
 
-    pub(crate) fn check_remedy(&self, remedy: &Remedy) -> Result<()> {
-        self.coll.check_remedy(&self.cx.conn, remedy)
+    pub(crate) fn check_recovery(&self, recovery_call: &RecoveryCall) -> Result<()> {
+        self.coll.check_recovery(&self.cx.conn, recovery_call)
     }
 
-    pub(crate) fn start_remedy(&mut self, index: RequestIndex, remedy: Remedy) {
-        self.coll.start_remedy(&mut self.tag, &mut self.cx, index, remedy);
+    pub(crate) fn start_recovery(&mut self, index: RequestIndex, recovery_call: RecoveryCall) {
+        self.coll.start_recovery(&mut self.tag, &mut self.cx, index, recovery_call);
         self.dispatch_upcalls();
         self.fire_triggers();
     }

@@ -109,7 +109,7 @@ impl Worker {
         match admitted {
             Admitted::Joined(peer) => {
                 self.peer_events.announce(&PeerEvent::Joined(peer));
-                self.coll.peer_connected(&mut self.tag, &mut self.cx, peer);
+                self.coll.peer_connected(&mut self.cx, peer);
                 self.send_shutdown(peer);
                 self.progress_pending(peer);
             }
@@ -211,7 +211,7 @@ impl Worker {
             | State::MultiRecv(_)
             | State::Probing(_) => {
                 if let Some((segment, fence)) = tag.fail_request(cx, index, loss) {
-                    rma.quarantine_sink(cx, segment, fence);
+                    rma.quarantine_sink(segment, fence);
                 }
             }
             State::Access(_) => rma.fail_access(cx, index, loss.error.clone(), &loss.ended),

@@ -29,8 +29,7 @@ impl Alias {
         if COUNT.load(Ordering::Relaxed) >= MOST {
             return None;
         }
-        // SAFETY: it only returns a number.
-        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+        let page = rustix::param::page_size();
         let offset = bytes.ptr.addr() % page;
         let first_page = bytes.ptr.wrapping_sub(offset).cast();
         let len = (offset + bytes.len).next_multiple_of(page);

@@ -144,13 +144,14 @@ impl Collective {
     #[inline(never)]
     pub fn start(self) -> Result<Request> {
         let Self { comm: owner, kind } = self;
-        // Neighbours do not wait for other ranks, as they would to form the twin.
-        let needs_no_twin =
+        // Neighbours do not wait for other ranks, as they would to form the shadow.
+        let needs_no_shadow =
             matches!(kind, Kind::Neighbours(_)) || owner.members()?.group.size() == 1;
-        if let Some(comm) = if needs_no_twin { Some(owner.clone()) } else { owner.ready_twin() } {
+        if let Some(comm) = if needs_no_shadow { Some(owner.clone()) } else { owner.ready_shadow() }
+        {
             return Self { comm, kind }.begin(owner).map(Request::from);
         }
-        let started = owner.clone().on_twin(|comm| Self { comm, kind }.launch());
+        let started = owner.clone().on_shadow(|comm| Self { comm, kind }.launch());
         Ok(Request::of_task(owner, async { started.await??.await }))
     }
 

@@ -40,7 +40,8 @@ pub struct Team {
 impl Team {
     pub fn new(comm: Rc<Comm>, is_blocking: bool) -> Result<Self> {
         let members = comm.members()?;
-        let count = &comm.collectives[usize::from(is_blocking)];
+        let count =
+            if is_blocking { &comm.blocking_collectives } else { &comm.nonblocking_collectives };
         Ok(Self {
             number: count.replace(count.get().wrapping_add(1)) << 1 | u32::from(is_blocking),
             rank: members.rank,

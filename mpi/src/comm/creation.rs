@@ -143,7 +143,7 @@ pub fn idup_with_info(comm: Rc<Comm>, info: Info) -> Result<(Rc<Comm>, Request)>
     comm.members()?;
     let new = comm.likeness();
     let copy = new.clone();
-    let started = comm.clone().on_twin(|twin| twin.copy_members(copy));
+    let started = comm.clone().on_shadow(|shadow| shadow.copy_members(copy));
     let request = Request::of_task(comm.clone(), async { started.await??.await.map(drop) });
     new.take_hints(&info);
     attribute::copy_all(&*comm, &new).map(|()| (new, request))
@@ -180,7 +180,10 @@ pub fn split_type(comm: Rc<Comm>, kind: i32, key: i32, given: i32) -> Result<Opt
     if kind == COMM_TYPE_HW_UNGUIDED && new.is_some() && given != INFO_NULL {
         info::set(given, "mpi_hw_resource_type".to_owned(), "mpi_shared_memory".to_owned())?;
     }
-    Ok(new.inspect(|new| new.take_hints(&info)))
+    if let Some(new) = &new {
+        new.take_hints(&info);
+    }
+    Ok(new)
 }
 
 pub fn create(comm: Rc<Comm>, group: Rc<Group>) -> Result<Option<Rc<Comm>>> {

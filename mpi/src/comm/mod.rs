@@ -4,7 +4,7 @@
 pub mod creation;
 pub mod inter;
 pub mod recovery;
-mod twin;
+mod shadow;
 
 use std::{
     cell::{Cell, OnceCell, RefCell},
@@ -50,7 +50,7 @@ const HINTS: [(&str, &str); 6] = [
 #[derive(Clone, PartialEq)]
 pub struct Sides {
     pub local: Range<usize>,
-    /// The same, in an intracommunicator.
+    /// The members that a message's rank names. In an intracommunicator they are the local ones.
     pub remote: Range<usize>,
 }
 
@@ -67,8 +67,9 @@ pub struct Comm {
     hints: RefCell<Option<Info>>,
     /// The numbers that its predefined attributes point to.
     values: [Cell<i64>; 7],
-    /// How many collectives it has started that are made of messages on its channel: nonblocking, and blocking.
-    pub collectives: [Cell<u32>; 2],
+    /// How many collectives it has started that are made of messages on its channel.
+    pub blocking_collectives: Cell<u32>,
+    pub nonblocking_collectives: Cell<u32>,
     /// How many partitioned sends or receives it has set up with each rank and tag.
     pub partitioned: RefCell<HashMap<(p2p::Role, i32, i32), u32>>,
     /// The members that are known to have failed, in the order in which that was found.
@@ -77,8 +78,8 @@ pub struct Comm {
     acknowledged: Cell<usize>,
     /// Tells when to look for failures again.
     review: Cell<Stall>,
-    twin: twin::Twin,
-    /// That, and the duplicates that its persistent collectives run on. They are revoked with it.
+    shadow: shadow::Shadow,
+    /// The shadow, and the duplicates that persistent collectives run on. All are revoked with this communicator.
     pub dependants: RefCell<Vec<Weak<Self>>>,
 }
 
@@ -86,7 +87,7 @@ pub struct Members {
     pub group: matchwire::Group,
     pub channel: Channel,
     pub sides: Sides,
-    /// This process's, within its side.
+    /// This process's rank in its local group.
     pub rank: usize,
     local_group: OnceCell<Rc<Group>>,
     remote_group: OnceCell<Rc<Group>>,
@@ -210,17 +211,18 @@ impl Comm {
             name: RefCell::default(),
             hints: RefCell::default(),
             values: Default::default(),
-            collectives: Default::default(),
+            blocking_collectives: Cell::new(0),
+            nonblocking_collectives: Cell::new(0),
             partitioned: RefCell::default(),
             failed: RefCell::default(),
             acknowledged: Cell::new(0),
             review: Stall::new().into(),
-            twin: Default::default(),
+            shadow: Default::default(),
             dependants: RefCell::default(),
         })
     }
 
-    /// Another of those, with its error handler.
+    /// A communicator with no members yet, which inherits this one's error handler.
     fn child(&self) -> Rc<Self> {
         Self::new(Handle::new(), self.errhandler.clone())
     }

@@ -52,8 +52,8 @@ impl Buffer {
 /// Adjacent bytes of the program's, or of scratch that outlives their use.
 #[derive(Clone, Copy)]
 pub struct Plain {
-    start: *mut u8,
-    len: usize,
+    pub(super) start: *mut u8,
+    pub(super) len: usize,
 }
 
 impl Plain {

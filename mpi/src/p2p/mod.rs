@@ -138,6 +138,11 @@ pub fn recv_init(buffer: Buffer, rank: i32, tag: i32, comm: Rc<Comm>) -> Result<
     }))
 }
 
+struct RankAndTag {
+    rank: i32,
+    tag: i32,
+}
+
 /// A send and a receive that run together.
 struct Exchange {
     source: Memory,
@@ -149,20 +154,20 @@ struct Exchange {
 }
 
 impl Exchange {
-    /// The ranks and tags are those of the send, and then of the receive.
     fn new(
         source: Memory,
         sink: Memory,
-        [destination, tag, origin, tags]: [i32; 4],
+        send: RankAndTag,
+        receive: RankAndTag,
         comm: Rc<Comm>,
     ) -> Result<Self> {
         Ok(Self {
             source,
-            destination: Partner::destination(comm.clone(), destination)?,
-            tag: program_tag(tag)?,
+            destination: Partner::destination(comm.clone(), send.rank)?,
+            tag: program_tag(send.tag)?,
             sink,
-            origin: Partner::source(comm, origin)?,
-            tags: Tags::of_program(tags)?,
+            origin: Partner::source(comm, receive.rank)?,
+            tags: Tags::of_program(receive.tag)?,
         })
     }
 
@@ -219,7 +224,9 @@ pub fn sendrecv(
     comm: Rc<Comm>,
     status: Statuses,
 ) -> Result<()> {
-    Exchange::new(source.memory()?, sink.memory()?, [to, tag, from, tags], comm)?.run(status)
+    let send = RankAndTag { rank: to, tag };
+    let receive = RankAndTag { rank: from, tag: tags };
+    Exchange::new(source.memory()?, sink.memory()?, send, receive, comm)?.run(status)
 }
 
 pub fn isendrecv(
@@ -231,7 +238,9 @@ pub fn isendrecv(
     tags: i32,
     comm: Rc<Comm>,
 ) -> Result<Request> {
-    Exchange::new(source.memory()?, sink.memory()?, [to, tag, from, tags], comm)?.into_request()
+    let send = RankAndTag { rank: to, tag };
+    let receive = RankAndTag { rank: from, tag: tags };
+    Exchange::new(source.memory()?, sink.memory()?, send, receive, comm)?.into_request()
 }
 
 pub fn sendrecv_replace(
@@ -244,7 +253,9 @@ pub fn sendrecv_replace(
     status: Statuses,
 ) -> Result<()> {
     let memory = buffer.memory()?;
-    Exchange::new(memory.packed()?, memory, [to, tag, from, tags], comm)?.run(status)
+    let send = RankAndTag { rank: to, tag };
+    let receive = RankAndTag { rank: from, tag: tags };
+    Exchange::new(memory.packed()?, memory, send, receive, comm)?.run(status)
 }
 
 pub fn isendrecv_replace(
@@ -256,5 +267,7 @@ pub fn isendrecv_replace(
     comm: Rc<Comm>,
 ) -> Result<Request> {
     let memory = buffer.memory()?;
-    Exchange::new(memory.packed()?, memory, [to, tag, from, tags], comm)?.into_request()
+    let send = RankAndTag { rank: to, tag };
+    let receive = RankAndTag { rank: from, tag: tags };
+    Exchange::new(memory.packed()?, memory, send, receive, comm)?.into_request()
 }

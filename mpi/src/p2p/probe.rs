@@ -69,7 +69,10 @@ fn peek(rank: i32, tag: i32, comm: Rc<Comm>, status: Statuses, waits: bool) -> R
     status.check()?;
     let partner = Partner::source(comm, rank)?;
     let found = find(&partner, tag, waits, Endpoint::try_probe)?;
-    Ok(found.inspect(|envelope| status.set(partner.status(envelope))).is_some())
+    if let Some(envelope) = &found {
+        status.set(partner.status(envelope));
+    }
+    Ok(found.is_some())
 }
 
 pub fn probe(rank: i32, tag: i32, comm: Rc<Comm>, status: Statuses) -> Result<()> {

@@ -21,8 +21,6 @@ const LAP: u64 = if cfg!(loom) { 128 } else { 1 << 14 };
 pub const MAX_PAYLOAD: usize = if cfg!(loom) { 40 } else { 1064 };
 /// The bits of the first word that hold the payload's length.
 const LEN: u64 = if cfg!(loom) { 127 } else { (1 << 13) - 1 };
-/// The bits of the first word that the ring leaves to its user.
-pub const USER_BITS: u64 = !(LEN | LAP);
 /// The consumed position comes first, with two cache lines to itself.
 const PREFIX: usize = if cfg!(loom) { 1 } else { 16 };
 /// The words that one ring occupies.
@@ -143,7 +141,7 @@ impl Producer {
 /// A frame that is still in the ring.
 #[derive(Clone, Copy)]
 pub struct RingFrame {
-    /// The header. Only the [`USER_BITS`] of its first word mean anything.
+    /// The header. The ring keeps the `LEN` and `LAP` bits of the first word for itself.
     pub words: [u64; 3],
     /// The payload's length according to the producer.
     pub len: usize,

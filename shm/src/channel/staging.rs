@@ -54,13 +54,13 @@ impl Reader {
     }
 }
 
-struct Lease {
+struct BlockLease {
     reader: Reader,
     /// The block is free once the ring has been consumed up to here.
     until: u64,
 }
 
-impl Lease {
+impl BlockLease {
     fn has_expired(&self) -> bool {
         self.reader.consumed() >= self.until || self.reader.is_gone()
     }
@@ -105,7 +105,7 @@ pub struct StagingPool {
     /// Empty if there is no segment.
     memory: Bytes,
     _segment: Option<ControlSegment>,
-    leases: [Option<Lease>; BLOCKS],
+    leases: [Option<BlockLease>; BLOCKS],
     /// How many blocks have their pages, and the file from which the others get theirs.
     allocated: usize,
     file: Option<Arc<SharedFile>>,
@@ -211,7 +211,8 @@ impl StagingPool {
             held == 0 || held < PER_CHANNEL && pool.has_available(RESERVE + 2 * held + 1)
         };
         let unused = if has_unused && may_grow(self) { self.unused_block() } else { None };
-        let expired = |block: &usize| self.leases[*block].as_ref().is_some_and(Lease::has_expired);
+        let expired =
+            |block: &usize| self.leases[*block].as_ref().is_some_and(BlockLease::has_expired);
         if let Some((block, until)) = oldest
             && unused.is_none()
         {
@@ -228,7 +229,7 @@ impl StagingPool {
         let Some(block) = unused.or_else(|| (0..BLOCKS).find(expired)) else {
             return Err(if held == 0 { Shortage::Crowded } else { Shortage::Behind });
         };
-        self.leases[block] = Some(Lease { reader: reader.clone(), until: 0 });
+        self.leases[block] = Some(BlockLease { reader: reader.clone(), until: 0 });
         Ok(block)
     }
 

@@ -21,7 +21,7 @@ use slab::Slab;
 
 use crate::{
     burst::Held,
-    lease::{Lease, Signals},
+    lease::{Signals, SocketLease},
     link::Link,
     record::Kind,
 };
@@ -52,7 +52,7 @@ pub(crate) struct Links {
     links: Slab<Option<Link>>,
     epoll: Arc<OwnedFd>,
     signals: Arc<Signals>,
-    lease: Lease,
+    lease: SocketLease,
     responders: Option<Arc<dyn Responders>>,
     reports: VecDeque<Report>,
     /// The links that may have bytes to read.
@@ -88,7 +88,7 @@ impl Links {
             links: Slab::new(),
             epoll,
             signals,
-            lease: Lease::default(),
+            lease: SocketLease::default(),
             responders: None,
             reports: VecDeque::new(),
             readable: VecDeque::new(),

@@ -56,7 +56,7 @@ pub enum Readiness {
 
 /// Why a link cannot be made, in words that read well at either end.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Setback {
+pub struct ConnectError {
     /// The words.
     pub reason: String,
     /// Whether the cause may be gone in a moment, so that the same provider is worth offering again.
@@ -65,14 +65,14 @@ pub struct Setback {
     pub awaits_room: bool,
 }
 
-impl Setback {
+impl ConnectError {
     /// One that may pass.
     pub fn passing(reason: String) -> Self {
         Self { reason, may_pass: true, awaits_room: false }
     }
 }
 
-impl From<String> for Setback {
+impl From<String> for ConnectError {
     fn from(reason: String) -> Self {
         Self { reason, may_pass: false, awaits_room: false }
     }
@@ -138,13 +138,17 @@ pub trait Agent: Send {
     }
 
     /// Starts a link, and returns its name and what the other side needs.
-    fn offer(&mut self, meeting: &Meeting) -> Result<(LinkId, Message), Setback>;
+    fn offer(&mut self, meeting: &Meeting) -> Result<(LinkId, Message), ConnectError>;
 
     /// Makes the other end of a link that has been offered.
-    fn answer(&mut self, meeting: &Meeting, offer: Message) -> Result<(LinkId, Message), Setback>;
+    fn answer(
+        &mut self,
+        meeting: &Meeting,
+        offer: Message,
+    ) -> Result<(LinkId, Message), ConnectError>;
 
     /// Finishes the caller's end. If this fails, or its probe does, `abandon` follows.
-    fn complete(&mut self, link: LinkId, answer: Message) -> Result<Readiness, Setback>;
+    fn complete(&mut self, link: LinkId, answer: Message) -> Result<Readiness, ConnectError>;
 
     /// Reports a link to the core. Its connection is the agent's from now on, which must in the end
     /// [`disown`](Connections::disown) it and see that it is hung up.

@@ -7,7 +7,7 @@
 use hashbrown::HashMap;
 
 use super::{
-    ConnId, Message, Setback,
+    ConnId, ConnectError, Message,
     context::{Context, Draft, Failures},
     packet::{Packet, printable},
     socket::Attached,
@@ -108,7 +108,7 @@ impl Callers {
         let agent =
             cx.agent_named(&offer.provider).filter(|&agent| cx.agents[agent].suits(is_unix));
         let answered = agent
-            .ok_or_else(|| Setback::from("it has no such provider".to_owned()))
+            .ok_or_else(|| ConnectError::from("it has no such provider".to_owned()))
             .and_then(|agent| {
                 let message = cx.message(offer.body, offer.attached)?;
                 cx.answer(agent, &meeting, message, offer.credit)

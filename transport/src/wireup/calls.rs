@@ -10,7 +10,7 @@ use std::{
 use hashbrown::HashMap;
 
 use super::{
-    ConnId, Control, End, LookUpError, Opener, Route, Setback,
+    ConnId, ConnectError, Control, End, LookUpError, Opener, Route,
     candidates::{Candidate, Path, Planner, Standing},
     connections::{Notice, Role},
     context::{Context, Failures, describe},
@@ -307,7 +307,12 @@ impl Calls {
         self.advance(cx, number);
     }
 
-    pub(super) fn settled(&mut self, cx: &mut Context, conn: ConnId, outcome: Result<(), Setback>) {
+    pub(super) fn settled(
+        &mut self,
+        cx: &mut Context,
+        conn: ConnId,
+        outcome: Result<(), ConnectError>,
+    ) {
         if let Some((_, Role::Calling(number))) = cx.conns.reader(conn)
             && let Some(Call { negotiation: Some(negotiation), failures, .. }) =
                 self.calls.get_mut(&number)

@@ -14,7 +14,7 @@ use rustix::event::{
 };
 
 use super::{
-    Meeting, Message, Setback, Stream,
+    ConnectError, Meeting, Message, Stream,
     packet::Packet,
     socket::{Congestion, Socket},
 };
@@ -61,7 +61,7 @@ struct Conn {
 /// What has happened to the connections, for the parts of the wire-up that wait for it.
 pub(super) enum Notice {
     Released(EndpointId),
-    Settled(ConnId, Result<(), Setback>),
+    Settled(ConnId, Result<(), ConnectError>),
 }
 
 /// An endpoint's control connections. A call that names one which has gone does nothing.
@@ -89,7 +89,7 @@ impl Connections {
     }
 
     /// Tells what has come of the probe of a link that was [`Probing`](super::Readiness::Probing).
-    pub fn settle(&mut self, id: ConnId, outcome: Result<(), Setback>) {
+    pub fn settle(&mut self, id: ConnId, outcome: Result<(), ConnectError>) {
         self.notices.push_back(Notice::Settled(id, outcome));
     }
 

@@ -6,7 +6,7 @@ use hashbrown::HashSet;
 use rustix::io::Errno;
 
 use super::{
-    Admission, Agent, ConnId, Connections, Meeting, Message, OnOpen, Opening, Setback,
+    Admission, Agent, ConnId, ConnectError, Connections, Meeting, Message, OnOpen, Opening,
     keepalive::Keepalives, packet::Packet, socket::Attached,
 };
 use crate::{Access, Board, EndpointId, Error, InitialCredit, LinkId};
@@ -54,7 +54,7 @@ impl Context {
     }
 
     /// Has the agent at this place make an offer, and sends it.
-    pub(super) fn offer(&mut self, agent: usize, meeting: &Meeting) -> Result<Draft, Setback> {
+    pub(super) fn offer(&mut self, agent: usize, meeting: &Meeting) -> Result<Draft, ConnectError> {
         let (link, Message { body, files }) = self.agents[agent].offer(meeting)?;
         let granted = self.admission.budget.initial_credit();
         let provider = self.agents[agent].name().to_owned();
@@ -73,7 +73,7 @@ impl Context {
         meeting: &Meeting,
         offer: Message,
         credit: u64,
-    ) -> Result<Draft, Setback> {
+    ) -> Result<Draft, ConnectError> {
         let (link, Message { body, files }) = self.agents[agent].answer(meeting, offer)?;
         let granted = self.admission.budget.initial_credit();
         self.conns.send_packet(

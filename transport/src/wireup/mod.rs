@@ -37,7 +37,7 @@ mod tries;
 mod wire_up;
 
 pub use admission::{Admission, Secret, WIRE_VERSION};
-pub use agent::{Agent, Departure, End, Meeting, Message, Opening, Readiness, Setback};
+pub use agent::{Agent, ConnectError, Departure, End, Meeting, Message, Opening, Readiness};
 pub use connections::{ConnId, Connections};
 pub use control::{Control, Mailbox, spawn};
 pub use event_fd::EventFd;

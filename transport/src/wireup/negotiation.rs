@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    ConnId, Meeting, Message, Readiness, Setback,
+    ConnId, ConnectError, Meeting, Message, Readiness,
     candidates::Candidate,
     context::{Context, Draft, Failures},
     jitter,
@@ -15,7 +15,7 @@ use super::{
     tries::Reached,
 };
 
-/// The pause before a provider is offered again after a setback that may pass. It doubles up to the second.
+/// The pause before a provider is offered again after an error that may pass. It doubles up to the second.
 const RETRY: Duration = Duration::from_millis(10);
 const LONGEST_RETRY: Duration = Duration::from_millis(320);
 /// For how long that goes on if the provider has never worked, and another is waiting. Otherwise it is `keepalive`.
@@ -90,7 +90,7 @@ impl Negotiation {
                     };
                     match cx.offer(agent, &self.meeting) {
                         Ok(draft) => self.stage = Stage::Offered(draft),
-                        Err(setback) => self.set_back(cx, setback, failures),
+                        Err(connect_error) => self.set_back(cx, connect_error, failures),
                     }
                 }
                 Stage::Resting(until) if until <= Instant::now() => {}
@@ -119,25 +119,31 @@ impl Negotiation {
     }
 
     /// Has the provider offered again soon, or else passes it over.
-    fn set_back(&mut self, cx: &Context, setback: Setback, failures: &mut Failures) {
+    fn set_back(&mut self, cx: &Context, connect_error: ConnectError, failures: &mut Failures) {
         let is_proven = self.providers.front().is_some_and(|name| cx.proven.contains(&**name));
         // A program that computes is waited for only if there is no other way.
-        if setback.awaits_room && self.providers.len() == 1 {
+        if connect_error.awaits_room && self.providers.len() == 1 {
             self.since = Instant::now();
         }
         let is_worth_waiting = is_proven || self.providers.len() == 1;
         let patience =
             if is_worth_waiting { cx.keepalive } else { SHORT_PATIENCE.min(cx.keepalive) };
-        if setback.may_pass && self.since.elapsed() < patience {
+        if connect_error.may_pass && self.since.elapsed() < patience {
             self.stage = Stage::Resting(Instant::now() + jitter(self.retry));
             self.retry = LONGEST_RETRY.min(2 * self.retry);
         } else {
-            self.pass_over(setback.reason, failures);
+            self.pass_over(connect_error.reason, failures);
         }
     }
 
     /// Gives up a link that the listener has answered for.
-    fn decline(&mut self, cx: &mut Context, draft: Draft, why: Setback, failures: &mut Failures) {
+    fn decline(
+        &mut self,
+        cx: &mut Context,
+        draft: Draft,
+        why: ConnectError,
+        failures: &mut Failures,
+    ) {
         cx.abandon(draft);
         cx.conns.send_packet(self.conn(), &Packet::Decline(why.clone()), Vec::new());
         self.set_back(cx, why, failures);
@@ -164,7 +170,7 @@ impl Negotiation {
     pub(super) fn settled(
         &mut self,
         cx: &mut Context,
-        outcome: Result<(), Setback>,
+        outcome: Result<(), ConnectError>,
         failures: &mut Failures,
     ) {
         match (std::mem::replace(&mut self.stage, Stage::Choosing), outcome) {
@@ -185,7 +191,7 @@ impl Negotiation {
         match (packet, std::mem::replace(&mut self.stage, Stage::Choosing)) {
             (Packet::Answer { credit, body }, Stage::Offered(mut draft)) => {
                 draft.credit = credit;
-                let answer = cx.message(body, attached).map_err(Setback::from);
+                let answer = cx.message(body, attached).map_err(ConnectError::from);
                 match answer.and_then(|answer| cx.agents[draft.agent].complete(draft.link, answer))
                 {
                     Ok(Readiness::Ready) => self.stage = Stage::Ready(draft),
@@ -196,7 +202,7 @@ impl Negotiation {
             (Packet::Decline(why), Stage::Offered(draft)) => {
                 cx.abandon(draft);
                 let reason = format!("it refused: {}", printable(&why.reason));
-                self.set_back(cx, Setback { reason, ..why }, failures);
+                self.set_back(cx, ConnectError { reason, ..why }, failures);
             }
             (Packet::Message(body), stage) => {
                 // At any other stage it is about a link that has been declined.

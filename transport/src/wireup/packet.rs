@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Setback, WIRE_VERSION,
+    ConnectError, WIRE_VERSION,
     handshake::{Hello, Nonce, Welcome},
 };
 
@@ -32,7 +32,7 @@ pub(super) enum Packet {
         body: Vec<u8>,
     },
     /// The listener cannot make the link that was offered, or the caller cannot finish it, for this reason.
-    Decline(Setback),
+    Decline(ConnectError),
     /// The caller has opened the link.
     Confirm,
     /// From one agent to the other, while their link is being probed and once it is open.

@@ -16,7 +16,7 @@ use crate::{Budget, Connector, ConnectorEvent, EndpointId, LinkId, Network, Resu
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
-/// How many offers an agent named `busy` has had. Its first three setbacks may pass.
+/// How many offers an agent named `busy` has had. Its first three errors may pass.
 static ANSWERS: AtomicUsize = AtomicUsize::new(0);
 
 /// An agent with this name, which makes offers and turns down those of others.
@@ -27,16 +27,16 @@ impl Agent for Refusing {
         self.0
     }
 
-    fn offer(&mut self, _: &Meeting) -> Result<(LinkId, Message), Setback> {
+    fn offer(&mut self, _: &Meeting) -> Result<(LinkId, Message), ConnectError> {
         Ok((LinkId(0), Message::default()))
     }
 
-    fn answer(&mut self, _: &Meeting, _: Message) -> Result<(LinkId, Message), Setback> {
+    fn answer(&mut self, _: &Meeting, _: Message) -> Result<(LinkId, Message), ConnectError> {
         let may_pass = self.0 == "busy" && ANSWERS.fetch_add(1, Ordering::Relaxed) < 3;
-        Err(Setback { reason: format!("{} will not", self.0), may_pass, awaits_room: false })
+        Err(ConnectError { reason: format!("{} will not", self.0), may_pass, awaits_room: false })
     }
 
-    fn complete(&mut self, _: LinkId, _: Message) -> Result<Readiness, Setback> {
+    fn complete(&mut self, _: LinkId, _: Message) -> Result<Readiness, ConnectError> {
         unreachable!("no offer is answered")
     }
 
@@ -141,7 +141,7 @@ fn a_caller_that_keeps_offering_is_hung_up_on() {
 }
 
 #[test]
-fn a_provider_is_offered_again_while_its_setback_may_pass() {
+fn a_provider_is_offered_again_while_its_error_may_pass() {
     let [mut caller, listener] = [0, 1].map(|rank| Side::new(rank, &["busy"]));
     caller.call(&listener);
     assert_eq!(caller.failure().matches("busy will not").count(), 1);

@@ -1,7 +1,9 @@
-//! What the control thread does for verbs: it connects, probes and parks QPs, times their keepalives, takes the device's
-//! asynchronous events, and holds up `exit` until what was sent has arrived.
+//! The control thread's side of verbs, which takes each link from its offer to its removal.
 
 mod entry;
+mod exiting;
+mod outlets;
+mod probes;
 
 use std::{
     os::fd::BorrowedFd,
@@ -10,15 +12,17 @@ use std::{
 };
 
 use entry::{Connection, Entry, Stage, Status};
+use exiting::Exiting;
 use hashbrown::HashSet;
 use matchwire_transport::{
-    Capabilities, LinkId, NAP, nap_after,
+    Capabilities, LinkId, NAP,
     wireup::{
-        Agent, ConnId, Connections, Departure, End, Exit, Meeting, Message, Opening, Readiness,
-        Setback,
+        Agent, ConnectError, Connections, Departure, End, Exit, Meeting, Message, Opening,
+        Readiness,
     },
 };
-use serde::{Deserialize, Serialize};
+use outlets::{Outlets, Packet};
+use probes::Probes;
 use slab::Slab;
 
 use crate::{
@@ -26,15 +30,11 @@ use crate::{
     context::AsyncEvent,
     device::Device,
     inbox::{CmEvent, Reporter},
-    parking::{Effects, Parking, ParkingEvent, ParkingOrder, ParkingPacket},
-    path::Path,
+    parking::{Parking, ParkingOrder},
     qp::QpResources,
     rails::{Dialler, LaneEvent, LaneOrder, LanePacket, Rails},
-    sys,
 };
 
-/// How long a new QP's probe may take, which allows for one lost packet.
-const PROBE_TIMEOUT: Duration = Duration::from_millis(1500);
 /// The shortest pause between two requests that links give way.
 const SWEEP: Duration = Duration::from_millis(2);
 /// A peer waits for the answer to each packet about parking, so few steps can follow one that it has not read.
@@ -49,54 +49,9 @@ pub(crate) enum Order {
     Parking(LinkId, ParkingOrder),
 }
 
-/// What the agents of an open link tell each other.
-#[derive(Serialize, Deserialize)]
-enum Packet {
-    Lane(LanePacket),
-    Parking(ParkingPacket),
-}
-
-/// The effects of a step with one link's parking.
-struct Outlets<'a> {
-    link: LinkId,
-    conn: ConnId,
-    conns: &'a mut Connections,
-    reporter: &'a Reporter,
-    connecting: &'a mut Connecting,
-}
-
-impl Effects for Outlets<'_> {
-    fn send(&mut self, packet: ParkingPacket) {
-        self.conns.send(self.conn, Message::new(&Packet::Parking(packet)));
-    }
-
-    fn report(&mut self, event: ParkingEvent) {
-        self.reporter.report(CmEvent::Parking(self.link, event));
-    }
-
-    fn connecting(&mut self) -> &mut Connecting {
-        self.connecting
-    }
-}
-
-/// The probe of a link that has not been opened.
-struct Probe {
-    link: LinkId,
-    path: Path,
-    since: Instant,
-}
-
-/// A call of `exit`, and the links whose probes it waits for.
-struct Exiting {
-    exit: Exit,
-    awaited: Vec<LinkId>,
-    since: Instant,
-}
-
 pub(crate) struct VerbsAgent {
     links: Slab<Entry>,
-    /// Oldest first.
-    probes: Vec<Probe>,
+    probes: Probes,
     /// The links whose parking has something due.
     timed: HashSet<LinkId>,
     connecting: Connecting,
@@ -121,7 +76,7 @@ impl VerbsAgent {
     ) -> Self {
         Self {
             links: Slab::new(),
-            probes: Vec::new(),
+            probes: Probes::default(),
             timed: HashSet::new(),
             connecting: Connecting::new(device.clone()),
             exiting: None,
@@ -157,7 +112,7 @@ impl VerbsAgent {
         is_crowded.then(|| pause.saturating_sub(self.last_sweep.elapsed()))
     }
 
-    fn check_device(&self) -> Result<(), Setback> {
+    fn check_device(&self) -> Result<(), ConnectError> {
         if self.has_device_failed { Err(DEVICE_FAILED.to_owned().into()) } else { Ok(()) }
     }
 
@@ -197,7 +152,7 @@ impl VerbsAgent {
         }
         self.timed.remove(&link);
         if let Some(exiting) = &mut self.exiting {
-            exiting.awaited.retain(|&awaited| awaited != link);
+            exiting.forget(link);
         }
         let Some(resources) = entry.resources() else { return };
         self.device.completions.forget_probe(&resources.qp);
@@ -289,50 +244,6 @@ impl VerbsAgent {
             }
         }
     }
-
-    fn settle_probes(&mut self, conns: &mut Connections) {
-        let Self { probes, links, device, connecting, .. } = self;
-        probes.retain(|probe| {
-            let entry = &links[probe.link.0 as usize];
-            let qp = &entry.resources().expect("a link is parked only once it is open").qp;
-            let failure = match device.completions.probe_status(qp) {
-                Some(sys::IBV_WC_SUCCESS) => None,
-                Some(status) => Some(sys::status_text(status)),
-                None if probe.since.elapsed() < PROBE_TIMEOUT => return true,
-                None => Some(format!("no acknowledgement in {PROBE_TIMEOUT:?}")),
-            };
-            device.completions.forget_probe(qp);
-            let outcome = match failure {
-                None => {
-                    connecting.note_success(probe.path);
-                    Ok(())
-                }
-                Some(failure) => {
-                    let destination = probe.path.destination();
-                    let reason = format!(
-                        "an RDMA write from {} to {destination} failed: {failure}",
-                        device.port()
-                    );
-                    Err(connecting.note_failure(probe.path, reason, None))
-                }
-            };
-            conns.settle(entry.conn, outcome);
-            false
-        });
-    }
-
-    fn advance_exit(&mut self) {
-        let Some(Exiting { exit, awaited, since }) = &mut self.exiting else { return };
-        exit.keep_waiting();
-        // Not every device gives up on a silent peer by itself.
-        let has_time = since.elapsed() < 2 * self.device.options.keepalive;
-        awaited.retain(|link| {
-            let entry = &self.links[link.0 as usize];
-            let is_pending = |qp| self.device.completions.probe_status(qp).is_none();
-            has_time && exit.waits_for(entry.is_rank) && entry.active_qp().is_some_and(is_pending)
-        });
-        self.exiting.take_if(|exiting| exiting.awaited.is_empty());
-    }
 }
 
 impl Agent for VerbsAgent {
@@ -340,20 +251,24 @@ impl Agent for VerbsAgent {
         "verbs"
     }
 
-    fn offer(&mut self, meeting: &Meeting) -> Result<(LinkId, Message), Setback> {
+    fn offer(&mut self, meeting: &Meeting) -> Result<(LinkId, Message), ConnectError> {
         self.check_device()?;
         let (qp, offer) = self.connecting.offer()?;
         Ok((self.add(meeting, Stage::Created(qp)), Message::new(&offer)))
     }
 
-    fn answer(&mut self, meeting: &Meeting, offer: Message) -> Result<(LinkId, Message), Setback> {
+    fn answer(
+        &mut self,
+        meeting: &Meeting,
+        offer: Message,
+    ) -> Result<(LinkId, Message), ConnectError> {
         self.check_device()?;
         let (connected, answer) = self.connecting.answer(&offer.decode()?)?;
         let stage = self.prepare(LinkId(self.links.vacant_key() as u32), connected, false);
         Ok((self.add(meeting, stage), Message::new(&answer)))
     }
 
-    fn complete(&mut self, link: LinkId, answer: Message) -> Result<Readiness, Setback> {
+    fn complete(&mut self, link: LinkId, answer: Message) -> Result<Readiness, ConnectError> {
         let Stage::Created(qp) = &self.links[link.0 as usize].stage else {
             unreachable!("only an offer is answered")
         };
@@ -362,7 +277,7 @@ impl Agent for VerbsAgent {
         let path = connected.path;
         self.links[link.0 as usize].stage = self.prepare(link, connected, true);
         self.device.completions.post_probe(&resources.qp).map_err(|error| error.to_string())?;
-        self.probes.push(Probe { link, path, since: Instant::now() });
+        self.probes.add(link, path);
         Ok(Readiness::Probing)
     }
 
@@ -392,7 +307,7 @@ impl Agent for VerbsAgent {
             resources.qp.stop();
             self.device.completions.forget_probe(&resources.qp);
         }
-        self.probes.retain(|probe| probe.link != link);
+        self.probes.forget(link);
         self.reporter.report(CmEvent::Abandoned(link));
     }
 
@@ -429,8 +344,7 @@ impl Agent for VerbsAgent {
         if !self.has_device_failed {
             watch(self.device.context.async_file());
         }
-        // The completion channel is the application's, so probes are polled for.
-        let probing = self.probes.last().map(|newest| nap_after(newest.since.elapsed()));
+        let probing = self.probes.nap();
         let exiting = self.exiting.as_ref().map(|_| NAP);
         let ticking = (!self.links.is_empty()).then(|| self.until_tick());
         let due = self.timed.iter().filter_map(|link| match &self.links[link.0 as usize].stage {
@@ -473,22 +387,17 @@ impl Agent for VerbsAgent {
             if self.device.completions.watch() {
                 self.reporter.signals.raise();
             }
-            self.settle_probes(conns);
-            self.advance_exit();
+            self.probes.settle(&self.links, &self.device, &mut self.connecting, conns);
+            self.exiting.take_if(|exiting| exiting.advance(&self.links, &self.device));
         }
     }
 
-    /// Probes every QP. Only the application knows which have sends under way, and another of its threads may be
-    /// using them.
     fn exit(&mut self, exit: Exit) {
-        let post = |qp| self.device.completions.post_probe(qp).is_ok();
-        let awaited = self.links.iter().filter(|(_, entry)| entry.active_qp().is_some_and(post));
-        let awaited = awaited.map(|(number, _)| LinkId(number as u32)).collect();
-        self.exiting = Some(Exiting { exit, awaited, since: Instant::now() });
+        self.exiting = Some(Exiting::start(exit, &self.links, &self.device));
     }
 
     fn leave(&mut self, conns: &mut Connections) {
-        self.probes.clear();
+        self.probes = Probes::default();
         self.exiting = None;
         for link in self.select(|_| true) {
             self.remove(conns, link);

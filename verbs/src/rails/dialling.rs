@@ -167,9 +167,10 @@ fn accept(
         }
         let port = device.port();
         let path = Path::find(&port, &offer.address, None).ok().filter(|_| port.is_active)?;
-        let merit =
-            (path.is_within_subnet(&port), !taken.contains(&rail), rail == lane, Reverse(rail));
-        (merit.0 || merit.1).then_some((merit, rail, device, path))
+        let is_in_subnet = path.is_within_subnet(&port);
+        let is_unused = !taken.contains(&rail);
+        let merit = (is_in_subnet, is_unused, rail == lane, Reverse(rail));
+        (is_in_subnet || is_unused).then_some((merit, rail, device, path))
     };
     let choices = if lane == 0 { 0..1 } else { 1..rails.count() };
     let (_, rail, device, path) = choices.filter_map(candidate).max_by_key(|(merit, ..)| *merit)?;

@@ -8,7 +8,7 @@ use std::{
 
 use matchwire_transport::{Bytes, RdmaOp, RemoteAddr, Result, Room, WrId};
 
-use super::{Shares, lock, region::Mrs};
+use super::{Shares, lock, mr::Mrs};
 use crate::{
     batch::{MAX_SGE, fill_wr},
     device::Device,

@@ -6,7 +6,7 @@
 //!
 //! | File | Job |
 //! |---|---|
-//! | `region` | Memory with an MR on each rail that has needed one, and its 64-bit rkey |
+//! | `mr` | Memory with an MR on each rail that has needed one, and its 64-bit rkey |
 //! | `lane` | The QPs at a lane's two ends |
 //! | `dialling` | Makes lanes and answers for rkeys, on the control thread |
 //! | `joining` | Tries a lane between two of this machine's own ports |
@@ -16,7 +16,7 @@ mod dialling;
 mod joining;
 mod lane;
 mod lanes;
-mod region;
+mod mr;
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, atomic::AtomicU32};
 
@@ -25,7 +25,7 @@ use hashbrown::HashMap;
 pub(crate) use joining::are_joined;
 pub(crate) use lane::{Ends, Work};
 pub(crate) use lanes::{Lanes, Outcome, Route};
-pub(crate) use region::{Reach, Region};
+pub(crate) use mr::{MultiRailMr, Reach};
 
 use crate::{device::Device, port::Port};
 
@@ -41,7 +41,7 @@ struct Further {
 /// An endpoint's rails, which both threads use.
 pub(crate) struct Rails {
     /// The regions whose further rkeys a peer may ask for, by their serial numbers.
-    exported: Mutex<HashMap<u32, Arc<region::Mrs>>>,
+    exported: Mutex<HashMap<u32, Arc<mr::Mrs>>>,
     serial: AtomicU32,
     further: Vec<Further>,
     main: Arc<Device>,
@@ -112,7 +112,8 @@ impl Shares {
             longest = longest.max(time);
             (rail, self.busy_until[rail], time)
         });
-        let (rail, start, time) = ends.min_by(|a, b| (a.1 + a.2).total_cmp(&(b.1 + b.2)))?;
+        let end = |&(_, start, time): &(usize, f64, f64)| start + time;
+        let (rail, start, time) = ends.min_by(|a, b| end(a).total_cmp(&end(b)))?;
         // A rail that has been left out for a while may catch up only by what the slowest needs to get its turn.
         self.busy_until.iter_mut().for_each(|until| *until = (*until - start).max(-longest));
         self.busy_until[rail] = time;

@@ -4,14 +4,14 @@ use super::{Action, Single, sealed::Start};
 use crate::{
     Result,
     buffer::Lend,
-    coll::Remedy,
+    coll::RecoveryCall,
     request::{RequestIndex, Role},
     worker::Worker,
 };
 
 /// Revokes a group, agrees in one, shrinks one, or forms one.
 #[derive(Clone, Debug)]
-pub struct Recovery(pub(crate) Remedy);
+pub struct Recovery(pub(crate) RecoveryCall);
 
 impl Action for Recovery {}
 impl Single for Recovery {}
@@ -20,11 +20,11 @@ impl Start for Recovery {
     type Checked = ();
 
     fn check<B: Lend>(&self, worker: &mut Worker, _: &B) -> Result<()> {
-        worker.check_remedy(&self.0)
+        worker.check_recovery(&self.0)
     }
 
     fn start(self, worker: &mut Worker, index: RequestIndex, (): ()) {
-        worker.start_remedy(index, self.0);
+        worker.start_recovery(index, self.0);
     }
 
     fn label(&self) -> (&'static str, Role) {

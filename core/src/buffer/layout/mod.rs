@@ -1,6 +1,9 @@
 //! Which bytes of a buffer take part in an operation, and in what order.
 
 mod nested;
+#[cfg(test)]
+mod tests;
+mod walk;
 
 use std::{
     ops::Range,
@@ -9,7 +12,7 @@ use std::{
 
 use self::nested::Nested;
 use super::{Shape, Shaped, ShapedRef};
-use crate::{Error, ErrorKind, Result, strided::StridedBlocks};
+use crate::{Error, ErrorKind, Result};
 
 /// The parts of a buffer that an operation uses, in the order in which they travel.
 ///
@@ -277,204 +280,5 @@ impl ByteLayout {
             lengths: block,
             disjoint: nested.is_some().into(),
         })
-    }
-
-    /// All its blocks, if they are of one length and evenly spaced, as a row or a column is.
-    #[inline]
-    pub(crate) fn as_run(&self) -> Option<StridedBlocks> {
-        match &self.form {
-            &Form::Strided { start, block, ref dims } => match dims[..] {
-                [Dim { count, stride }] => {
-                    Some(StridedBlocks { start, block_len: block, count, stride })
-                }
-                _ => None,
-            },
-            Form::Pieces(pieces) => match pieces[..] {
-                [Piece { start, len, .. }] => Some(StridedBlocks::single(start, len)),
-                _ => None,
-            },
-            Form::Nested(_) => None,
-        }
-    }
-
-    /// Where the byte numbered `from` is, and how much of its block is left from there.
-    pub(super) fn block_at(&self, from: usize) -> (usize, usize) {
-        match &self.form {
-            Form::Pieces(pieces) => {
-                let Piece { start, len, before } =
-                    pieces[pieces.partition_point(|piece| piece.before <= from) - 1];
-                (start + from - before, len + before - from)
-            }
-            &Form::Strided { start, block, ref dims } => (
-                Odometer::at(start, dims, from / block).offset + from % block,
-                block - from % block,
-            ),
-            Form::Nested(nested) => nested.block_at(from),
-        }
-    }
-
-    /// Visits the bytes numbered `from..from + len`, which must be among those selected, in order.
-    #[inline]
-    pub(crate) fn walk(&self, from: usize, mut len: usize, mut visit: impl FnMut(StridedBlocks)) {
-        assert!(from <= self.len && len <= self.len - from);
-        if len == 0 {
-            return;
-        }
-        if let Some(run) = self.as_run().filter(|_| len == self.len) {
-            return visit(run);
-        }
-        match &self.form {
-            Form::Pieces(pieces) => {
-                let mut index = pieces.partition_point(|piece| piece.before <= from) - 1;
-                let mut skip = from - pieces[index].before;
-                while len > 0 {
-                    let take = len.min(pieces[index].len - skip);
-                    visit(StridedBlocks::single(pieces[index].start + skip, take));
-                    index += 1;
-                    skip = 0;
-                    len -= take;
-                }
-            }
-            &Form::Strided { start, block, ref dims } => {
-                let mut odometer = Odometer::at(start, dims, from / block);
-                let mut skip = from % block;
-                while len > 0 {
-                    let Dim { count, stride } = dims[0];
-                    let run = if skip > 0 || len < block {
-                        StridedBlocks::single(odometer.offset + skip, len.min(block - skip))
-                    } else {
-                        let row = count - odometer.index[0];
-                        let count = if row * block <= len { row } else { len / block };
-                        StridedBlocks { start: odometer.offset, block_len: block, count, stride }
-                    };
-                    visit(run);
-                    skip = 0;
-                    len -= run.len();
-                    odometer.advance(dims, run.count);
-                }
-            }
-            Form::Nested(nested) => nested.walk(from, len, &mut visit),
-        }
-    }
-}
-
-/// The position of one block in a strided layout.
-struct Odometer {
-    index: [usize; Layout::MAX_DIMENSIONS],
-    offset: usize,
-}
-
-impl Odometer {
-    #[inline]
-    fn at(start: usize, dims: &[Dim], mut block: usize) -> Self {
-        let mut odometer = Self { index: [0; _], offset: start };
-        for (index, dim) in odometer.index.iter_mut().zip(dims) {
-            if block == 0 {
-                break;
-            }
-            *index = block % dim.count;
-            block /= dim.count;
-            odometer.offset += *index * dim.stride;
-        }
-        odometer
-    }
-
-    /// Moves on by `steps`, which do not pass the end of the first dimension.
-    #[inline]
-    fn advance(&mut self, dims: &[Dim], mut steps: usize) {
-        for (index, dim) in self.index.iter_mut().zip(dims) {
-            if *index + steps < dim.count {
-                *index += steps;
-                self.offset += steps * dim.stride;
-                return;
-            }
-            self.offset -= *index * dim.stride;
-            *index = 0;
-            steps = 1;
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    fn walked(layout: &Layout, from: usize, len: usize) -> Vec<usize> {
-        let mut bytes = vec![];
-        layout.0.walk(from, len, |run| {
-            for start in (0..run.count).map(|n| run.start + n * run.stride) {
-                bytes.extend(start..start + run.block_len);
-            }
-        });
-        bytes
-    }
-
-    fn agrees(layout: &Layout, model: &[usize], (from, len): (usize, usize)) {
-        assert_eq!(layout.len(), model.len());
-        assert_eq!(layout.0.extent, model.iter().max().map_or(0, |last| last + 1));
-        let from = from % (model.len() + 1);
-        let len = len % (model.len() - from + 1);
-        assert_eq!(walked(layout, from, len), model[from..from + len]);
-        let distinct = model.iter().collect::<std::collections::HashSet<_>>().len();
-        assert!(!layout.0.is_disjoint() || distinct == model.len());
-    }
-
-    proptest! {
-        #[test]
-        fn a_strided_walk_equals_nested_loops(
-            start in 0..5usize, block in 0..4usize, cut: (usize, usize),
-            dims in prop::collection::vec((0..4usize, 0..13usize), 0..5),
-        ) {
-            let mut model: Vec<usize> = (2 * start..2 * (start + block)).collect();
-            for &(count, stride) in &dims {
-                model = (0..count).flat_map(|n| model.iter().map(move |at| at + 2 * n * stride)).collect();
-            }
-            agrees(&Layout::strided::<u16>(start, block, &dims).unwrap(), &model, cut);
-        }
-
-        #[test]
-        fn a_nested_walk_equals_shifted_copies(
-            pieces in prop::collection::vec((0..9usize, 0..3usize), 0..3), cut: (usize, usize),
-            levels in prop::collection::vec((0..4usize, -9..9isize, 0..5usize, any::<bool>()), 1..4),
-        ) {
-            let mut model: Vec<usize> = pieces.iter().flat_map(|&(at, len)| at..at + len).collect();
-            let mut layout = Layout::pieces::<u8>(pieces.iter().map(|&(at, len)| at..at + len)).unwrap();
-            for (count, stride, start, joins) in levels {
-                let start = start + (-stride).max(0) as usize * count.saturating_sub(1);
-                let origins = Vec::from_iter((0..count).map(|n| start.wrapping_add_signed(n as isize * stride)));
-                model = origins.iter().flat_map(|origin| model.iter().map(move |at| origin + at)).collect();
-                layout = match joins {
-                    true => Layout::joined::<u8>(origins.iter().map(|&origin| (origin, layout.clone()))).unwrap(),
-                    false => layout.repeated::<u8>(start, count, stride).unwrap(),
-                };
-            }
-            agrees(&layout, &model, cut);
-            let distinct = model.iter().collect::<std::collections::HashSet<_>>().len();
-            assert_eq!(layout.0.is_disjoint(), distinct == model.len());
-            for (from, &at) in model.iter().enumerate() {
-                let (start, len) = layout.0.block_at(from);
-                assert_eq!(model[from..from + len], Vec::from_iter(at..start + len));
-                assert_eq!(start, at);
-            }
-        }
-
-        #[test]
-        fn a_walk_over_pieces_equals_their_concatenation(
-            pieces in prop::collection::vec((0..30usize, 0..5usize), 0..8), cut: (usize, usize),
-        ) {
-            let model: Vec<usize> = pieces.iter().flat_map(|&(at, len)| 2 * at..2 * (at + len)).collect();
-            let layout = Layout::pieces::<u16>(pieces.iter().map(|&(at, len)| at..at + len));
-            agrees(&layout.unwrap(), &model, cut);
-        }
-    }
-
-    #[test]
-    fn sizes_that_overflow_are_refused() {
-        assert!(Layout::strided::<u64>(0, 1, &[(usize::MAX, 2)]).is_err());
-        assert!(Layout::strided::<u8>(usize::MAX, 1, &[]).is_err());
-        assert!(Layout::pieces::<u8>([0..usize::MAX, 0..2]).is_err());
-        assert!(Layout::strided::<u8>(0, 1, &[(1, 1); 17]).is_err());
     }
 }

@@ -6,14 +6,14 @@ use super::{GroupId, Members};
 use crate::{Channel, Peer, buffer::Owned, drop_queue::DropQueue};
 
 /// What the clones of a handle share. Its drop tells the endpoint that the group is no longer used.
-struct Lease {
+struct SharedGroup {
     /// That of the members, which every call needs.
     id: GroupId,
     members: Arc<Members>,
     dropped: Arc<DropQueue<GroupId>>,
 }
 
-impl Drop for Lease {
+impl Drop for SharedGroup {
     fn drop(&mut self) {
         self.dropped.push(self.id);
     }
@@ -35,11 +35,11 @@ impl Drop for Lease {
 /// ```
 #[doc(alias = "communicator")]
 #[derive(Clone)]
-pub struct Group(Arc<Lease>);
+pub struct Group(Arc<SharedGroup>);
 
 impl Group {
     pub(super) fn new(members: Arc<Members>, dropped: Arc<DropQueue<GroupId>>) -> Self {
-        Self(Arc::new(Lease { id: members.id(), members, dropped }))
+        Self(Arc::new(SharedGroup { id: members.id(), members, dropped }))
     }
 
     #[inline]

@@ -23,7 +23,7 @@ pub use handle::{Group, NewAgreement, NewGroup};
 pub(super) use id::{GroupId, Usage};
 pub(super) use members::Members;
 pub(super) use naming::{Claim, Made, Naming, no_room};
-pub(super) use news::{Bulletin, Bulletins, News, Standing, Subject};
+pub(super) use news::{GroupUpdate, GroupUpdates, News, Standing, Subject};
 pub(super) use revocation::{Cause, Report, Revocation, absentees};
 pub(super) use state::{GroupState, Record};
 pub(super) use table::GroupTable;

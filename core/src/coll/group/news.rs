@@ -1,6 +1,6 @@
 //! What `Group` frames say.
 //!
-//! A piece of news is a [`Bulletin`]: a subject, two arguments and any number of words. Each frame has the arguments
+//! A piece of news is a [`GroupUpdate`]: a subject, two arguments and any number of words. Each frame has the arguments
 //! in its header, and up to five of the words. Its channel bits have the subject, and above that how many words are
 //! still to come.
 
@@ -14,7 +14,7 @@ use crate::{
 };
 
 const SUBJECT_BITS: u32 = 8;
-/// A bulletin may have this many words whatever it is about.
+/// A update may have this many words whatever it is about.
 const FEW_WORDS: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq, strum::FromRepr)]
@@ -32,7 +32,7 @@ pub(crate) enum Subject {
     Left = 8,
 }
 
-pub(crate) struct Bulletin {
+pub(crate) struct GroupUpdate {
     pub(crate) subject: Subject,
     /// The name of the group, or the key of a consensus.
     pub(crate) key: u64,
@@ -43,7 +43,7 @@ pub(crate) struct Bulletin {
     pub(crate) is_whole: bool,
 }
 
-impl Bulletin {
+impl GroupUpdate {
     pub(crate) const NONSENSE: Violation = Violation("it sent news of a group that makes no sense");
 
     pub(crate) fn send(&self, conn: &mut Connections, peer: Peer) {
@@ -62,22 +62,22 @@ impl Bulletin {
     }
 }
 
-/// The bulletins whose last frames have yet to come.
+/// The updates whose last frames have yet to come.
 #[derive(Default)]
-pub(crate) struct Bulletins(HashMap<Peer, Bulletin>);
+pub(crate) struct GroupUpdates(HashMap<Peer, GroupUpdate>);
 
-impl Bulletins {
-    /// Returns the bulletin that a frame completes. `most_words` tells how long one with a key can be.
+impl GroupUpdates {
+    /// Returns the update that a frame completes. `most_words` tells how long one with a key can be.
     pub(crate) fn take(
         &mut self,
         mut frame: Frame<'_>,
         most_words: impl FnOnce(u64) -> usize,
-    ) -> Result<Option<Bulletin>, Violation> {
+    ) -> Result<Option<GroupUpdate>, Violation> {
         let bits = frame.header.channel().bits();
-        let subject = Subject::from_repr(bits as u8).ok_or(Bulletin::NONSENSE)?;
+        let subject = Subject::from_repr(bits as u8).ok_or(GroupUpdate::NONSENSE)?;
         let [key, number] = frame.header.arguments();
         let earlier = if self.0.is_empty() { None } else { self.0.remove(&frame.peer) };
-        let mut bulletin = earlier.unwrap_or(Bulletin {
+        let mut update = earlier.unwrap_or(GroupUpdate {
             subject,
             key,
             number,
@@ -85,17 +85,17 @@ impl Bulletins {
             is_whole: true,
         });
         while !frame.payload.is_empty() {
-            bulletin.words.extend(frame.fields::<1>()?);
+            update.words.extend(frame.fields::<1>()?);
         }
-        let count = bulletin.words.len();
-        if !bulletin.is_whole || count > FEW_WORDS && count > most_words(bulletin.key) {
-            (bulletin.words, bulletin.is_whole) = (SmallVec::new(), false);
+        let count = update.words.len();
+        if !update.is_whole || count > FEW_WORDS && count > most_words(update.key) {
+            (update.words, update.is_whole) = (SmallVec::new(), false);
         }
         if bits >> SUBJECT_BITS > 0 {
-            self.0.insert(frame.peer, bulletin);
+            self.0.insert(frame.peer, update);
             return Ok(None);
         }
-        Ok(Some(bulletin))
+        Ok(Some(update))
     }
 
     pub(crate) fn forget(&mut self, peer: Peer) {
@@ -116,7 +116,7 @@ pub(crate) enum Standing {
     Absent = 4,
 }
 
-/// A bulletin about a group's collectives.
+/// A update about a group's collectives.
 pub(crate) enum News {
     Revoked(Report),
     /// The sender waits for the receiver in a collective, and has this history up to that one.
@@ -154,13 +154,13 @@ impl News {
             }
             Self::Farewell { finished } => (Subject::Farewell, finished),
         };
-        Bulletin { subject, key: name.into(), number, words, is_whole: true }.send(conn, peer);
+        GroupUpdate { subject, key: name.into(), number, words, is_whole: true }.send(conn, peer);
     }
 
     /// Returns the group's name too.
-    pub(crate) fn read(bulletin: &Bulletin) -> Option<(u32, Self)> {
-        let number = bulletin.number;
-        let news = match (bulletin.subject, &bulletin.words[..]) {
+    pub(crate) fn read(update: &GroupUpdate) -> Option<(u32, Self)> {
+        let number = update.number;
+        let news = match (update.subject, &update.words[..]) {
             (Subject::Revoked, &[cause, culprit, ref absent @ ..]) => Self::Revoked(Report {
                 from: number,
                 cause: Cause::from_repr(cause as usize)?,
@@ -174,6 +174,6 @@ impl News {
             (Subject::Farewell, []) => Self::Farewell { finished: number },
             _ => return None,
         };
-        Some((bulletin.key.try_into().ok()?, news))
+        Some((update.key.try_into().ok()?, news))
     }
 }

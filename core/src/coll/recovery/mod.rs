@@ -24,7 +24,7 @@ use self::{
 use super::{
     MAX_GROUPS,
     digest::mix,
-    group::{Bulletin, GroupId, GroupTable, no_room},
+    group::{GroupId, GroupTable, GroupUpdate, no_room},
     roll_call::Question,
     scheduler::Scheduler,
 };
@@ -58,14 +58,14 @@ impl Agreement {
 
 /// One of these calls, or the revocation of a group.
 #[derive(Clone, Debug)]
-pub(crate) enum Remedy {
+pub(crate) enum RecoveryCall {
     Revoke(GroupId),
     Agree(GroupId, u64),
     Shrink(GroupId),
     Form { peers: Vec<Peer>, label: u64 },
 }
 
-impl Remedy {
+impl RecoveryCall {
     pub(crate) fn revoke(group: &Group) -> Self {
         Self::Revoke(group.id())
     }
@@ -122,14 +122,14 @@ impl Recovery {
         &self,
         groups: &GroupTable,
         conn: &Connections,
-        remedy: &Remedy,
+        recovery_call: &RecoveryCall,
     ) -> Result<()> {
-        match remedy {
-            Remedy::Revoke(group) | Remedy::Agree(group, _) | Remedy::Shrink(group) => {
-                groups.get(*group).map(drop)
-            }
-            Remedy::Form { .. } if self.forming >= MAX_GROUPS => Err(no_room()),
-            Remedy::Form { peers, label } => {
+        match recovery_call {
+            RecoveryCall::Revoke(group)
+            | RecoveryCall::Agree(group, _)
+            | RecoveryCall::Shrink(group) => groups.get(*group).map(drop),
+            RecoveryCall::Form { .. } if self.forming >= MAX_GROUPS => Err(no_room()),
+            RecoveryCall::Form { peers, label } => {
                 Listing::of(conn, groups.world_id(), peers, *label).map(drop)
             }
         }
@@ -140,20 +140,20 @@ impl Recovery {
         &mut self,
         scheduler: &mut Scheduler<'_>,
         index: RequestIndex,
-        remedy: Remedy,
+        recovery_call: RecoveryCall,
     ) {
         scheduler.cx.requests[index].envelope = Envelope::NULL;
-        let (key, goal) = match remedy {
-            Remedy::Revoke(group) => {
+        let (key, goal) = match recovery_call {
+            RecoveryCall::Revoke(group) => {
                 scheduler.revoke_explicitly(group);
                 return scheduler.cx.requests.finish(index);
             }
-            Remedy::Agree(group, value) => (key_of(group), Goal::Agree(value)),
-            Remedy::Shrink(group) => {
+            RecoveryCall::Agree(group, value) => (key_of(group), Goal::Agree(value)),
+            RecoveryCall::Shrink(group) => {
                 let topology = scheduler.groups[group].topology.clone();
                 (key_of(group), Goal::Shrink(Founding::new(mix(1, key_of(group)), topology)))
             }
-            Remedy::Form { peers, label } => match self.convene(scheduler, peers, label) {
+            RecoveryCall::Form { peers, label } => match self.convene(scheduler, peers, label) {
                 Ok(found) => found,
                 Err(error) => return scheduler.cx.requests.fail(index, error),
             },
@@ -263,9 +263,9 @@ impl Recovery {
         &mut self,
         scheduler: &mut Scheduler<'_>,
         peer: Peer,
-        bulletin: &Bulletin,
+        update: &GroupUpdate,
     ) -> Result<(), Violation> {
-        let key = bulletin.key;
+        let key = update.key;
         let is_closing = scheduler.tag.receiver.is_closing();
         let is_wanted = is_wanted(scheduler.groups, key);
         let council = match is_wanted && !is_closing {
@@ -279,19 +279,20 @@ impl Recovery {
                 _ => !self.formations.has_started(key),
             };
             if is_closing || !may_join {
-                wire::decline(&mut scheduler.cx.conn, peer, bulletin);
+                wire::decline(&mut scheduler.cx.conn, peer, update);
             }
             return Ok(());
         };
         let Some(rank) = council.members().rank_of(peer) else {
-            wire::decline(&mut scheduler.cx.conn, peer, bulletin);
+            wire::decline(&mut scheduler.cx.conn, peer, update);
             return Ok(());
         };
-        if !bulletin.is_whole {
+        if !update.is_whole {
             // Its first frames came before this endpoint had joined.
             return Ok(());
         }
-        let message = wire::decode(bulletin, council.members().size()).ok_or(Bulletin::NONSENSE)?;
+        let message =
+            wire::decode(update, council.members().size()).ok_or(GroupUpdate::NONSENSE)?;
         council.receive(scheduler, rank, message);
         if !is_wanted {
             self.tidy(scheduler, key);

@@ -1,4 +1,4 @@
-//! The messages of a consensus, as bulletins.
+//! The messages of a consensus, as updates.
 //!
 //! The words are those of the body, and then one for each suspect. A vote has three, and a value a vote, a count, and
 //! that many ranks.
@@ -8,11 +8,11 @@ use smallvec::SmallVec;
 use super::consensus::{Body, Message, Outbox, Reach, Suspect, Value, Vote};
 use crate::{
     Peer,
-    coll::group::{Bulletin, Members, Subject},
+    coll::group::{GroupUpdate, Members, Subject},
     conn::Connections,
 };
 
-fn encode(key: u64, instance: u64, view: &[Suspect], body: &Body) -> Bulletin {
+fn encode(key: u64, instance: u64, view: &[Suspect], body: &Body) -> GroupUpdate {
     let mut words = SmallVec::new();
     let subject = match body {
         Body::Ask => Subject::Ask,
@@ -29,16 +29,16 @@ fn encode(key: u64, instance: u64, view: &[Suspect], body: &Body) -> Bulletin {
         Body::Left => Subject::Left,
     };
     words.extend(view.iter().map(|it| u64::from(it.rank) << 1 | u64::from(it.has_left)));
-    Bulletin { subject, key, number: instance, words, is_whole: true }
+    GroupUpdate { subject, key, number: instance, words, is_whole: true }
 }
 
 /// Fails unless each list of ranks is in order, and within a group of `size`.
-pub(super) fn decode(bulletin: &Bulletin, size: usize) -> Option<Message> {
+pub(super) fn decode(update: &GroupUpdate, size: usize) -> Option<Message> {
     let is_sound = |words: &[u64], shift: u32| {
         words.is_sorted_by(|a, b| a >> shift < b >> shift)
             && words.last().is_none_or(|last| last >> shift < size as u64)
     };
-    let (body, view) = match (bulletin.subject, &bulletin.words[..]) {
+    let (body, view) = match (update.subject, &update.words[..]) {
         (Subject::Ask, view) => (Body::Ask, view),
         (Subject::Contribute, &[all, any, highest, ref view @ ..]) => {
             (Body::Contribute(Vote { all, any, highest }), view)
@@ -55,13 +55,13 @@ pub(super) fn decode(bulletin: &Bulletin, size: usize) -> Option<Message> {
     };
     let suspect = |&word: &u64| Suspect { rank: (word >> 1) as u32, has_left: word & 1 == 1 };
     let view = is_sound(view, 1).then(|| view.iter().map(suspect).collect())?;
-    Some(Message { instance: bulletin.number, view, body })
+    Some(Message { instance: update.number, view, body })
 }
 
 /// Answers a peer whose consensus this endpoint has no part in.
-pub(super) fn decline(conn: &mut Connections, peer: Peer, bulletin: &Bulletin) {
-    if bulletin.subject != Subject::Left {
-        encode(bulletin.key, 0, &[], &Body::Left).send(conn, peer);
+pub(super) fn decline(conn: &mut Connections, peer: Peer, update: &GroupUpdate) {
+    if update.subject != Subject::Left {
+        encode(update.key, 0, &[], &Body::Left).send(conn, peer);
     }
 }
 

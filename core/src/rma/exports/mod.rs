@@ -4,6 +4,7 @@
 //! length of that access. So revoking waits only for accesses that are under way. A peer that goes through
 //! its NIC must acknowledge the revocation instead, before the key's MR is deregistered.
 
+mod exported_key;
 mod quarantine;
 mod revocation;
 mod segments;
@@ -12,10 +13,14 @@ mod served;
 use std::sync::{Arc, Weak};
 
 use hashbrown::{HashMap, HashSet};
-use matchwire_transport::{Block, Bytes, EndpointId, Fence, Heap, RemoteAddr, random};
+use matchwire_transport::{Bytes, EndpointId, Fence, Heap, random};
 
-pub(super) use self::served::{ServedKey, ServedKeys};
+pub(super) use self::{
+    exported_key::ExportedKey,
+    served::{ServedKey, ServedKeys},
+};
 use self::{
+    exported_key::LOCK_OFFSET,
     quarantine::Quarantine,
     revocation::{Revocations, RevokedKey},
     segments::Segments,
@@ -26,20 +31,16 @@ use super::{
     key_frames::KeyFrames,
     local_target::LocalTarget,
     lock::Lock,
-    record::{KeyRecord, RECORD_BYTES, RecordContents},
+    record::RECORD_BYTES,
 };
 use crate::{
     Atomics, Envelope, Error, ErrorKind, Peer, Result, Segment, SegmentRange, Sharing,
     buffer::{Backing, Store},
-    conn::{Connections, EndedLink, Kind, Mr, Violation},
+    conn::{Connections, EndedLink, Kind, Violation},
     context::Context,
     drop_queue::{DropQueue, DropSignal},
     request::{RequestIndex, State},
 };
-
-/// A segment's lock is at the end of a block of the records' heap. Each cache line of that block then starts
-/// with zero, so no forged key can pass it off as a record.
-const LOCK_OFFSET: usize = RECORD_BYTES - size_of::<Lock>();
 
 /// Some of this endpoint's keys.
 #[derive(Clone, Copy, Debug)]
@@ -56,60 +57,6 @@ impl Keys {
             return Err(Error::invalid("only the endpoint that granted a key can revoke it"));
         }
         Ok(Self::Named(key.id))
-    }
-}
-
-/// A key that this endpoint has granted. It keeps its segment alive.
-pub(super) struct ExportedKey {
-    attributes: KeyAttributes,
-    target: LocalTarget,
-    record: Block,
-    mr: Option<Mr>,
-    /// The peers whose NICs may be using the MR.
-    holders: HashSet<Peer>,
-    /// The only peer that may use it, if it is not for all.
-    grantee: Option<Peer>,
-    store: Arc<Store>,
-}
-
-impl ExportedKey {
-    pub(super) fn attributes(&self) -> &KeyAttributes {
-        &self.attributes
-    }
-
-    pub(super) fn target(&self) -> LocalTarget {
-        self.target
-    }
-
-    pub(super) fn record(&self) -> &KeyRecord {
-        // SAFETY: the block is that long and aligned, and is only ever used atomically.
-        unsafe { &*self.record.ptr().cast() }
-    }
-
-    pub(super) fn record_block(&self) -> &Block {
-        &self.record
-    }
-
-    /// Makes it valid. Returns where peers can map its record, if they can map `range`.
-    fn publish(
-        &self,
-        conn: &mut Connections,
-        key_id: u64,
-        range: &SegmentRange,
-    ) -> Option<RemoteAddr> {
-        let mut export = || {
-            let span = range.span();
-            let data = span.contiguous_in_arena()?;
-            let lock = conn.export_for_mapping(self.store.lock.place())?.offset(LOCK_OFFSET as u64);
-            let data = conn.export_for_mapping(data)?;
-            Some([data, lock, conn.export_for_mapping(self.record.place())?])
-        };
-        let places = export();
-        let [data, lock, record] = places.unwrap_or_default();
-        let mr = self.mr.map(|mr| mr.start()).unwrap_or_default();
-        self.record()
-            .publish(key_id, &RecordContents { attributes: self.attributes, data, lock, mr });
-        places.is_some().then_some(record)
     }
 }
 
@@ -192,12 +139,11 @@ impl Exports {
         let network = conn.mr_network().filter(|_| !sharing.node_only && bytes.len > 0);
         let has_nic_atomics = sharing.atomics == Atomics::AddAndCompare
             && network.is_some_and(|network| conn.has_atomics(network));
-        let skew = bytes.ptr.addr() as u8;
         let attributes = KeyAttributes {
             len: bytes.len,
             rights,
             sharing,
-            base_low_bits: skew,
+            base_low_bits: bytes.ptr.addr() as u8,
             has_nic_atomics,
             grantee: Grantee::of(grantee_id),
         };

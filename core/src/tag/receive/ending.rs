@@ -258,12 +258,7 @@ impl Receiver {
     }
 
     fn refuse_for_close(&mut self, cx: &mut Context, place: Place) {
-        let taker = self.unexpected.taker(place);
-        let message = if let (Place::Claimed(_), None) = (place, taker) {
-            self.unexpected.replace_body(place, Body::Failed(Error::CANCELLED))
-        } else {
-            self.unexpected.remove(place)
-        };
+        let (message, taker) = self.unexpected.remove_or_fail_claim(place, || Error::CANCELLED);
         self.refuse(cx, message, Refusal::Closed);
         if let Some(State::Matched(receive)) = taker.map(|taker| cx.requests[taker].state) {
             let error = Error::new(ErrorKind::Cancelled, "the endpoint has been closed");

@@ -145,6 +145,19 @@ impl UnexpectedQueue {
         old
     }
 
+    /// Takes a message out, and returns it with the receive that was to take it. A claim that has no receive yet
+    /// stays, and keeps `error` for one.
+    pub(super) fn remove_or_fail_claim(
+        &mut self,
+        place: Place,
+        error: impl FnOnce() -> crate::Error,
+    ) -> (Message, Option<RequestIndex>) {
+        match (place, self.taker(place)) {
+            (Place::Claimed(_), None) => (self.replace_body(place, Body::Failed(error())), None),
+            (_, taker) => (self.remove(place), taker),
+        }
+    }
+
     fn add_origin(&mut self, origin: Origin, place: Place) {
         self.places.insert(origin, place);
         if let Origin::Remote { peer, .. } = origin {

@@ -5,7 +5,7 @@ use hashbrown::HashSet;
 
 use super::{
     Receiver,
-    unexpected::{Body, Origin, Place},
+    unexpected::{Origin, Place},
 };
 use crate::{
     Error, ErrorKind, Peer,
@@ -106,13 +106,8 @@ impl Receiver {
 
     /// The same for one in the unexpected queue. A claim keeps an error for its receive.
     fn void_kept(&mut self, cx: &mut Context, place: Place) -> Option<RequestIndex> {
-        let taker = self.unexpected.taker(place);
-        let message = if let (Place::Claimed(_), None) = (place, taker) {
-            let error = taken_back(cx, self.unexpected.get(place).envelope.peer);
-            self.unexpected.replace_body(place, Body::Failed(error))
-        } else {
-            self.unexpected.remove(place)
-        };
+        let peer = self.unexpected.get(place).envelope.peer;
+        let (message, taker) = self.unexpected.remove_or_fail_claim(place, || taken_back(cx, peer));
         self.destroy(cx, message);
         taker
     }

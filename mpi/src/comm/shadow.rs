@@ -1,8 +1,8 @@
-//! The twin of a communicator, on which its nonblocking collectives run.
+//! The shadow of a communicator, on which its nonblocking collectives run.
 //!
 //! The standard has all ranks start all of a communicator's collectives in one order. MPICH and Open MPI keep the blocking
 //! and the nonblocking ones in an order each, and programs have come to rely on that. The first nonblocking one has the
-//! ranks form the twin, which is apart from both orders.
+//! ranks form the shadow, which is apart from both orders.
 
 use std::{
     cell::{OnceCell, RefCell},
@@ -27,38 +27,39 @@ use crate::{
 };
 
 #[derive(Default)]
-pub struct Twin {
+pub struct Shadow {
     comm: OnceCell<Result<Rc<Comm>>>,
     /// Opens once the latest collective that had to wait for it has started.
     last_turn: RefCell<Option<Rc<Latch>>>,
 }
 
 impl Comm {
-    /// Its twin, if a collective can start on that at once.
-    pub fn ready_twin(&self) -> Option<Rc<Self>> {
-        let is_next = self.twin.last_turn.borrow().as_ref().is_none_or(|turn| turn.is_open());
-        self.twin.comm.get()?.as_ref().ok().filter(|_| is_next).cloned()
+    /// Its shadow, if a collective can start on that at once.
+    pub fn ready_shadow(&self) -> Option<Rc<Self>> {
+        let is_next = self.shadow.last_turn.borrow().as_ref().is_none_or(|turn| turn.is_open());
+        self.shadow.comm.get()?.as_ref().ok().filter(|_| is_next).cloned()
     }
 
-    /// Calls `start` with its twin, once that has been formed and every earlier collective has started.
-    pub fn on_twin<T, F: FnOnce(Rc<Self>) -> T>(
+    /// Calls `start` with its shadow, once that has been formed and every earlier collective has started.
+    pub fn on_shadow<T, F: FnOnce(Rc<Self>) -> T>(
         self: Rc<Self>,
         start: F,
     ) -> impl Future<Output = Result<T>> {
         let turn = Rc::new(Latch::default());
-        let previous = self.twin.last_turn.replace(Some(turn.clone()));
+        let previous = self.shadow.last_turn.replace(Some(turn.clone()));
         async move {
             match previous {
                 Some(previous) => poll_fn(|cx| previous.poll(cx)).await,
-                None => drop(self.twin.comm.set(self.form_twin().await)),
+                None => drop(self.shadow.comm.set(self.form_shadow().await)),
             }
-            let started = self.twin.comm.get().expect("the first has formed it").clone().map(start);
+            let started =
+                self.shadow.comm.get().expect("the first has formed it").clone().map(start);
             turn.open();
             started
         }
     }
 
-    async fn form_twin(self: &Rc<Self>) -> Result<Rc<Self>> {
+    async fn form_shadow(self: &Rc<Self>) -> Result<Rc<Self>> {
         let members = self.members()?;
         let peers = Vec::from_iter(members.group.peers());
         let mut forming =
@@ -82,14 +83,14 @@ impl Comm {
             .map_err(|error| verdict.unwrap_or(error))?
             .take_group()
             .expect("every caller is a member");
-        let twin = self.child().with_members(group, Some(members.sides.clone()));
-        self.dependants.borrow_mut().push(Rc::downgrade(&twin));
+        let shadow = self.child().with_members(group, Some(members.sides.clone()));
+        self.dependants.borrow_mut().push(Rc::downgrade(&shadow));
         if recovery::is_revoked(self.clone())? {
-            recovery::revoke(twin.clone())?;
+            recovery::revoke(shadow.clone())?;
         }
-        // No rank may go on to finalize before every other has the twin, or that one would give up.
-        Transfer::start(Op::barrier(&twin.members()?.group), false)?.await?;
-        Ok(twin)
+        // No rank may go on to finalize before every other has the shadow, or that one would give up.
+        Transfer::start(Op::barrier(&shadow.members()?.group), false)?.await?;
+        Ok(shadow)
     }
 
     /// Why some rank will never come to form it. Each looks at the next, and one that gives up is seen in its turn.

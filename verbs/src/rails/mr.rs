@@ -138,7 +138,7 @@ impl Mrs {
 }
 
 /// Registered memory. Dropping it deregisters it on every rail.
-pub(crate) struct Region {
+pub(crate) struct MultiRailMr {
     pub(crate) mrs: Arc<Mrs>,
     /// The rail on which it was registered first.
     pub(crate) home: usize,
@@ -151,7 +151,7 @@ pub(crate) struct Region {
     rails: Arc<Rails>,
 }
 
-impl Region {
+impl MultiRailMr {
     /// Registers memory that lasts, on rail 0 for now. A peer that has any right to it can have it on any rail.
     pub(crate) fn lasting(
         rails: &Arc<Rails>,
@@ -235,14 +235,14 @@ impl Region {
     }
 }
 
-impl Pinned for Region {
+impl Pinned for MultiRailMr {
     #[inline]
     fn remote(&self) -> RemoteAddr {
         self.remote
     }
 }
 
-impl Drop for Region {
+impl Drop for MultiRailMr {
     fn drop(&mut self) {
         if !self.deregister() {
             lock(&self.mrs.by_rail).take();
