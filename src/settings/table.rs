@@ -192,7 +192,7 @@ pub const SETTINGS: &[Setting] = &[
         name: "join_timeout",
         default: "5min",
         accepts: "a time above 0 with its unit, such as 30s or 1h",
-        meaning: "How long the nodes of `matchwire run`, or ranks that have no PMI, wait for each other to start.",
+        meaning: "How long the nodes of `matchwire run`, ranks that have no PMI, or a script's later programs under PMIx wait for each other to start.",
         apply: |values, text| {
             time(text).filter(|time| !time.is_zero()).map(|time| values.join_timeout = time)
         },
