@@ -1,11 +1,15 @@
 //! The `matchwire` command.
 
+#![deny(unsafe_code)]
+
 mod bench;
 mod info;
 mod mpi;
+mod payload;
 mod report;
 mod run;
 mod stdio;
+mod sys;
 mod table;
 
 use std::{
@@ -14,7 +18,7 @@ use std::{
 };
 
 use clap::{CommandFactory, Parser, Subcommand};
-use nix::sys::signal::{self, SigHandler, Signal};
+use nix::sys::signal::{self, Signal};
 
 use stdio::Standard;
 
@@ -76,8 +80,7 @@ fn complain(text: impl std::fmt::Display) {
 fn print(text: impl AsRef<[u8]>) -> anyhow::Result<()> {
     let written = Standard::Output.write_all(text.as_ref());
     if written.as_ref().is_err_and(|cause| cause.kind() == io::ErrorKind::BrokenPipe) {
-        // SAFETY: the default action is no handler.
-        unsafe { signal::signal(Signal::SIGPIPE, SigHandler::SigDfl) }?;
+        sys::restore_default(Signal::SIGPIPE)?;
         signal::raise(Signal::SIGPIPE)?;
     }
     anyhow::Context::context(written, "cannot print")

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use matchwire::{Endpoint, Group, Op, Reduce};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{
@@ -19,6 +20,25 @@ const OUTLYING: f64 = 1.5;
 /// With more hosts than this, the matrix is left to the plot.
 const MATRIX: usize = 10;
 const NAME: usize = 64;
+
+/// How one host's links compare with those of the others.
+pub(super) struct Standing {
+    /// An index into [`Matrix::hosts`].
+    pub(super) host: usize,
+    /// The median of the host's links.
+    median: f64,
+    /// How many times as bad `median` is as the median host's.
+    ratio: f64,
+}
+
+/// The result between two hosts, which are indices into [`Matrix::hosts`].
+#[derive(Serialize, Deserialize)]
+struct PairResult {
+    from: usize,
+    to: usize,
+    /// The result's line of JSON.
+    line: Value,
+}
 
 /// The results between every two hosts.
 pub(super) struct Matrix {
@@ -42,26 +62,29 @@ impl Matrix {
         Some(*values.select_nth_unstable_by(middle, order).1)
     }
 
-    /// Each host's median, and how many times as bad that is as the median host's, worst first.
-    pub(super) fn standings(&self) -> Vec<(usize, f64, f64)> {
+    /// Each host's standing, worst first.
+    pub(super) fn standings(&self) -> Vec<Standing> {
         let all = 0..self.hosts.len();
         let own = Vec::from_iter(
             all.clone().filter_map(|a| self.median(all.clone().filter_map(|b| self.get(a, b)))),
         );
         let usual = self.median(own.iter().copied()).unwrap_or_default();
-        let mut standings = Vec::from_iter(
-            all.zip(own).map(|(host, value)| (host, value, self.unit.badness(value, usual))),
-        );
-        standings.sort_by(|a, b| b.2.total_cmp(&a.2));
+        let mut standings = Vec::from_iter(all.zip(own).map(|(host, median)| Standing {
+            host,
+            median,
+            ratio: self.unit.badness(median, usual),
+        }));
+        standings.sort_by(|a, b| b.ratio.total_cmp(&a.ratio));
         standings
     }
 
-    pub(super) fn outliers(&self) -> Vec<(usize, f64, f64)> {
-        self.standings().into_iter().filter(|standing| standing.2 >= OUTLYING).collect()
+    pub(super) fn outliers(&self) -> Vec<Standing> {
+        self.standings().into_iter().filter(|standing| standing.ratio >= OUTLYING).collect()
     }
 
     fn to_text(&self) -> Result<String> {
-        let (count, mut text) = (self.hosts.len(), String::new());
+        let count = self.hosts.len();
+        let mut text = String::new();
         if count <= MATRIX {
             let cell = |a, b| self.get(a, b).map_or("-".to_owned(), |value| self.unit.show(value));
             let rows = (0..count).map(|a| {
@@ -73,8 +96,8 @@ impl Matrix {
                 align("", [[&[String::new()], &self.hosts[..]].concat()].into_iter().chain(rows))?
                     + "\n";
         }
-        let rows = self.standings().into_iter().map(|(host, value, ratio)| {
-            [self.hosts[host].clone(), self.unit.show(value), format!("{ratio:.2}")]
+        let rows = self.standings().into_iter().map(|Standing { host, median, ratio }| {
+            [self.hosts[host].clone(), self.unit.show(median), format!("{ratio:.2}")]
         });
         text += &align(
             "",
@@ -83,7 +106,7 @@ impl Matrix {
                 .chain(rows),
         )?;
         text += "\n";
-        for (host, _, ratio) in self.outliers() {
+        for Standing { host, ratio, .. } in self.outliers() {
             text += &format!(
                 "{} stands out: its links are {} times as slow as usual\n",
                 self.hosts[host],
@@ -115,7 +138,8 @@ fn rounds(hosts: usize) -> Vec<Vec<[usize; 2]>> {
 
 /// Each member's host, with its rank where hosts repeat.
 fn names(ep: &mut Endpoint, group: &Group, world: &Group) -> Result<Vec<String>> {
-    let (mut own, mut all) = (super::host_name().into_bytes(), vec![0u8; NAME * group.size()]);
+    let mut own = super::host_name().into_bytes();
+    let mut all = vec![0u8; NAME * group.size()];
     own.resize(NAME, 0);
     ep.run(Op::allgather(group, &mut all).source(&own)).0?;
     let hosts = Vec::from_iter(
@@ -157,14 +181,16 @@ fn survey(
     hosts: Vec<String>,
     is_serial: bool,
 ) -> Result<u8> {
-    let (me, count) = (group.rank(), group.size());
+    let me = group.rank();
+    let count = group.size();
     let rounds = if is_serial {
         rounds(count).concat().into_iter().map(|pair| vec![pair]).collect()
     } else {
         rounds(count)
     };
-    let (mut judge, mut file, mut bar) =
-        (Judge::new(options, &[case])?, None, indicatif::ProgressBar::hidden());
+    let mut judge = Judge::new(options, &[case])?;
+    let mut file = None;
+    let mut bar = indicatif::ProgressBar::hidden();
     if me == 0 {
         (file, bar) = (plot::File::open(options)?, report::progress_bar(rounds.len())?);
     }
@@ -175,7 +201,9 @@ fn survey(
             let outcome = Pair::new(ep, group.peer(a + b - me), me == a, options).measure(case)?;
             let mut line = outcome.to_json(options, count);
             (line["from"], line["to"]) = (hosts[a].clone().into(), hosts[b].clone().into());
-            lines.extend((me == a).then(|| format!("{}\n", json!([a, b, line]))));
+            lines.extend(
+                (me == a).then(|| format!("{}\n", json!(PairResult { from: a, to: b, line }))),
+            );
         }
         bar.inc(1);
     }
@@ -192,17 +220,17 @@ fn survey(
 
     let mut results = serde_json::Deserializer::from_slice(&all)
         .into_iter()
-        .collect::<Result<Vec<(usize, usize, Value)>, _>>()?;
-    results.sort_by_key(|result| (result.0, result.1));
+        .collect::<Result<Vec<PairResult>, _>>()?;
+    results.sort_by_key(|result| (result.from, result.to));
     let mut matrix = Matrix { hosts, unit: case.test.unit(), values: vec![0.0; count * count] };
-    for (a, b, line) in &results {
-        matrix.values[a * count + b] = line["value"].as_f64().unwrap_or_default();
+    for PairResult { from, to, line } in &results {
+        matrix.values[from * count + to] = line["value"].as_f64().unwrap_or_default();
         judge.weigh(
             &format!(
                 "{} between {} and {}",
                 report::title(case),
-                matrix.hosts[*a],
-                matrix.hosts[*b]
+                matrix.hosts[*from],
+                matrix.hosts[*to]
             ),
             matrix.unit,
             line,
@@ -212,7 +240,8 @@ fn survey(
         ["provider", "device", "protocol"]
             .map(|field| line[field].as_str().unwrap_or_default().to_owned())
     };
-    let ways = std::collections::BTreeSet::from_iter(results.iter().map(|result| way(&result.2)));
+    let ways =
+        std::collections::BTreeSet::from_iter(results.iter().map(|result| way(&result.line)));
     let ways = Vec::from_iter(
         ways.iter()
             .map(|[provider, device, protocol]| format!("{provider} on {device} ({protocol})")),
@@ -220,18 +249,18 @@ fn survey(
     let title = format!("{} over {}", report::title(case), ways.join(", "));
     match &options.output {
         output if output.json => {
-            let outliers = matrix.outliers().into_iter().map(|(host, value, ratio)| json!({ "host": matrix.hosts[host], "value": value, "ratio": units::rounded(ratio) }));
+            let outliers = matrix.outliers().into_iter().map(|Standing { host, median, ratio }| json!({ "host": matrix.hosts[host], "value": median, "ratio": units::rounded(ratio) }));
             let last = json!({ "outliers": Vec::from_iter(outliers), "format": FORMAT });
             results
                 .iter()
-                .map(|result| &result.2)
+                .map(|result| &result.line)
                 .chain([&last])
                 .try_for_each(|line| print(format!("{line}\n")))?;
         }
         output if output.csv => results
             .iter()
             .enumerate()
-            .try_for_each(|(at, result)| print(report::csv(&result.2, at == 0)?))?,
+            .try_for_each(|(at, result)| print(report::csv(&result.line, at == 0)?))?,
         _ => print(format!("{title}\n\n{}", matrix.to_text()?))?,
     }
     file.map(|file| file.write(&plot::heat_map(&matrix, &title)?)).transpose()?;
@@ -245,7 +274,8 @@ mod tests {
     #[test]
     fn every_two_hosts_meet_once_and_none_twice_in_a_round() {
         for hosts in 2..20 {
-            let (rounds, mut met) = (rounds(hosts), Vec::new());
+            let rounds = rounds(hosts);
+            let mut met = Vec::new();
             for round in &rounds {
                 assert_eq!(
                     std::collections::HashSet::<&usize>::from_iter(round.as_flattened()).len(),
@@ -272,7 +302,7 @@ mod tests {
                         .map(|at| if is_slow(at / count, at % count) { bad } else { 10.0 })
                         .collect();
                     let matrix = Matrix { hosts: vec![String::new(); count], unit, values };
-                    Vec::from_iter(matrix.outliers().into_iter().map(|outlier| outlier.0))
+                    Vec::from_iter(matrix.outliers().into_iter().map(|outlier| outlier.host))
                 };
                 assert_eq!(outliers(|a, b| a == 1 || b == 1), [1]);
                 assert_eq!(outliers(|a, b| (a, b) == (0, 2)), [0; 0]);

@@ -17,7 +17,7 @@ pub(super) enum Test {
     Overlap,
     /// Latency behind ARG receives that never match
     Posted,
-    /// The same, with receives from any source
+    /// Latency behind ARG receives from any source that never match
     PostedAny,
     /// Latency behind ARG messages that have not been received
     Unexpected,
@@ -29,7 +29,7 @@ pub(super) enum Test {
     Get,
     /// Bytes a second, with a window of puts in flight
     PutBandwidth,
-    /// The same, with gets
+    /// Bytes a second, with a window of gets in flight
     GetBandwidth,
     /// A fetch-and-add on a word of 4 or 8 bytes
     FetchAdd,
@@ -110,7 +110,8 @@ pub(super) struct Case {
 impl Case {
     /// Refuses a size that the test cannot have.
     pub(super) fn check(self) -> Result<()> {
-        let (arg, run) = (self.arg, 8 * one_sided::BLOCK);
+        let arg = self.arg;
+        let run = 8 * one_sided::BLOCK;
         match self.test {
             Test::FetchAdd => ensure!(arg == 4 || arg == 8, "fetch-add works on 4 or 8 bytes"),
             Test::PutLatency => ensure!(

@@ -10,8 +10,8 @@ use super::{
     memory::{self, Memory},
     outcome::Outcome,
     timing::{self, Method, Party, Timing},
-    verify,
 };
+use crate::payload;
 
 pub(super) struct Team<'a> {
     pub(super) ep: &'a mut Endpoint,
@@ -28,7 +28,8 @@ fn term(step: u64, rank: usize, index: usize) -> f64 {
 
 /// Whether some node has more ranks than they have cores.
 pub(super) fn is_oversubscribed(ep: &mut Endpoint, world: &Group) -> Result<bool> {
-    let (node, allowed) = (ep.node_group(world)?, sched_getaffinity(None)?);
+    let node = ep.node_group(world)?;
+    let allowed = sched_getaffinity(None)?;
     let mut cores: Vec<u8> = (0..CpuSet::MAX_CPU).map(|n| allowed.is_set(n).into()).collect();
     ep.allreduce(&node, &mut cores, Reduce::Max)?;
     let mut crowded = [u8::from(cores.iter().filter(|&&core| core == 1).count() < node.size())];
@@ -68,16 +69,19 @@ impl Party for Team<'_> {
 
 impl Team<'_> {
     pub(super) fn measure(&mut self, case: Case) -> Result<Outcome> {
-        let (ranks, is_crowded) = (self.world.size(), is_oversubscribed(self.ep, self.world)?);
+        let ranks = self.world.size();
+        let is_crowded = is_oversubscribed(self.ep, self.world)?;
         let blocks = if case.test == Test::Alltoall { ranks } else { 1 };
         let mut available = [memory::available()];
         self.ep.allreduce(self.world, &mut available, Reduce::Min)?;
         // Two buffers and as much scratch memory, for ranks that may all be on one node.
         memory::check((3 * ranks * blocks) as u128 * case.arg as u128, available[0])?;
-        let (len, before) = (blocks * case.arg, self.ep.statistics());
+        let len = blocks * case.arg;
+        let before = self.ep.statistics();
         let timing = match case.memory {
             Memory::Heap | Memory::Allocator => {
-                let (mut first, mut second) = (Vec::new(), Vec::new());
+                let mut first = Vec::new();
+                let mut second = Vec::new();
                 let input = memory::on_heap(case.memory, &mut first, 1, len)?.remove(0);
                 self.run(case, input, memory::on_heap(case.memory, &mut second, 1, len)?.remove(0))?
             }
@@ -94,11 +98,14 @@ impl Team<'_> {
     }
 
     fn run(&mut self, case: Case, input: &mut [u8], output: &mut [u8]) -> Result<Timing> {
-        let (world, verify) = (self.world, self.verify);
-        let (me, ranks) = (world.rank(), world.size());
+        let world = self.world;
+        let verify = self.verify;
+        let me = world.rank();
+        let ranks = world.size();
         match case.test {
             Test::Allreduce if verify => self.time(|ep, step| {
-                let (input, sums) = (cast_slice_mut::<_, f64>(input), cast_slice_mut(output));
+                let input = cast_slice_mut::<_, f64>(input);
+                let sums = cast_slice_mut(output);
                 input.iter_mut().enumerate().for_each(|(at, value)| *value = term(step, me, at));
                 ep.run(Op::allreduce(world, &mut *sums, Reduce::Sum).source(input)).0?;
                 sums.iter().enumerate().try_for_each(|(at, &found)| {
@@ -112,12 +119,14 @@ impl Team<'_> {
             }),
             Test::Allreduce if self.rewrite => self.time(|ep, step| {
                 memory::rewrite(input, step);
-                let (input, sums) = (cast_slice::<_, f64>(input), cast_slice_mut(output));
+                let input = cast_slice::<_, f64>(input);
+                let sums = cast_slice_mut(output);
                 ep.run(Op::allreduce(world, &mut *sums, Reduce::Sum).source(input)).0?;
                 Ok(())
             }),
             Test::Allreduce => {
-                let (input, sums) = (cast_slice::<_, f64>(input), cast_slice_mut(output));
+                let input = cast_slice::<_, f64>(input);
+                let sums = cast_slice_mut(output);
                 self.time(|ep, _| {
                     ep.run(Op::allreduce(world, &mut *sums, Reduce::Sum).source(input)).0?;
                     Ok(())
@@ -132,11 +141,11 @@ impl Team<'_> {
                 let number = |from, to| step + (from * ranks + to) as u64;
                 let block = |rank: usize| rank * case.arg..(rank + 1) * case.arg;
                 if verify {
-                    (0..ranks).for_each(|to| verify::fill(&mut input[block(to)], number(me, to)));
+                    (0..ranks).for_each(|to| payload::fill(&mut input[block(to)], number(me, to)));
                 }
                 ep.run(Op::alltoall(world, &mut *output).source(input)).0?;
                 let mut sources = (0..ranks).take_while(|_| verify);
-                sources.try_for_each(|from| verify::check(&output[block(from)], number(from, me)))
+                sources.try_for_each(|from| payload::check(&output[block(from)], number(from, me)))
             }),
             _ => self.time(|ep, _| Ok(ep.barrier(world)?)),
         }

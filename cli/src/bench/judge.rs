@@ -52,7 +52,8 @@ fn read(path: &std::path::Path) -> Result<Vec<Value>> {
 impl Judge {
     /// Refuses a threshold that none of the cases could miss.
     pub(super) fn new(options: &Options, cases: &[Case]) -> Result<Self> {
-        let (given, mut limits) = (&options.thresholds, Vec::new());
+        let given = &options.thresholds;
+        let mut limits = Vec::new();
         for (flag, unit, limit) in [
             ("--max-latency", Unit::Time, given.max_latency.map(|time| time.as_nanos() as f64)),
             ("--min-bandwidth", Unit::Bandwidth, given.min_bandwidth),

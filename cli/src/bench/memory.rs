@@ -64,7 +64,8 @@ pub(super) fn available() -> u64 {
 
 /// Refuses what would get a process killed for want of memory.
 pub(super) fn check(needed: u128, available: u64) -> Result<()> {
-    let (needed, available) = (needed >> 20, u128::from(available) >> 20);
+    let needed = needed >> 20;
+    let available = u128::from(available) >> 20;
     ensure!(
         needed <= available,
         "this size needs {needed} MiB of memory, and {available} MiB is available"
@@ -88,7 +89,7 @@ pub(super) fn on_heap(
     Ok((0..count).filter_map(|_| rest.split_off_mut(..len)).collect())
 }
 
-/// The same, in registered memory.
+/// `count` adjacent pieces of `len` bytes in registered memory.
 pub(super) fn registered(ep: &mut Endpoint, count: usize, len: usize) -> Result<Vec<Buf>> {
     let mut rest = ep.alloc(count * len)?;
     rest.fill(FILLER);

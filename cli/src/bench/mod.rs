@@ -17,7 +17,6 @@ mod remote;
 mod report;
 mod timing;
 mod units;
-mod verify;
 
 use std::{ffi::OsString, time::Duration};
 
@@ -93,7 +92,9 @@ fn follows_from_first(error: &anyhow::Error, ep: &mut Endpoint, world: &Group) -
 }
 
 fn take_part(options: &Options, cases: &[Case], ep: &mut Endpoint, world: &Group) -> Result<u8> {
-    let (rank, size, pairs) = (world.rank(), world.size(), options.pairs as usize);
+    let rank = world.rank();
+    let size = world.size();
+    let pairs = options.pairs as usize;
     ensure!(size >= 2, "a benchmark needs 2 ranks, and the launcher started 1");
     ensure!(
         pairs == 1 || size == 2 * pairs,

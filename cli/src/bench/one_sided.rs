@@ -10,8 +10,8 @@ use super::{
     memory::{self, Piece},
     pair::Pair,
     timing::Timing,
-    verify,
 };
+use crate::payload;
 
 const KEY_TAG: u64 = 4;
 /// The doubles in each run of the strided accumulate, and between its runs.
@@ -36,8 +36,10 @@ fn put_and_watch<const REWRITE: bool>(
     pair: &mut Pair<'_>,
     piece: &mut impl Piece,
 ) -> Result<Timing> {
-    let (segment, last) = (offer(pair, piece.len(), Atomics::None)?, piece.len() - 8);
-    let (remote, mut step) = (accept(pair)?, 0u64);
+    let segment = offer(pair, piece.len(), Atomics::None)?;
+    let last = piece.len() - 8;
+    let remote = accept(pair)?;
+    let mut step = 0u64;
     let timing = pair.time(|pair| {
         step += 1;
         piece[last..].copy_from_slice(&step.to_ne_bytes());
@@ -107,7 +109,7 @@ fn stream(
     pair.time(|pair| {
         if pair.verify {
             message += 1;
-            pieces.iter_mut().for_each(|piece| verify::fill(piece, message));
+            pieces.iter_mut().for_each(|piece| payload::fill(piece, message));
             if !puts {
                 pair.ep.put(remote.at(0), pieces[0].source())?;
                 pieces.iter_mut().for_each(|piece| piece.fill(0));
@@ -136,7 +138,7 @@ fn stream(
         pieces
             .iter()
             .take_while(|_| pair.verify)
-            .try_for_each(|piece| verify::check(piece, message))
+            .try_for_each(|piece| payload::check(piece, message))
     })
 }
 
@@ -153,11 +155,11 @@ fn there_and_back(pair: &mut Pair<'_>, remote: Remote, piece: &mut impl Piece) -
     let mut message = 0;
     pair.time(|pair| {
         message += 1;
-        verify::fill(piece, message);
+        payload::fill(piece, message);
         pair.ep.put(remote.at(0), piece.source())?;
         piece.fill(0);
         pair.ep.get(remote.at(0), piece.sink())?;
-        verify::check(piece, message)
+        payload::check(piece, message)
     })
 }
 
@@ -181,7 +183,9 @@ fn fetch_add(
 fn accumulate(pair: &mut Pair<'_>, remote: Remote, piece: &mut impl Piece) -> Result<Timing> {
     let layout = Layout::strided::<f64>(0, BLOCK, &[(piece.len() / 8 / BLOCK, 2 * BLOCK)])?;
     let doubles = if pair.verify { piece.len() / 4 } else { 0 };
-    let (mut model, mut found, mut step) = (vec![0.0; doubles], vec![0.0f64; doubles], 0);
+    let mut model = vec![0.0; doubles];
+    let mut found = vec![0.0f64; doubles];
+    let mut step = 0;
     pair.time(|pair| {
         if pair.rewrite {
             step += 1;

@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 
 use super::{
     Case, Options,
-    timing::Timing,
+    timing::{Spread, Timing},
     units::{self, Unit, rounded},
 };
 
@@ -20,8 +20,8 @@ pub(super) struct Outcome {
     pub(super) case: Case,
     /// In the test's unit.
     pub(super) value: f64,
-    /// The p50, p99, p99.9 and maximum in nanoseconds, and the number of samples.
-    pub(super) spread: Option<([f64; 4], u64)>,
+    /// The times of single operations, in nanoseconds.
+    pub(super) spread: Option<Spread>,
     /// Operations in flight.
     pub(super) window: usize,
     batches: usize,
@@ -47,7 +47,8 @@ impl Outcome {
         ep: &mut Endpoint,
         peers: &[Peer],
     ) -> Self {
-        let (after, seconds) = (ep.statistics(), timing.seconds_per_step / each as f64);
+        let after = ep.statistics();
+        let seconds = timing.seconds_per_step / each as f64;
         let value = match case.test.unit() {
             Unit::Time => seconds * 1e9,
             Unit::Bandwidth => case.arg as f64 / seconds / 1e9,
@@ -78,9 +79,7 @@ impl Outcome {
         Self {
             case,
             value,
-            spread: timing
-                .spread
-                .map(|(times, count)| (times.map(|time| time * 1e9 / each as f64), count)),
+            spread: timing.spread.map(|spread| spread.map_times(|time| time * 1e9 / each as f64)),
             window,
             batches: timing.batches,
             copied: timing.copied.div_ceil(each as u64),
@@ -101,7 +100,7 @@ impl Outcome {
 
     /// The value and the spread, to send to another rank.
     pub(super) fn figures(&self) -> [f64; 6] {
-        let ([p50, p99, p999, max], samples) = self.spread.unwrap_or_default();
+        let Spread { p50, p99, p999, max, samples } = self.spread.unwrap_or_default();
         [self.value, p50, p99, p999, max, samples as f64]
     }
 
@@ -111,8 +110,9 @@ impl Outcome {
         let column = |at: usize| all.iter().map(move |figures| figures[at]);
         self.value =
             column(0).sum::<f64>() / if self.case.test.streams() { 1.0 } else { all.len() as f64 };
-        let worst = [1, 2, 3, 4].map(|at| column(at).fold(0.0, f64::max));
-        self.spread = self.spread.map(|_| (worst, column(5).sum::<f64>() as u64));
+        let [p50, p99, p999, max] = [1, 2, 3, 4].map(|at| column(at).fold(0.0, f64::max));
+        let samples = column(5).sum::<f64>() as u64;
+        self.spread = self.spread.map(|_| Spread { p50, p99, p999, max, samples });
     }
 
     pub(super) fn gigabits(&self) -> Option<f64> {
@@ -125,8 +125,7 @@ impl Outcome {
     }
 
     pub(super) fn to_json(&self, options: &Options, ranks: usize) -> Value {
-        let [p50, p99, p999, max] =
-            [0, 1, 2, 3].map(|at| self.spread.map(|spread| rounded(spread.0[at])));
+        let spread = self.spread.map(|spread| spread.map_times(rounded));
         let each = self
             .per_operation
             .iter()
@@ -134,7 +133,9 @@ impl Outcome {
         json!({
             "test": units::name(self.case.test), "arg": self.case.arg, "ranks": ranks,
             "value": rounded(self.value), "unit": self.unit().symbol(),
-            "p50": p50, "p99": p99, "p99.9": p999, "max": max, "samples": self.spread.map(|spread| spread.1),
+            "p50": spread.map(|spread| spread.p50), "p99": spread.map(|spread| spread.p99),
+            "p99.9": spread.map(|spread| spread.p999), "max": spread.map(|spread| spread.max),
+            "samples": spread.map(|spread| spread.samples),
             "gigabits": self.gigabits().map(rounded), "share_of_line": self.share_of_line(options).map(rounded),
             "provider": self.provider, "device": self.device, "protocol": self.protocol.map(|protocol| protocol.to_string()),
             "memory": units::name(self.case.memory), "verified": options.verify,

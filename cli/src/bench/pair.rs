@@ -12,8 +12,8 @@ use super::{
     outcome::Outcome,
     overlap,
     timing::{self, Method, Party, Timing},
-    verify,
 };
+use crate::payload;
 
 pub(super) const DATA_TAG: u64 = 1;
 pub(super) const ACK_TAG: u64 = 2;
@@ -71,7 +71,8 @@ impl Party for Pair<'_> {
 
 impl<'a> Pair<'a> {
     pub(super) fn new(ep: &'a mut Endpoint, other: Peer, leads: bool, options: &Options) -> Self {
-        let (&Options { verify, rewrite, window, both, .. }, method) = (options, options.method());
+        let Options { verify, rewrite, window, both, .. } = *options;
+        let method = options.method();
         Self {
             ep,
             other,
@@ -96,8 +97,8 @@ impl<'a> Pair<'a> {
     }
 
     pub(super) fn measure(&mut self, case: Case) -> Result<Outcome> {
-        let (len, streams) =
-            (if case.test.takes_depth() { 8 } else { case.arg }, case.test.streams());
+        let len = if case.test.takes_depth() { 8 } else { case.arg };
+        let streams = case.test.streams();
         let usual = (WINDOW_BYTES / len.max(1)).clamp(1, WINDOW);
         let window = if streams { self.window.map_or(usual, |window| window as usize) } else { 1 };
         self.wants_spread = case.test.unit() == super::units::Unit::Time;
@@ -126,7 +127,8 @@ impl<'a> Pair<'a> {
         let before = self.ep.statistics();
         let timing = match case.memory {
             Memory::Heap | Memory::Allocator => {
-                let (mut first, mut second) = (Vec::new(), Vec::new());
+                let mut first = Vec::new();
+                let mut second = Vec::new();
                 let outgoing = memory::on_heap(case.memory, &mut first, outgoing, len)?;
                 self.run(
                     case,
@@ -172,7 +174,8 @@ impl<'a> Pair<'a> {
                 false => self.time(|pair| pair.receive_window(&mut incoming)),
             };
         }
-        let (mut out, into) = (outgoing.first_mut(), &mut incoming[0]);
+        let mut out = outgoing.first_mut();
+        let into = &mut incoming[0];
         let mut ping_pong =
             |pair: &mut Self| pair.time(|pair| pair.ping_pong(out.as_deref_mut(), into));
         let depth = case.arg as u64;
@@ -203,7 +206,7 @@ impl<'a> Pair<'a> {
     fn change(&mut self, bytes: &mut [u8]) {
         self.messages += 1;
         if self.verify {
-            verify::fill(bytes, self.messages);
+            payload::fill(bytes, self.messages);
         } else {
             memory::rewrite(bytes, self.messages);
         }
@@ -213,7 +216,7 @@ impl<'a> Pair<'a> {
     pub(super) fn check(&mut self, piece: &impl Piece) -> Result<()> {
         if self.verify {
             self.messages += 1;
-            verify::check(piece, self.messages)?;
+            payload::check(piece, self.messages)?;
         }
         Ok(())
     }
@@ -239,7 +242,8 @@ impl<'a> Pair<'a> {
 
     fn send_window(&mut self, pieces: &mut [impl Piece], window: usize) -> Result<()> {
         pieces.iter_mut().for_each(|piece| self.stamp(piece));
-        let (other, pieces) = (self.other, &*pieces);
+        let other = self.other;
+        let pieces = &*pieces;
         self.ep.scope(|scope| {
             for piece in pieces.iter().cycle().take(window) {
                 scope.post(Op::send(other, DATA_TAG, piece.source()))?;
@@ -251,7 +255,8 @@ impl<'a> Pair<'a> {
     }
 
     fn receive_window(&mut self, pieces: &mut [impl Piece]) -> Result<()> {
-        let (selector, sinks) = (Match::tag(DATA_TAG).from(self.other), pieces.iter_mut());
+        let selector = Match::tag(DATA_TAG).from(self.other);
+        let sinks = pieces.iter_mut();
         self.ep.scope(|scope| {
             for piece in sinks {
                 scope.post(Op::recv(selector, piece.sink()))?;
@@ -266,9 +271,12 @@ impl<'a> Pair<'a> {
 
     /// Each side's receives stand for the acknowledgement of its last window.
     fn swap_windows<P: Piece>(&mut self, outgoing: &mut [P], incoming: &mut [P]) -> Result<()> {
-        let (other, window, first) = (self.other, incoming.len(), self.messages);
+        let other = self.other;
+        let window = incoming.len();
+        let first = self.messages;
         outgoing.iter_mut().for_each(|piece| self.stamp(piece));
-        let (sources, sinks) = (outgoing.iter().cycle().take(window), incoming.iter_mut());
+        let sources = outgoing.iter().cycle().take(window);
+        let sinks = incoming.iter_mut();
         self.ep.scope(|scope| {
             for piece in sinks {
                 scope.post(Op::recv(Match::tag(DATA_TAG).from(other), piece.sink()))?;
@@ -309,7 +317,8 @@ impl<'a> Pair<'a> {
         depth: u64,
         measure: impl FnOnce(&mut Self) -> Result<Timing>,
     ) -> Result<Timing> {
-        let (mut sent, mut completed) = (0, 0);
+        let mut sent = 0;
+        let mut completed = 0;
         while sent < depth {
             match self.ep.post(Op::send(self.other, IDLE_TAG + sent, Vec::<u8>::new())) {
                 Ok(_) => sent += 1,

@@ -87,7 +87,8 @@ pub(super) fn curves(outcomes: &[Outcome]) -> Result<String> {
 
 /// Sizes go by powers of two, and times by powers of ten.
 fn panel(area: &Area<'_>, outcomes: &[&Outcome]) -> Result<()> {
-    let (first, unit) = (outcomes[0], outcomes[0].unit());
+    let first = outcomes[0];
+    let unit = outcomes[0].unit();
     let is_time = unit == Unit::Time;
     let height = |value: f64| if is_time { value.max(1.0).log10() } else { value };
     let across = |outcome: &Outcome| (outcome.case.arg as f64).max(0.5).log2();
@@ -96,7 +97,7 @@ fn panel(area: &Area<'_>, outcomes: &[&Outcome]) -> Result<()> {
             .into_iter()
             .fold((f64::MAX, f64::MIN), |(low, high), value| (low.min(value), high.max(value)))
     };
-    let tails = outcomes.iter().filter_map(|outcome| Some(outcome.spread?.0[1]));
+    let tails = outcomes.iter().filter_map(|outcome| Some(outcome.spread?.p99));
     let (low, high) =
         span(outcomes.iter().map(|outcome| outcome.value).chain(tails).map(height).collect());
     let (left, right) = span(outcomes.iter().map(|outcome| across(outcome)).collect());
@@ -105,15 +106,13 @@ fn panel(area: &Area<'_>, outcomes: &[&Outcome]) -> Result<()> {
     } else {
         0.0..(1.1 * high).max(1e-9)
     };
-    let (decades, what) = (
-        (vertical.end - vertical.start) as usize,
-        match unit {
-            Unit::Time => "Latency",
-            Unit::Bandwidth => "Bandwidth",
-            Unit::Rate => "Message rate",
-            Unit::Share => "Overlap",
-        },
-    );
+    let decades = (vertical.end - vertical.start) as usize;
+    let what = match unit {
+        Unit::Time => "Latency",
+        Unit::Bandwidth => "Bandwidth",
+        Unit::Rate => "Message rate",
+        Unit::Share => "Overlap",
+    };
     let mut chart = ChartBuilder::on(area)
         .caption(format!("{what} over {} on {}", first.provider, first.device), (FONT, 22))
         .margin(14)
@@ -152,11 +151,12 @@ fn panel(area: &Area<'_>, outcomes: &[&Outcome]) -> Result<()> {
         let mut own = Vec::from_iter(outcomes.iter().filter(|outcome| name(outcome) == label));
         own.sort_by_key(|outcome| outcome.case.arg);
         let tail = Vec::from_iter(
-            own.iter().filter_map(|outcome| Some((across(outcome), height(outcome.spread?.0[1])))),
+            own.iter().filter_map(|outcome| Some((across(outcome), height(outcome.spread?.p99)))),
         );
         let points = own.iter().map(|outcome| (across(outcome), height(outcome.value)));
         let key = |style: ShapeStyle| move |(x, y)| PathElement::new([(x, y), (x + 20, y)], style);
-        let (bold, faint) = (colour.filled().stroke_width(2), colour.mix(0.4).stroke_width(1));
+        let bold = colour.filled().stroke_width(2);
+        let faint = colour.mix(0.4).stroke_width(1);
         chart
             .draw_series(LineSeries::new(points, bold).point_size(3))?
             .label(&label)
@@ -183,24 +183,24 @@ fn panel(area: &Area<'_>, outcomes: &[&Outcome]) -> Result<()> {
 
 /// Pale is the best pair, and dark red the worst, or twice as bad as the best if that is worse.
 pub(super) fn heat_map(matrix: &Matrix, title: &str) -> Result<String> {
-    let (count, unit) = (matrix.hosts.len(), matrix.unit);
+    let count = matrix.hosts.len();
+    let unit = matrix.unit;
     let pairs =
         || (0..count).flat_map(|a| (0..count).filter_map(move |b| Some((a, b, matrix.get(a, b)?))));
     let order = |a: &f64, b: &f64| unit.badness(*a, *b).total_cmp(&1.0);
-    let (best, worst) =
-        (pairs().map(|pair| pair.2).min_by(order), pairs().map(|pair| pair.2).max_by(order));
+    let best = pairs().map(|pair| pair.2).min_by(order);
+    let worst = pairs().map(|pair| pair.2).max_by(order);
     let (best, worst) = best.zip(worst).context("there is no pair")?;
     let range = unit.badness(worst, best).max(2.0);
     let colour = |share: f64| {
         let blend = |from: f64, to: f64| (from + (to - from) * share) as u8;
         RGBColor(blend(255.0, 150.0), blend(240.0, 10.0), blend(215.0, 20.0))
     };
-    let (cell, longest) = (
-        (900 / count).clamp(2, 72) as i32,
-        matrix.hosts.iter().map(|host| host.chars().count()).max(),
-    );
+    let cell = (900 / count).clamp(2, 72) as i32;
+    let longest = matrix.hosts.iter().map(|host| host.chars().count()).max();
     let margin = 24 + 8 * longest.unwrap_or(0) as i32;
-    let (side, top) = (cell * count as i32, 50);
+    let side = cell * count as i32;
+    let top = 50;
     let width = (margin + side + 140).max(40 + 9 * title.chars().count() as i32);
     draw((width as u32, (top + side + margin) as u32), |area| {
         let text = |size: u32, colour: &RGBColor, across| {
@@ -208,11 +208,9 @@ pub(super) fn heat_map(matrix: &Matrix, title: &str) -> Result<String> {
         };
         area.draw_text(title, &text(20, &BLACK, HPos::Left), (20, 24))?;
         for (a, b, value) in pairs() {
-            let (x, y, share) = (
-                margin + cell * b as i32,
-                top + cell * a as i32,
-                unit.badness(value, best).ln() / range.ln(),
-            );
+            let x = margin + cell * b as i32;
+            let y = top + cell * a as i32;
+            let share = unit.badness(value, best).ln() / range.ln();
             let gap = i32::from(cell > 8);
             area.draw(&Rectangle::new(
                 [(x, y), (x + cell - gap, y + cell - gap)],
@@ -227,14 +225,12 @@ pub(super) fn heat_map(matrix: &Matrix, title: &str) -> Result<String> {
                 )?;
             }
         }
-        let outliers = Vec::from_iter(matrix.outliers().into_iter().map(|outlier| outlier.0));
+        let outliers = Vec::from_iter(matrix.outliers().into_iter().map(|outlier| outlier.host));
         for (at, host) in
             matrix.hosts.iter().enumerate().filter(|(at, _)| cell >= 12 || outliers.contains(at))
         {
-            let (ink, middle) = (
-                if outliers.contains(&at) { colour(1.0) } else { BLACK },
-                cell * at as i32 + cell / 2,
-            );
+            let ink = if outliers.contains(&at) { colour(1.0) } else { BLACK };
+            let middle = cell * at as i32 + cell / 2;
             area.draw_text(host, &text(15, &ink, HPos::Right), (margin - 8, top + middle))?;
             area.draw_text(
                 host,
@@ -242,7 +238,8 @@ pub(super) fn heat_map(matrix: &Matrix, title: &str) -> Result<String> {
                 (margin + middle, top + side + 8),
             )?;
         }
-        let (x, steps) = (margin + side + 20, side.min(200));
+        let x = margin + side + 20;
+        let steps = side.min(200);
         for step in 0..steps {
             let shade = colour(1.0 - f64::from(step) / f64::from(steps));
             area.draw(&Rectangle::new(

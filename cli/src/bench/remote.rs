@@ -45,7 +45,8 @@ pub(super) fn serve(options: &Options, place: &str) -> Result<u8> {
 fn attend(ep: &mut Endpoint, builder: Builder, here: SocketAddr) -> Result<()> {
     let (arrived, request) =
         ep.run(Op::recv(Match::tag(REQUEST_TAG), Fresh::<u8>::up_to_bytes(LONGEST_REQUEST)));
-    let (caller, request) = (arrived?.peer(), String::from_utf8_lossy(&request));
+    let caller = arrived?.peer();
+    let request = String::from_utf8_lossy(&request);
     let (version, arguments) = request.split_once('\0').unwrap_or_default();
     ep.send(caller, REQUEST_TAG, VERSION)?;
     let options = match Arguments::try_parse_from(arguments.split('\0'))
@@ -86,7 +87,8 @@ pub(super) fn measure(options: &Options, place: &str, cases: &[Case]) -> Result<
     if !options.builder().settings()?.iter().any(is_secret) {
         bail!("set MATCHWIRE_SECRET to the same long, random text on both machines");
     }
-    let (mut report, mut ep) = (Report::new(options, cases, 2)?, options.builder().open()?);
+    let mut report = Report::new(options, cases, 2)?;
+    let mut ep = options.builder().open()?;
     let server = ep.dial(place)?;
     let arguments = std::env::args_os().map(|argument| argument.to_string_lossy().into_owned());
     ep.send(
@@ -104,9 +106,11 @@ pub(super) fn measure(options: &Options, place: &str, cases: &[Case]) -> Result<
             String::from_utf8_lossy(&version)
         );
     }
-    let (host, mut extras) = (place.rsplit_once(':').unwrap_or_default().0, Vec::new());
+    let host = place.rsplit_once(':').unwrap_or_default().0;
+    let mut extras = Vec::new();
     for _ in 1..options.threads {
-        let (mut port, mut extra) = ([0u16], options.builder().open()?);
+        let mut port = [0u16];
+        let mut extra = options.builder().open()?;
         ep.recv(Match::tag(PORT_TAG).from(server), &mut port)?;
         let other = extra.dial(format_args!("{host}:{}", port[0]))?;
         extra.send(other, JOIN_TAG, &[0u8; 0])?;

@@ -9,6 +9,7 @@ use super::{
     judge::Judge,
     outcome::Outcome,
     plot,
+    timing::Spread,
     units::{self, Unit, digits},
 };
 use crate::print;
@@ -23,8 +24,8 @@ pub(super) fn progress_bar(steps: usize) -> Result<ProgressBar> {
 
 /// A line of CSV for an object's plain fields, and before it their names if it is the first.
 pub(super) fn csv(object: &Value, is_first: bool) -> Result<Vec<u8>> {
-    let (mut writer, fields) =
-        (csv::Writer::from_writer(Vec::new()), object.as_object().into_iter().flatten());
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    let fields = object.as_object().into_iter().flatten();
     let fields = Vec::from_iter(fields.filter(|(_, value)| !value.is_object()));
     if is_first {
         writer.write_record(fields.iter().map(|field| field.0))?;
@@ -57,8 +58,10 @@ pub(super) struct Report<'a> {
 impl<'a> Report<'a> {
     pub(super) fn new(options: &'a Options, cases: &[Case], ranks: usize) -> Result<Self> {
         let has = |unit| cases.iter().any(|case| case.test.unit() == unit);
-        let (judge, plot) = (Judge::new(options, cases)?, plot::File::open(options)?);
-        let (bar, outcomes) = (progress_bar(cases.len())?, Vec::new());
+        let judge = Judge::new(options, cases)?;
+        let plot = plot::File::open(options)?;
+        let bar = progress_bar(cases.len())?;
+        let outcomes = Vec::new();
         Ok(Self {
             options,
             ranks,
@@ -130,12 +133,14 @@ impl<'a> Report<'a> {
     }
 
     fn row(&self, outcome: &Outcome, ratio: Option<f64>) -> String {
-        let (title, memory) = (title(outcome.case), units::name(outcome.case.memory));
+        let title = title(outcome.case);
+        let memory = units::name(outcome.case.memory);
         let (test, arg) = title.split_once(' ').unwrap_or_default();
         let protocol = outcome.protocol.map(|protocol| protocol.to_string()).unwrap_or_default();
-        let times = [0, 1, 2, 3].map(|at| {
-            outcome.spread.map(|spread| Unit::Time.show(spread.0[at])).unwrap_or_default()
+        let times = outcome.spread.map(|Spread { p50, p99, p999, max, .. }| {
+            [p50, p99, p999, max].map(|time| Unit::Time.show(time))
         });
+        let times = times.unwrap_or_default();
         let share =
             outcome.share_of_line(self.options).map(|share| format!("{:.1}%", 100.0 * share));
         let speeds = [outcome.gigabits().map(digits), share].map(Option::unwrap_or_default);

@@ -48,8 +48,31 @@ pub(super) struct Timing {
     pub(super) copied: u64,
     /// For `overlap`, the share of the transfer that was hidden.
     pub(super) hidden: f64,
-    /// The p50, p99, p99.9 and maximum of single steps in seconds, and how many were timed.
-    pub(super) spread: Option<([f64; 4], u64)>,
+    /// The times of single steps, in seconds.
+    pub(super) spread: Option<Spread>,
+}
+
+/// The percentiles of times that were taken one by one.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Spread {
+    pub(super) p50: f64,
+    pub(super) p99: f64,
+    pub(super) p999: f64,
+    pub(super) max: f64,
+    /// How many times were taken.
+    pub(super) samples: u64,
+}
+
+impl Spread {
+    pub(super) fn map_times(self, convert: impl Fn(f64) -> f64) -> Self {
+        Self {
+            p50: convert(self.p50),
+            p99: convert(self.p99),
+            p999: convert(self.p999),
+            max: convert(self.max),
+            samples: self.samples,
+        }
+    }
 }
 
 #[inline(never)]
@@ -76,7 +99,7 @@ fn sample<P: Party>(
     party: &mut P,
     step: &mut impl FnMut(&mut P) -> Result<()>,
     steps: u64,
-) -> Result<[f64; 4]> {
+) -> Result<Spread> {
     let mut times = Histogram::<u64>::new_with_max(1 << 42, 3)?;
     let reading = (0..50).map(|_| Instant::now().elapsed()).min().unwrap_or_default();
     party.meet()?;
@@ -87,7 +110,14 @@ fn sample<P: Party>(
     }
     repeat(party, step, if party.leads() { 0 } else { steps })?;
     party.meet()?;
-    Ok([0.5, 0.99, 0.999, 1.0].map(|share| times.value_at_quantile(share) as f64 / 1e9))
+    let quantile = |share| times.value_at_quantile(share) as f64 / 1e9;
+    Ok(Spread {
+        p50: quantile(0.5),
+        p99: quantile(0.99),
+        p999: quantile(0.999),
+        max: quantile(1.0),
+        samples: steps,
+    })
 }
 
 /// The bytes that are copied in one more step. Barriers keep the payloads of other steps out of the count.
@@ -109,7 +139,8 @@ pub(super) fn measure<P: Party>(
     wants_spread: bool,
     mut step: impl FnMut(&mut P) -> Result<()>,
 ) -> Result<Timing> {
-    let (Method { warm_up, duration, is_shared }, step) = (party.method(), &mut step);
+    let Method { warm_up, duration, is_shared } = party.method();
+    let step = &mut step;
     batch(party, step, warm_up.into())?;
     let mut steps = 1;
     let mut seconds = batch(party, step, steps)?;
@@ -118,24 +149,24 @@ pub(super) fn measure<P: Party>(
         seconds = batch(party, step, steps)?;
     }
     let duration = duration.map(|duration| duration.as_secs_f64());
-    let (goal, mut spent, mut times) =
-        (duration.or(is_shared.then_some(SHARED_SECONDS)), 0.0, Vec::new());
+    let goal = duration.or(is_shared.then_some(SHARED_SECONDS));
+    let mut spent = 0.0;
+    let mut times = Vec::new();
     let usual = ((TOTAL_SECONDS / seconds) as usize).min(BATCHES);
     while times.len() < FEWEST_BATCHES || goal.map_or(times.len() < usual, |goal| spent < goal) {
         times.push(batch(party, step, steps)?);
         spent += times[times.len() - 1];
     }
     times.sort_by(f64::total_cmp);
-    let (batches, seconds_per_step) = (times.len(), times[times.len() / 2] / steps as f64);
+    let batches = times.len();
+    let seconds_per_step = times[times.len() / 2] / steps as f64;
     let samples =
         (duration.unwrap_or(SAMPLING_SECONDS) / (seconds_per_step + CLOCK_SECONDS)) as u64 + 1;
-    let spread = wants_spread
-        .then(|| sample(party, step, samples))
-        .transpose()?
-        .map(|spread| (spread, samples));
+    let spread = wants_spread.then(|| sample(party, step, samples)).transpose()?;
     let copied = count_copies(party, step)?;
     // The doubling took one step less than two batches, and the count of copies one.
-    let steps =
-        u64::from(warm_up) + (2 + batches as u64) * steps + spread.map_or(0, |spread| spread.1);
+    let steps = u64::from(warm_up)
+        + (2 + batches as u64) * steps
+        + spread.map_or(0, |spread| spread.samples);
     Ok(Timing { seconds_per_step, batches, steps, copied, hidden: 0.0, spread })
 }

@@ -14,7 +14,7 @@ pub(super) enum Unit {
 }
 
 impl Unit {
-    /// That of JSON and CSV.
+    /// The unit's symbol in JSON and CSV.
     pub(super) fn symbol(self) -> &'static str {
         match self {
             Self::Time => "ns",
@@ -79,8 +79,8 @@ pub(super) fn sizes(text: &str) -> Result<Vec<usize>> {
         );
         let ends = ["..", ":", "-"].iter().find_map(|between| item.split_once(between));
         let (first, last) = ends.unwrap_or((item, item));
-        let (first, last) =
-            (matchwire::internal::parse_size(first)?, matchwire::internal::parse_size(last)?);
+        let first = matchwire::internal::parse_size(first)?;
+        let last = matchwire::internal::parse_size(last)?;
         ensure!(first <= last, "the range {:?} ends before it starts", item.trim());
         let doubled =
             std::iter::successors(Some(first), |size| size.checked_mul(2).map(|size| size.max(1)));
@@ -99,8 +99,8 @@ fn quantity(text: &str) -> Option<(f64, &str)> {
     let text = text.trim();
     let (number, rest) =
         text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
-    let (number, rest) =
-        (number.parse::<f64>().ok().filter(|&number| number > 0.0)?, rest.trim_start());
+    let number = number.parse::<f64>().ok().filter(|&number| number > 0.0)?;
+    let rest = rest.trim_start();
     let power = rest.chars().next().and_then(|prefix| "kmgt".find(prefix.to_ascii_lowercase()));
     Some(match power.filter(|_| !rest.to_lowercase().starts_with("msg")) {
         Some(power) => (number * 1e3f64.powi(power as i32 + 1), rest[1..].trim_start()),

@@ -141,11 +141,12 @@ fn check_calls(findings: &mut Findings) {
 
 /// An unused port is no problem beside one that works, unless the settings name it.
 fn check_ports(findings: &mut Findings, ports: &[Port]) -> Result<()> {
-    let (wanted, works) = (super::setting("device")?, |port: &Port| port.state == "active");
+    let wanted = super::setting("device")?;
+    let works = |port: &Port| port.state == "active";
     for port in ports {
         let serious = severity(!ports.iter().any(works) || wanted == port.device.to_lowercase());
-        let (subject, interface) =
-            (format!("port {}", port.name()), port.interface().unwrap_or("INTERFACE"));
+        let subject = format!("port {}", port.name());
+        let interface = port.interface().unwrap_or("INTERFACE");
         if port.state != "active" {
             let cure = match &*port.link_layer {
                 "Ethernet" => format!("check the cable, and run `ip link set {interface} up`"),
@@ -189,9 +190,11 @@ fn transfer(builder: Builder) -> Result<String> {
     let mut b = builder.open()?;
     let peer = a.connect(&b.address());
     let bytes = Vec::from_iter((0..100_000u32).map(|n| (n % 251) as u8));
-    let (mut source, segment) = (a.alloc(bytes.len())?, b.alloc_segment(8, Sharing::new())?);
+    let mut source = a.alloc(bytes.len())?;
+    let segment = b.alloc_segment(8, Sharing::new())?;
     source.copy_from_slice(&bytes);
-    let (key, b) = (b.grant(&segment, .., Rights::WRITE)?, b.into_handle()?);
+    let key = b.grant(&segment, .., Rights::WRITE)?;
+    let b = b.into_handle()?;
     let mut arrival = b.run(Op::recv(Match::any(), vec![0u8; bytes.len()]));
     a.run_timeout(Op::send(peer, 1, &source).until(Level::Matched), PATIENCE)
         .0
@@ -247,14 +250,16 @@ fn check_providers(findings: &mut Findings, has_rdma: bool) -> Result<Vec<String
 /// The findings as JSON and as text, and the exit status.
 pub(super) fn run() -> Result<(Value, String, u8)> {
     let plan = Plan::of(&Builder::new())?;
-    let (mut findings, ports) = (Findings::default(), ports::all());
+    let mut findings = Findings::default();
+    let ports = ports::all();
     check_limits(&mut findings, !ports.is_empty());
     check_calls(&mut findings);
     check_ports(&mut findings, &ports)?;
     check_addresses(&mut findings, &plan);
     let working = check_providers(&mut findings, !ports.is_empty())?;
     let (tried, tried_text) = plan::describe(&plan, &working)?;
-    let (mut rows, mut values) = (Vec::new(), Vec::new());
+    let mut rows = Vec::new();
+    let mut values = Vec::new();
     for Finding { verdict, subject, text, cure } in &findings.0 {
         let verdict = ["ok", "warning", "problem"][*verdict as usize];
         rows.push([verdict.to_owned(), subject.clone(), text.clone()]);
@@ -263,10 +268,8 @@ pub(super) fn run() -> Result<(Value, String, u8)> {
         );
         values.push(json!({ "verdict": verdict, "subject": subject, "text": text, "cure": (!cure.is_empty()).then_some(cure) }));
     }
-    let (problems, host) = (
-        findings.0.iter().filter(|finding| finding.verdict == Verdict::Problem).count(),
-        crate::bench::host_name(),
-    );
+    let problems = findings.0.iter().filter(|finding| finding.verdict == Verdict::Problem).count();
+    let host = crate::bench::host_name();
     let summary = match problems {
         0 => "is ready".to_owned(),
         1 => "has a problem".to_owned(),

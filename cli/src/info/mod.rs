@@ -91,7 +91,8 @@ fn gigabits(rate: Option<u64>) -> String {
 }
 
 fn overview() -> Result<(Value, String)> {
-    let (mut providers, mut text) = (Vec::new(), "Providers\n".to_owned());
+    let mut providers = Vec::new();
+    let mut text = "Providers\n".to_owned();
     for name in provider_names()? {
         match describe(builder(&name)) {
             Ok(info) => {
@@ -142,15 +143,11 @@ fn overview() -> Result<(Value, String)> {
 }
 
 fn settings() -> Result<(Value, String)> {
-    let (mut rows, mut values) = (
-        vec![["variable", "value", "origin", "default", "meaning"].map(str::to_owned)],
-        Vec::new(),
-    );
+    let mut rows = vec![["variable", "value", "origin", "default", "meaning"].map(str::to_owned)];
+    let mut values = Vec::new();
     for choice in Builder::new().settings()? {
-        let (setting, origin) = (
-            choice.setting(),
-            if choice.origin() == Origin::Default { "default" } else { "environment" },
-        );
+        let setting = choice.setting();
+        let origin = if choice.origin() == Origin::Default { "default" } else { "environment" };
         rows.push(
             [
                 &setting.variable(),

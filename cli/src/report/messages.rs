@@ -1,19 +1,14 @@
 //! Sends messages in each way that makes the library choose another protocol, and checks their bytes.
 
 use anyhow::{Result, ensure};
-use matchwire::{Endpoint, Match, Op, Peer};
+use matchwire::{Endpoint, Match, Op, Peer, buffer::BorrowedSink};
+
+use crate::payload;
 
 const DATA: u64 = 30;
 const READY: u64 = 31;
 /// An inline send, a frame, several frames, a rendezvous in frames, one RDMA transfer, and many with an odd end.
 const LENGTHS: [usize; 6] = [8, 5000, 16_000, 40_000, 100_001, (4 << 20) + 3];
-
-/// Bytes that differ by their place, and from those of other messages.
-fn contents(len: usize, number: u64) -> Vec<u8> {
-    let byte =
-        |place: u64| ((place + (number << 32)).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u8;
-    (0..len as u64).map(byte).collect()
-}
 
 #[derive(Clone, Copy, Debug)]
 struct Way {
@@ -34,11 +29,14 @@ pub(super) fn check(ep: &mut Endpoint, other: Peer, leads: bool) -> Result<()> {
             is_sink_registered: bits & 2 != 0,
             is_receive_first: bits & 4 != 0,
         };
-        let bytes = contents(len, number);
         if leads == (bits & 8 == 0) {
+            let mut bytes = vec![0; len];
+            payload::fill(&mut bytes, number);
             send(ep, other, way, &bytes)?;
         } else {
-            ensure!(receive(ep, other, way)? == bytes, "a message arrived damaged: {way:?}");
+            let bytes = receive(ep, other, way)?;
+            let is_intact = bytes.len() == len && payload::check(&bytes, number).is_ok();
+            ensure!(is_intact, "a message arrived damaged: {way:?}");
         }
     }
     Ok(())
@@ -56,24 +54,37 @@ fn send(ep: &mut Endpoint, other: Peer, way: Way, bytes: &[u8]) -> Result<()> {
     Ok(ep.send(other, DATA, &source)?)
 }
 
+/// Returns as many bytes as arrived.
 fn receive(ep: &mut Endpoint, other: Peer, way: Way) -> Result<Vec<u8>> {
-    let from = Match::tag(DATA).from(other);
-    let ready = Op::send(other, READY, &[0u8; 0]);
     let mut ordinary = vec![0u8; way.len];
     let mut registered = ep.alloc(way.len)?;
+    if way.is_sink_registered {
+        let len = receive_into(ep, other, way, &mut registered)?;
+        Ok(registered[..len].to_vec())
+    } else {
+        let len = receive_into(ep, other, way, &mut ordinary[..])?;
+        ordinary.truncate(len);
+        Ok(ordinary)
+    }
+}
+
+/// Returns the message's length.
+fn receive_into(
+    ep: &mut Endpoint,
+    other: Peer,
+    way: Way,
+    sink: impl BorrowedSink,
+) -> Result<usize> {
+    let from = Match::tag(DATA).from(other);
     if !way.is_receive_first {
         ep.probe(from)?;
     }
-    ep.scope(|scope| {
-        if way.is_sink_registered {
-            scope.post(Op::recv(from, &mut registered))?;
-        } else {
-            scope.post(Op::recv(from, &mut ordinary[..]))?;
-        }
+    let envelope = ep.scope(|scope| {
+        let arrival = scope.post(Op::recv(from, sink))?;
         if way.is_receive_first {
-            scope.post(ready)?;
+            scope.post(Op::send(other, READY, &[0u8; 0]))?;
         }
-        Ok(())
+        scope.wait(arrival).0
     })?;
-    Ok(if way.is_sink_registered { registered.to_vec() } else { ordinary })
+    Ok(envelope.len())
 }

@@ -23,7 +23,7 @@ const CHECKS: [&str; 7] = [
     "acc-strided 64k --verify",
 ];
 const CHECK_DURATION: Duration = Duration::from_millis(10);
-/// Those that are timed.
+/// The arguments of `matchwire bench` for the steps that are timed.
 const FIGURES: [&str; 6] = [
     "latency 8,4k,64k,1M",
     "rate 8",

@@ -122,7 +122,7 @@ impl Connections {
     pub(super) fn serve(&mut self) -> Vec<(usize, Event)> {
         let mut ready = std::mem::take(&mut self.ready);
         let _ = epoll::wait(&self.epoll, spare_capacity(&mut ready), Some(&Timespec::default()));
-        // Those that have hung up go first, since a request may be a reaction to that.
+        // Connections that have hung up go first, since a request may be a reaction to a hang-up.
         ready.sort_by_key(|event| !{ event.flags }.contains(EventFlags::HUP));
         for event in ready.drain(..) {
             match { event.data }.u64() {

@@ -41,7 +41,7 @@ enum Phase {
     Asked {
         since: Instant,
         deadline: Instant,
-        /// Those that have not been asked yet, since they may be passing on the last output.
+        /// The processes that have not been asked yet, since they may be passing on the last output.
         filters: Vec<Member>,
     },
     Over,
@@ -127,7 +127,7 @@ impl Ending {
         if !signals::is_ending(signal) {
             return;
         }
-        // Those that outlived their wrappers at an earlier signal are still waited for.
+        // Processes that outlived their wrappers at an earlier signal are still waited for.
         let earlier = self.interruption.take();
         let ended_a_rank = earlier.as_ref().and_then(|earlier| earlier.ended_a_rank);
         let acting = members.into_iter().filter(|member| {

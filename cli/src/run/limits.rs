@@ -12,7 +12,8 @@ use super::Options;
 
 /// The descriptors that the launcher needs whatever the number of ranks.
 const OVERHEAD: u64 = 24;
-/// Those of its endpoint on several nodes, beside two for each node, whose call may cross its own.
+/// The descriptors of the launcher's endpoint in a job on several nodes. Each node takes two more,
+/// since it and this launcher may connect to each other at once.
 const ENDPOINT: u64 = 24;
 
 /// Raises the soft limit to the hard one, for the ranks too, which need a few for each peer.

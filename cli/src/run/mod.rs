@@ -29,7 +29,7 @@ use nix::{
     libc::SI_KERNEL,
     sys::{
         prctl,
-        signal::{SigHandler, SigSet, Signal, raise, signal},
+        signal::{SigSet, Signal, raise},
         signalfd::{SfdFlags, SignalFd},
         wait::{WaitPidFlag, WaitStatus, waitpid},
     },
@@ -37,7 +37,7 @@ use nix::{
 };
 pub use nodes::NodeOptions;
 
-use crate::mpi;
+use crate::{mpi, sys};
 
 /// More than one machine can run, and few enough that a slip of the finger is refused.
 pub const MAX_RANKS: i64 = 4096;
@@ -108,16 +108,18 @@ pub fn launch(options: &Options) -> Result<u8> {
 
 /// Runs this node's ranks, and returns the job's exit status. The process must have no other thread.
 fn launch_node(options: &Options, nodes: &NodeOptions) -> Result<u8> {
-    // SAFETY: the default action is no handler. If it were ignored, no status could be collected.
-    unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
+    // If SIGCHLD were ignored, no status could be collected.
+    sys::restore_default(Signal::SIGCHLD)?;
     let has_room_to_listen = limits::raise_descriptors(options, nodes.count())?;
     let mut signals: SigSet = FORWARDED.into_iter().chain([Signal::SIGCHLD]).collect();
     // With SIGXFSZ blocked, output past the limit on a file's size is a write that fails.
     (signals | Signal::SIGXFSZ).thread_block()?;
     prctl::set_child_subreaper(true)?;
     let (orders, mut to_supervisor) = std::io::pipe()?;
+    #[allow(unsafe_code)]
     // SAFETY: there is only one thread.
-    match unsafe { fork() }.context("cannot start the supervisor")? {
+    let forked = unsafe { fork() };
+    match forked.context("cannot start the supervisor")? {
         ForkResult::Child => {
             drop(to_supervisor);
             supervisor::supervise(options, nodes, has_room_to_listen, orders)

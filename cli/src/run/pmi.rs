@@ -66,7 +66,7 @@ pub(super) enum Change {
     Barrier(usize, Position),
     /// Its program has ended, and will enter no more barriers.
     Ended(Absence),
-    /// It has exited, and nor will any later program.
+    /// The rank has exited, so no later program of it will enter a barrier.
     Departed(Absence),
 }
 

@@ -2,22 +2,18 @@
 
 use std::{
     io,
-    os::{
-        fd::AsRawFd,
-        unix::{net::UnixStream, process::CommandExt},
-    },
+    os::{fd::AsRawFd, unix::net::UnixStream},
     process::{Child, Command, Stdio},
 };
 
 use matchwire::internal::{OWNER_VARIABLE, SOCKET_VARIABLE};
 use rustix::{
     fs::fstat,
-    io::{FdFlags, fcntl_setfd},
-    process::{Signal, getpid, getppid, set_parent_process_death_signal},
-    thread::{CpuSet, sched_getaffinity, sched_setaffinity},
+    thread::{CpuSet, sched_getaffinity},
 };
 
 use super::Options;
+use crate::sys;
 
 /// Left by an outer launcher, or by the program that started this one. Ranks would take them for
 /// those of a launcher that is nested in this one.
@@ -65,19 +61,7 @@ pub(super) fn start(
     if options.label {
         command.stdout(Stdio::piped()).stderr(Stdio::piped());
     }
-    let supervisor = getpid();
-    let prepare = move || {
-        set_parent_process_death_signal(Some(Signal::KILL))?;
-        if getppid() != Some(supervisor) {
-            return Err(io::ErrorKind::BrokenPipe.into());
-        }
-        nix::sys::signal::SigSet::empty().thread_set_mask()?;
-        if let Some(cores) = &cores {
-            sched_setaffinity(None, cores)?;
-        }
-        Ok(fcntl_setfd(&theirs, FdFlags::empty())?)
-    };
-    // SAFETY: the closure makes only system calls, and allocates nothing.
-    let child = unsafe { command.pre_exec(prepare) }.spawn()?;
+    sys::prepare_rank(&mut command, theirs, cores);
+    let child = command.spawn()?;
     Ok((child, ours))
 }

@@ -8,7 +8,7 @@ fn word(message: u64, index: usize) -> [u8; 8] {
     ((mixed ^ mixed >> 29) << 8 | (message + index as u64) & 0xff).to_le_bytes()
 }
 
-pub(super) fn fill(bytes: &mut [u8], message: u64) {
+pub fn fill(bytes: &mut [u8], message: u64) {
     let (words, tail) = bytes.as_chunks_mut::<8>();
     tail.copy_from_slice(&word(message, words.len())[..tail.len()]);
     for (index, place) in words.iter_mut().enumerate() {
@@ -16,7 +16,7 @@ pub(super) fn fill(bytes: &mut [u8], message: u64) {
     }
 }
 
-pub(super) fn check(bytes: &[u8], message: u64) -> Result<()> {
+pub fn check(bytes: &[u8], message: u64) -> Result<()> {
     let whole = bytes.as_chunks::<8>().0.iter().enumerate();
     let right = whole.take_while(|&(index, found)| *found == word(message, index)).count();
     for (offset, &found) in bytes.iter().enumerate().skip(8 * right) {
