@@ -6,7 +6,7 @@ use matchwire_transport::line_rate;
 
 use crate::providers::{SHM, TCP};
 
-/// That of a Slingshot NIC, for which sysfs has no rate.
+/// The bits a second of a Slingshot NIC, for which sysfs has no rate.
 const SLINGSHOT_RATE: u64 = 200_000_000_000;
 
 /// The provider that an adapter is made for.

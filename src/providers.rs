@@ -71,7 +71,7 @@ fn split(name: &str) -> (&str, Option<&str>) {
 /// The providers that an endpoint may have: it opens some at its start, and others when a peer has them.
 pub(crate) struct Catalogue {
     values: Values,
-    /// Those that could not be opened at the start, each with the reason.
+    /// The providers that could not be opened at the start, each with the reason.
     failures: Vec<(String, transport::Error)>,
     /// Whether a provider registers the MRs of keys. A key has one, so only the first that can does.
     has_mrs: AtomicBool,

@@ -32,8 +32,8 @@ pub(crate) enum Reach {
 }
 
 impl Reach {
-    /// That of an endpoint in no job. With a secret, to name a network or a node is to expect peers from elsewhere.
-    /// A service needs nothing but its own port.
+    /// The reach of an endpoint in no job. With a secret, to name a network or a node is to expect peers from
+    /// elsewhere. A service needs nothing but its own port.
     pub(crate) fn alone(values: &Values, is_service: bool) -> Self {
         let is_for_network =
             values.node.is_some() || values.provider.as_deref().is_some_and(|name| name != SHM);

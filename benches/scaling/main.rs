@@ -46,7 +46,7 @@ impl Row {
         Self { name: name.to_owned(), sizes, ideal_ratio: 10.0, cost: Box::new(cost) }
     }
 
-    /// The same traffic beside no idle things, and beside `idle` of them.
+    /// A fixed amount of traffic, first beside no idle things, and then beside `idle` of them.
     fn beside(name: &str, idle: u64, cost: impl Fn(u64) -> Result<Duration> + 'static) -> Self {
         let name = format!("busy/{name}");
         Self { name, sizes: [0, idle], ideal_ratio: 1.0, cost: Box::new(cost) }

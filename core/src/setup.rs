@@ -70,7 +70,7 @@ impl AnyProvider {
         }
     }
 
-    /// The same, for the calls that change it.
+    /// What both kinds of provider do, for the calls that change one.
     #[inline]
     pub fn as_provider_mut(&mut self) -> &mut dyn Provider {
         match self {

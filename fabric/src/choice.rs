@@ -90,7 +90,7 @@ impl Choice {
         }
     }
 
-    /// The same choice with its source address at this port. It must have an IP address.
+    /// This choice with its source address at `port`. It must have an IP address.
     pub(crate) fn at_port(&self, port: u16) -> Result<Self> {
         assert!(self.ip.is_some());
         // SAFETY: the copy owns its address, and both families have the port at the same place.

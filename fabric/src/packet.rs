@@ -34,7 +34,7 @@ pub(crate) enum Packet {
     Pong,
     /// The sender has ended the link after this many frames, and its writes have ended.
     Disconnect(u16),
-    /// The same, and all of the sender's transfers have ended.
+    /// The sender has ended the link after this many frames, and all of its transfers have ended.
     Quiesced(u16),
     /// Asks whether the peer still has the link. It answers `Checked` or `Disconnect`.
     Check,

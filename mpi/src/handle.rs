@@ -23,7 +23,7 @@ pub fn compose(null: i32, index: usize) -> i32 {
     (CREATED | null.cast_unsigned() | index as u32 & INDEX_MASK).cast_signed()
 }
 
-/// The reverse, if the handle is a created one of that kind.
+/// The index in a handle, if that is a created one of the same kind as `null`.
 #[inline(always)]
 pub fn index_in(null: i32, handle: i32) -> Option<usize> {
     let index = (handle ^ compose(null, 0)).cast_unsigned();
@@ -197,7 +197,7 @@ pub trait Object: Sized + 'static {
         }
     }
 
-    /// The same for the program's variable, which becomes the null handle.
+    /// Takes back the handle in the program's variable, which becomes the null handle.
     fn free(&self, place: Place) {
         self.take_back();
         place.set(Self::NULL);

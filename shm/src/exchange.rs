@@ -16,7 +16,7 @@ pub(crate) struct ExtentExchange {
     has_asked: bool,
     /// The extent that the peer has asked for, until it has been answered.
     unanswered: Option<u64>,
-    /// Those that it is to be sent unasked.
+    /// The extents that the peer is to be sent unasked.
     gifts: Vec<u64>,
     /// The extents that the peer has been sent, and not yet been told to unmap.
     sent: HashSet<u64>,

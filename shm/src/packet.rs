@@ -17,7 +17,7 @@ pub(crate) enum Packet {
     Fetch(u64),
     /// Comes with the extent's file, if there is such an extent.
     Extent(u64),
-    /// The same, unasked.
+    /// Comes with the file of an extent that was not asked for.
     Gift(u64),
     /// An extent that was sent has been dropped, and is to be unmapped.
     Retired(u64),

@@ -45,7 +45,7 @@ fn is_same_user(socket: &UnixStream) -> bool {
 }
 
 impl Meeting {
-    /// That of ranks which are all on this machine. `job` tells them from those of any other job here.
+    /// The meeting of ranks that are all on this machine. `job` tells them from those of any other job here.
     pub(crate) fn on_this_machine(job: &str, rank: u32, size: u32, values: Values) -> Result<Self> {
         let since = Instant::now();
         let admits_anyone = values.secret.is_some();

@@ -99,7 +99,7 @@ impl Mesh {
         }
     }
 
-    /// The same, to every other member.
+    /// Sends to every other member that is not lost, without waiting.
     pub fn broadcast(&mut self, bytes: &[u8]) {
         for member in 0..self.by_rank.len() as u32 {
             self.send(member, bytes);

@@ -151,7 +151,8 @@ impl Meeting {
         Self { party, place, rank, size, secret, values, since, note: Vec::new(), local: None }
     }
 
-    /// That of the launcher of node `rank`, with the environment's settings. The others can read `note`.
+    /// The meeting of a job's launchers, for that of node `rank`, with the environment's settings. The others can read
+    /// `note`.
     pub fn of_nodes(place: &str, rank: u32, size: u32, note: Vec<u8>) -> Result<Self> {
         let place = Place::parse(place)?;
         let values = Builder::new().values()?;

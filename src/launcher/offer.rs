@@ -15,7 +15,7 @@ use super::variables;
 /// Set by `matchwire run`: the abstract name at which it listens, and the inode of `PMI_FD`'s socket.
 pub const SOCKET_VARIABLE: &str = "PMI_MATCHWIRE_SOCKET";
 
-/// Those that tell one PMIx job on this machine from every other. A server sets some of the URIs.
+/// The variables that tell one PMIx job on this machine from every other. A server sets some of the URIs.
 const PMIX_JOB: [&str; 5] = [
     "PMIX_NAMESPACE",
     "PMIX_SERVER_URI2",

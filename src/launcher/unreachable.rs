@@ -17,7 +17,7 @@ struct Launcher {
     name: &'static str,
     /// The variable that holds a task's rank.
     rank: &'static str,
-    /// Those that may hold the number of ranks. Without one, there are taken to be several.
+    /// The variables that may hold the number of ranks. Without one, there are taken to be several ranks.
     sizes: &'static [&'static str],
     cure: &'static str,
 }

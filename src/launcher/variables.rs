@@ -12,7 +12,7 @@ use crate::{
     settings::Values,
 };
 
-/// Those that tell one job from every other that runs on a machine at the same time.
+/// The variables that tell one job from every other that runs on a machine at the same time.
 const JOB: [&str; 3] = ["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"];
 /// Without `tcp_ports`, the root's port is among so many from this one on. They are below those that the
 /// kernel hands out, and below PyTorch's defaults, 29400 and 29500, and their neighbours.

@@ -21,9 +21,9 @@ const SHORTEST_READ: usize = 5 << 10;
 const LONGEST_READ: usize = 256 << 10;
 
 pub(crate) enum Item {
-    /// Its place in the buffer.
+    /// A whole frame's place in the buffer.
     Frame(Range<usize>),
-    /// The same for some of a bulk frame's payload, after that frame's header.
+    /// The place in the buffer of a bulk frame's header, followed by some of its payload.
     Piece(Range<usize>),
     Ping,
     Pong,

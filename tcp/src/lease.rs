@@ -17,7 +17,8 @@ use rustix::time::{
 
 /// The lease of a program that has lately had frames held, which bounds how long they are.
 const SHORT_LEASE: Duration = Duration::from_micros(500);
-/// That of any other. In a virtual machine, renewing one takes as long as sending a message.
+/// The lease of a program that has not lately had frames held. In a virtual machine, renewing a lease takes as long as
+/// sending a message.
 const LEASE: Duration = Duration::from_millis(2);
 
 /// What either thread uses without the lock.

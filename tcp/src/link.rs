@@ -29,9 +29,9 @@ const READ_AHEAD: usize = 16 << 20;
 /// The questions whether the peer still has the link.
 #[derive(Default)]
 pub(crate) struct Pings {
-    /// When the one that is unanswered was asked.
+    /// When the unanswered `Ping` was sent.
     asked: Option<Instant>,
-    /// The same for the last that was answered.
+    /// When the last `Ping` that has been answered was sent.
     pub(crate) answered: Option<Instant>,
     /// Whether that answer is news.
     pub(crate) is_fresh: bool,
@@ -212,7 +212,7 @@ impl Link {
         self.note_read(filled)
     }
 
-    /// The same into the sink of a bulk frame. Also returns how many bytes that has got.
+    /// Reads from the socket into the sink of a bulk frame. Also returns how many bytes the sink has got.
     pub(crate) fn read_bulk(&mut self, sink: Room<'_>) -> (usize, Option<Filled>) {
         let read = self.inbox.fill_sink(&self.stream, sink);
         let landed = read.map_or(0, |(landed, _)| landed);

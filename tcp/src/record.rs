@@ -17,7 +17,7 @@ pub(crate) enum Kind {
     Pong = 4,
     /// The sender has ended the link, and has not died.
     Goodbye = 5,
-    /// The same, because its program has cut the receiver off.
+    /// The sender has ended the link, because its program has cut the receiver off.
     Evicted = 6,
 }
 

@@ -105,7 +105,7 @@ pub struct Job {
     pub ranks: usize,
     /// Each with the one rank that it is for, if it is not for all.
     settings: Vec<(Option<usize>, &'static str, &'static str)>,
-    /// Those that apply only to a test over libfabric.
+    /// The settings that apply only to a test over libfabric.
     fabric_settings: Vec<(Option<usize>, &'static str, &'static str)>,
     needs: Vec<Need>,
     /// The rank that is meant to die.

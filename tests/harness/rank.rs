@@ -18,7 +18,7 @@ pub struct Rank {
     /// With the job's settings.
     pub builder: Builder,
     pub stage: Box<dyn Backstage>,
-    /// The same on every rank.
+    /// The run's seed, which is the same on every rank.
     pub seed: u64,
 }
 

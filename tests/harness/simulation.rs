@@ -68,7 +68,7 @@ thread_local! {
 }
 
 impl Seat {
-    /// That of the rank whose turn it is.
+    /// The seat of the rank whose turn it is.
     pub fn running() -> Self {
         RUNNING.with_borrow(|seat| seat.clone().expect("a rank is running"))
     }

@@ -63,7 +63,7 @@ fn every_pending_and_later_operation_fails_on_every_member(mut r: Rank) {
     assert_eq!(r.ep.statistics().total().unexpected(), 0);
 }
 
-/// Those that die are all that rank 0 tells at first.
+/// The ranks that die are all those that rank 0 tells at first.
 fn the_news_passes_members_that_are_dead(mut r: Rank) {
     if [1, 2, 4].contains(&r.rank) {
         r.stage.raise(&format!("doomed-{}", r.rank));

@@ -31,7 +31,7 @@ impl Default for LocalRanks {
 }
 
 impl LocalRanks {
-    /// That of the rank `rank`, given for each rank in turn whether it is on this machine.
+    /// The place of `rank`, given for each rank in turn whether it is on this machine.
     pub fn among(rank: usize, are_local: impl Iterator<Item = bool> + Clone) -> Self {
         let count = |ranks| are_local.clone().take(ranks).filter(|&is_local| is_local).count();
         Self { index: count(rank) as u32, count: count(usize::MAX).max(1) as u32 }

@@ -89,7 +89,8 @@ impl PinCosts {
         bytes.unwrap_or(u128::MAX).clamp(Self::EARLIEST as u128, Self::LATEST as u128) as usize
     }
 
-    /// The same, or `usize::MAX` before Linux 5.12. There a fork can leave a device with the child's copy of a page.
+    /// The shortest transfer that it pays to pin, or `usize::MAX` before Linux 5.12. There a fork can leave a device
+    /// with the child's copy of a page.
     pub fn pins_from(&self) -> usize {
         static COPIES_ON_FORK: LazyLock<bool> = LazyLock::new(|| {
             let release = rustix::system::uname().release().to_string_lossy().into_owned();

@@ -107,7 +107,8 @@ pub unsafe trait Rdma {
     /// for peers to read. Returns the rkey and address of its first byte.
     fn register_arena(&mut self, arena: &Arc<Arena>) -> Option<RemoteAddr>;
 
-    /// The same, with another rkey, for peers to write to as well.
+    /// Registers an arena for peers to write to as well as read, under another rkey than
+    /// [`register_arena`](Self::register_arena) gives. Returns the rkey and address of its first byte.
     fn register_sink(&mut self, _arena: &Arc<Arena>) -> Option<RemoteAddr> {
         None
     }

@@ -12,7 +12,7 @@ pub(crate) const REFILL: usize = 8;
 const LENDABLE: usize = 384;
 /// The queues are sized for as many links as the job has ranks, within these bounds. A service has no job.
 const LINKS: std::ops::RangeInclusive<usize> = 2048..=8192;
-/// The same for a CQ that cannot grow, whose whole length is pinned from the start.
+/// The bounds on the number of links for a CQ that cannot grow, whose whole length is pinned from the start.
 const LINKS_OF_FIXED_CQ: std::ops::RangeInclusive<usize> = 256..=8192;
 /// For how long the endpoint does with fewer QPs, once the device has refused one.
 const AFTERMATH: Duration = Duration::from_secs(10);
@@ -48,7 +48,7 @@ fn links_within(options: &Options, bounds: std::ops::RangeInclusive<usize>) -> u
 }
 
 impl Capacity {
-    /// That of a device with an SRQ if it offers one, and a CQ that can grow.
+    /// The capacity of a device with a CQ that can grow, and with an SRQ if it offers one and the options allow it.
     pub(crate) fn new(limits: &sys::ibv_device_attr, options: &Options) -> Self {
         let links = links_within(options, LINKS);
         let share = limits.max_qp as usize * 3 / 4 / options.local_ranks.count as usize;

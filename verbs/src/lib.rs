@@ -89,7 +89,7 @@ pub struct Verbs {
     loopback: Arc<Loopback>,
     /// The MRs of the arenas that transfers have used.
     arenas: Registrations<MultiRailMr>,
-    /// Those through which peers write to them.
+    /// The MRs through which peers write to arenas.
     sinks: Registrations<MultiRailMr>,
     /// How many pins it has made.
     pins: u64,

@@ -44,7 +44,7 @@ pub(crate) struct Answer {
 }
 
 impl Answer {
-    /// That of a QP which has been connected on `path`, from the port at `address`.
+    /// The answer for a QP that has been connected on `path`, from the port at `address`.
     pub(crate) fn new(qp: QpParameters, address: PortAddress, path: Path) -> Self {
         match path {
             Path::InfiniBand { .. } => Self { qp, address, callers_gid: None },

@@ -273,7 +273,7 @@ impl Drop for Reservation {
 /// A connection's QP, with its receive buffers and its reservation. The QP is dropped first.
 pub(crate) struct QpResources {
     pub(crate) qp: QueuePair,
-    /// Those of the peer's lanes.
+    /// This side's ends of the peer's lanes.
     pub(crate) ends: Ends,
     /// The QP's own receive buffers, if there is no SRQ.
     receives: Option<Slab>,

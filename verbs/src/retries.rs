@@ -15,15 +15,16 @@ pub(crate) struct Retries {
 }
 
 impl Retries {
-    /// Those of a link, whose last try comes after at least three quarters of `keepalive`. By default that is 7 more
-    /// tries 1.07 s apart. A device may stretch them, and soft-RoCE never gives up, so the data path keeps the time too.
+    /// The retries of a link, whose last try comes after at least three quarters of `keepalive`. By default that is 7
+    /// more tries 1.07 s apart. A device may stretch them, and soft-RoCE never gives up, so the data path keeps the
+    /// time too.
     pub(crate) fn lasting(keepalive: Duration) -> Self {
         const COUNT: u8 = 7;
         let units = (keepalive * 3 / 4 / COUNT.into()).as_nanos().div_ceil(UNIT_NANOS.into());
         Self { timeout: units.next_power_of_two().ilog2().clamp(1, 31) as u8, count: COUNT }
     }
 
-    /// Those of a QP whose failure costs no peer: 6 more tries, at most 134 ms apart.
+    /// The retries of a QP whose failure costs no peer: 6 more tries, at most 134 ms apart.
     pub(crate) fn brief(device: &Device) -> Self {
         Self { timeout: Self::lasting(device.options.keepalive).timeout.min(15), count: 6 }
     }

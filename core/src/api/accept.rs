@@ -22,7 +22,7 @@ pub(crate) enum Caller {
     Prepared,
     /// It is posted, and ends in the completion queue.
     Queue,
-    /// The same unless it is done at once, for a caller that may be about to wait for it.
+    /// It ends in the completion queue unless it is done at once. Its caller may be about to wait for it.
     Issuer {
         will_wait: bool,
     },
@@ -179,8 +179,8 @@ impl<A: Action, B: Buffer> Op<A, B> {
         self.accept_returning_buffer(worker, caller, deadline, None)
     }
 
-    /// The same. If there is a `buffer_out`, an owned buffer that is done with at once goes there, and not
-    /// through a request.
+    /// Starts the operation as [`accept`](Self::accept) does. If there is a `buffer_out`, an owned buffer that is done
+    /// with at once goes there, and not through a request.
     #[inline(always)]
     pub(crate) fn accept_returning_buffer(
         self,

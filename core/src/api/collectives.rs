@@ -197,7 +197,8 @@ impl<B> Op<Collective, B> {
         self.with(|call| call.select(Counts::Buffer, Selection::Displacements(starts.to_vec())))
     }
 
-    /// The same for the blocks of the source, in an alltoall, a scatter or a reduce-scatter. Those may overlap.
+    /// Gives the element of the source at which each rank's block starts, in an alltoall, a scatter or a
+    /// reduce-scatter. The blocks may overlap.
     pub fn source_displacements(self, starts: &[usize]) -> Self {
         self.with(|call| call.select(Counts::Source, Selection::Displacements(starts.to_vec())))
     }
@@ -218,7 +219,8 @@ impl<B> Op<Collective, B> {
         self.with(|call| call.select(Counts::Buffer, Selection::Layout(layout.clone())))
     }
 
-    /// The same for the source.
+    /// Has only the elements of the source that `layout` selects take part, as [`layout`](Self::layout) does for the
+    /// buffer.
     pub fn source_layout(self, layout: &Layout) -> Self {
         self.with(|call| call.select(Counts::Source, Selection::Layout(layout.clone())))
     }

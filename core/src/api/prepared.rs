@@ -52,7 +52,7 @@ impl<A, B> Prepared<A, B> {
         self.buffer.as_ref()
     }
 
-    /// The same, to change or replace. The next run registers a long `Vec` again, which
+    /// The buffer, to change or replace, unless a run is under way. The next run registers a long `Vec` again, which
     /// [`contents_mut`](Self::contents_mut) avoids.
     pub fn buffer_mut(&mut self) -> Option<&mut B> {
         self.pin = None;

@@ -112,7 +112,8 @@ impl Endpoint {
         self.issue_for(op, false)
     }
 
-    /// The same for a caller that would wait for it next. It first spins for a few microseconds, as a blocking call does.
+    /// Issues an operation as [`issue`](Self::issue) does, for a caller that would wait for it next. It first spins for
+    /// a few microseconds, as a blocking call does.
     #[inline(always)]
     pub fn issue_awaited<A: Single, B: OwnedBuffer>(
         &mut self,

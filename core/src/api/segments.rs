@@ -81,7 +81,8 @@ impl Endpoint {
         self.alloc_segment_aligned(len, 1, sharing)
     }
 
-    /// The same at a multiple of `alignment`, as for [`alloc_aligned`](Self::alloc_aligned).
+    /// Allocates a segment of `len` zeroed bytes at a multiple of `alignment`, as for
+    /// [`alloc_aligned`](Self::alloc_aligned).
     pub fn alloc_segment_aligned(
         &mut self,
         len: usize,
@@ -121,8 +122,8 @@ impl Endpoint {
         self.share_boxed(hand_over(owner, writable), false, sharing)
     }
 
-    /// The same for bytes that cannot be written, such as a read-only mapping of a file. Its keys can only
-    /// [read](Rights::READ), and its ranges are only sources.
+    /// Makes a segment of an owner's bytes that cannot be written, such as a read-only mapping of a file. Its keys can
+    /// only [read](Rights::READ), and its ranges are only sources.
     pub fn share_read_only<O: AsRef<[u8]> + Send + 'static>(
         &mut self,
         owner: O,

@@ -116,7 +116,7 @@ pub trait Lend: Sized {
         None
     }
 
-    /// Those bytes, once it has been lent.
+    /// The bytes that a collective reads, if they are not the buffer itself, once the buffer has been lent.
     #[inline(always)]
     fn lent_source(_loan: &Self::Loan, _held: &Option<Held>) -> Option<Span> {
         None
@@ -195,7 +195,8 @@ macro_rules! lend_reference {
     (@raw $reference:ident mut) => { std::ptr::from_mut($reference) };
 }
 
-/// The same for a shared reference that an operation can keep if it is `'static`, given how to rebuild the pointer.
+/// Implements `Lend` for a shared reference that an operation can keep if it is `'static`, given how to rebuild the
+/// pointer.
 macro_rules! lend_slice {
     ([$($generics:tt)*] $target:ty, |$ptr:ident, $count:pat_param| $pointer:expr) => {
         lend_reference!(

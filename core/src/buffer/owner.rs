@@ -69,7 +69,7 @@ impl<O: 'static, const IS_WRITABLE: bool> Inner<O, IS_WRITABLE> {
 /// ```
 pub struct Owner<O>(Box<Inner<O, false>>);
 
-/// The same as [`Owner`], for bytes that can be written. It is a sink too.
+/// Like [`Owner`], for bytes that can be written. It is a sink as well as a source.
 pub struct OwnerMut<O>(Box<Inner<O, true>>);
 
 impl<O: AsRef<[u8]> + Send + 'static> Owner<O> {

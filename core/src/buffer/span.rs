@@ -145,13 +145,13 @@ impl Span {
         Self { len: self.len.min(len), ..self }
     }
 
-    /// The same contiguous memory, which the program may now read while the operation goes on.
+    /// This contiguous span, marked as memory that the program may read while the operation goes on.
     pub(crate) fn aliased(self) -> Self {
         assert!(self.is_contiguous());
         Self { shape: Shape::Aliased, ..self }
     }
 
-    /// The same memory as if it were not registered, so that no peer or NIC is given access to it.
+    /// This span as if its memory were not registered, so that no peer or NIC is given access to it.
     #[inline(always)]
     pub(crate) fn unexposed(self) -> Self {
         let shape = match self.shape {

@@ -209,7 +209,7 @@ impl<'a> Slices<'a> {
         Self(slices)
     }
 
-    /// The same slice may be named many times, so the sum can overflow.
+    /// The total length, unless it overflows, as it can if one slice is named many times.
     fn len(&self) -> Option<usize> {
         self.0.iter().try_fold(0usize, |sum, slice| sum.checked_add(slice.len()))
     }

@@ -227,7 +227,7 @@ impl Workspace {
         plain(self.readable(extent))
     }
 
-    /// The same, as registered memory if it [is that](Self::is_shared).
+    /// The span of a send, as registered memory if the extent [is shared](Self::is_shared).
     pub(crate) fn exposed(&self, extent: Extent) -> Span {
         let Bytes { ptr, len } = self.readable(extent);
         let shape = if self.is_shared(extent) { self.registered.shape() } else { Shape::Plain };

@@ -52,7 +52,7 @@ pub(crate) struct Call {
 pub(super) struct Details {
     /// Where each rank's block starts in the buffer, and the last one ends.
     buffer_starts: Option<Vec<usize>>,
-    /// The same in an alltoall's source.
+    /// Where each rank's block starts in an alltoall's source, and the last one ends.
     source_starts: Option<Vec<usize>>,
     /// A user's steps, which name ranks of the group.
     pub(super) schedule: StepPlan<u32>,

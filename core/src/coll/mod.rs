@@ -216,8 +216,8 @@ impl Collectives {
         }
     }
 
-    /// The same, after which its remaining steps touch none of the program's memory. Returns its error, which names
-    /// the absent members if there has been a roll call.
+    /// Fails a collective, after which its remaining steps touch none of the program's memory. An agreement goes on
+    /// without its caller. Returns the error, which names the absent members if there has been a roll call.
     pub(crate) fn stop(
         &mut self,
         tag: &mut TagLayer,

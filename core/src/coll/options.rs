@@ -58,7 +58,7 @@ impl Call {
         self.details.as_ref().map_or(Options::NONE, |details| &details.options)
     }
 
-    /// The same call with a reduction that kernels can do, and the options that make up the difference.
+    /// This call with a reduction that kernels can do, and the options that make up the difference.
     #[cold]
     pub(super) fn with_stages(mut self, kind: Kind) -> Self {
         let Combiner::BuiltIn(mut update) = self.combiner else { return self };

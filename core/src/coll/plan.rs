@@ -42,7 +42,7 @@ pub(super) enum PlanStep<Member = Peer> {
 }
 
 impl PlanStep<u32> {
-    /// The same step, for a run in a group.
+    /// This step with its ranks turned into the peers of a group.
     pub(super) fn among(self, members: &Members) -> PlanStep {
         let peer = |rank: u32| members.peer(rank as usize);
         match self {

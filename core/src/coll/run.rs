@@ -126,7 +126,7 @@ impl Runs {
         self.active.is_empty()
     }
 
-    /// Those that are under way.
+    /// The ids of the runs that are under way.
     pub(super) fn ids(&self) -> impl Iterator<Item = CollectiveId> {
         self.active.iter().take(self.active.len()).map(|(key, _)| CollectiveId(key))
     }

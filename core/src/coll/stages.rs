@@ -33,7 +33,7 @@ pub(super) enum Stage {
     Creating(Box<GroupCreation>),
     /// The collective itself.
     Working,
-    /// The same, as a trial of its algorithm.
+    /// The collective itself, timed as a trial of its algorithm.
     Timing {
         case: Case,
         algorithm: Algorithm,
@@ -44,7 +44,7 @@ pub(super) enum Stage {
 pub(super) enum Outcome {
     /// It has a new plan.
     Goes,
-    /// The same, having given up its claim to this name for a group, whose messages must be discarded.
+    /// The run has a new plan, and has given up its claim to this name for a group, whose messages must be discarded.
     Released(u32),
     /// It waits for an earlier collective's pooling.
     HeldUp,

@@ -32,7 +32,7 @@ pub(crate) enum Kind {
     /// Offers the sender the second half of a copy into the mapped sink. Args: send id, receive id. Fields:
     /// rkey, address, length.
     CoopCopy = 7,
-    /// The sender has copied that half. Arg: receive id.
+    /// The sender has copied the half that `CoopCopy` offered. Arg: receive id.
     CoopCopyDone = 8,
     /// Asks that a message never be matched. Arg: send id.
     Cancel = 9,
@@ -44,7 +44,7 @@ pub(crate) enum Kind {
     AskCredit = 12,
     /// Asks an idle peer to give up its credit.
     RecallCredit = 13,
-    /// Answers that. Arg: the bytes given up.
+    /// Answers `RecallCredit`. Arg: the bytes given up.
     ReturnCredit = 14,
     /// A fragment of an emulated one-sided operation, as `rma/wire.rs` lays it out. Args: key id, the
     /// origin's id for the access.
@@ -62,7 +62,7 @@ pub(crate) enum Kind {
     Group = 20,
     /// Asks for a sign that the peer would deal with a request now. Arg: the [`Errand`](super::Errand).
     Ping = 21,
-    /// That sign. Arg: the same.
+    /// Answers `Ping`. Arg: the ping's `Errand`.
     Pong = 22,
     /// The sender has taken a message back, and sends no more of it. A receive that it had matched is posted
     /// again. Arg: send id.
@@ -87,7 +87,7 @@ pub(crate) enum Kind {
     /// Asks a peer that lacks header credit for the first message that it holds and that matches, whenever it has
     /// one. Args: tag, the bits to ignore.
     Want = 31,
-    /// Answers that. It is an RTS with one more field first: the bits that the `Want` ignored.
+    /// Answers `Want`. It is an RTS with one more field first: the bits that the `Want` ignored.
     Offer = 32,
     /// Takes the message that was offered, or leaves it in its place. Arg: send id.
     Verdict = 33,
@@ -97,7 +97,7 @@ pub(crate) enum Kind {
     Exhausted = 35,
     /// Asks for a number on the receiver's board. Arg: its key.
     ReadBoard = 36,
-    /// Answers that. Args: the key, the number.
+    /// Answers `ReadBoard`. Args: the key, the number.
     BoardValue = 37,
 }
 

@@ -22,7 +22,7 @@ use crate::Peer;
 #[derive(Clone, Copy)]
 pub(crate) struct LockHolderId<'a> {
     signature: u64,
-    /// Those of the owner, unless it has no shm and so no other holders.
+    /// The owner's connection epochs, unless it has no shm and so no other holders.
     epochs: Option<&'a ConnectionEpochs>,
 }
 
@@ -32,7 +32,7 @@ impl<'a> LockHolderId<'a> {
         Self { signature: ConnectionEpochs::OWNER, epochs }
     }
 
-    /// That of an owner which shares memory with nobody.
+    /// The id of an owner that shares memory with nobody.
     #[cfg(test)]
     pub(crate) fn alone() -> Self {
         Self::owner(None)
@@ -141,7 +141,7 @@ impl Connections {
         LockHolderId::owner(self.providers.local.epochs())
     }
 
-    /// The same for another thread.
+    /// What another thread needs in order to take the locks of this endpoint's own segments.
     pub(crate) fn owner_id(&self) -> OwnerId {
         OwnerId(self.providers.local.segment())
     }

@@ -139,7 +139,8 @@ impl Connections {
         ControlFlow::Continue(())
     }
 
-    /// The same for the networks. An event that is not taken is held for the next pass.
+    /// Polls the networks until one has an event, and offers that if it is a frame. Breaks with whether it was taken.
+    /// An event that is not taken is held for the next pass.
     #[inline(always)]
     pub(crate) fn offer_next_on_networks(
         &mut self,

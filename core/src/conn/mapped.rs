@@ -25,7 +25,7 @@ impl PeerMemory {
         Some(unsafe { Payload::from_raw(self.0.bytes().range(place.addr, len)?) })
     }
 
-    /// The same, to write.
+    /// The `len` bytes at `place`, to write to, if all of them are inside.
     pub(crate) fn room(&self, place: RemoteAddr, len: usize) -> Option<Room<'_>> {
         // SAFETY: the bytes are mapped for writing while this is borrowed, and are the peer's memory.
         Some(unsafe { Room::from_raw(self.0.bytes().range(place.addr, len)?) })

@@ -1,9 +1,9 @@
 //! The peers of an endpoint and the links to them. This is the only layer that tells shm from a network.
 //!
 //! A [`Link`] is what is kept for a peer that is in use: its credit, its control frames and its counters.
-//! Those belong to the peer, and not to the [`Path`](link::Path) that carries them, which is an shm channel
-//! or a provider's connection such as a QP. Frames leave through an [`LinkTx`], and come in through an
-//! [`LinkRx`] or as an [`Event`].
+//! All three belong to the peer, and not to the [`Path`](link::Path) that carries them, which is an shm channel or a
+//! provider's connection such as a QP. Frames leave through a [`LinkTx`], and come in through a [`LinkRx`] or as an
+//! [`Event`].
 
 mod access;
 mod backlog;

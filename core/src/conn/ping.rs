@@ -29,7 +29,7 @@ impl Errand {
 pub(super) struct Pings {
     /// While a `Ping` is unanswered, the newest request when it was sent.
     asked: Option<OpId>,
-    /// The same for the last one that was answered.
+    /// The newest request when the last `Ping` that has been answered was sent.
     answered: Option<OpId>,
 }
 

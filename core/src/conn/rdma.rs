@@ -73,7 +73,7 @@ impl TypedWrId {
 pub(crate) enum CopyMode {
     /// The NIC touches the span itself, until the WR or a later one on the link has completed.
     ZeroCopy,
-    /// The same through a pin, which ends with its WRs or its link.
+    /// The NIC touches the span itself through a pin, which ends with its WRs or its link.
     Pinned,
     /// They are copied through a staging block, and may take another rail.
     Staged,
@@ -164,7 +164,7 @@ impl LinkTx<'_> {
         Ok(CopyMode::Bounced)
     }
 
-    /// The same, through the loan at a place among the link's.
+    /// Posts an RDMA read or write of a request's next bytes, through the link's loan at `place`.
     fn post_on_loan(
         &mut self,
         (op, remote): (RdmaOp, RemoteAddr),

@@ -39,7 +39,7 @@ impl Labels {
 }
 
 impl Shutdown {
-    /// The same, allowing for one more message.
+    /// This notice, widened to allow for one more message with this envelope.
     pub(crate) fn allowing(self, envelope: &Envelope) -> Self {
         let Self::Except(mut labels) = self else { return Self::Except(Labels::of(envelope)) };
         labels.include(envelope);

@@ -112,7 +112,7 @@ impl LinkTx<'_> {
         self.expose_with(request, Self::expose_for_writing)
     }
 
-    /// The same for the words of an advert.
+    /// Lets the peer write to the words of the advert in `slot`, and returns where they are.
     pub(crate) fn expose_words(&mut self, words: &AdvertWords, slot: usize) -> Option<RemoteAddr> {
         let (arena, offset) = words.0.place();
         Some(self.expose_for_writing(arena)?.offset(offset + (slot * 2 * WORD) as u64))

@@ -72,7 +72,7 @@ impl Pattern {
         (self.mask.origin as u32 != 0).then_some(self.key.origin as u32)
     }
 
-    /// The same tags and channel, from any source.
+    /// This pattern's tags and channel, from any source.
     pub(crate) fn without_source(&self) -> Self {
         let (channel, bits, ignore) = self.parts();
         Self::new(channel, None, bits, ignore)

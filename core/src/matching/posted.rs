@@ -69,7 +69,7 @@ impl Entry {
         self.age
     }
 
-    /// The same pattern and age, under another number.
+    /// This entry, with its pattern and age, under another number.
     pub(crate) fn renumbered(self, id: u32) -> Self {
         Self { id, ..self }
     }
@@ -103,7 +103,7 @@ struct Node {
 enum Place {
     #[default]
     Unindexed,
-    /// The one that has its mask.
+    /// In the hash table for the entry's mask.
     Table,
     Trie,
 }

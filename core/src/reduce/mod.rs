@@ -216,7 +216,7 @@ impl Update {
         }
     }
 
-    /// The same operator on `f32`.
+    /// This update's operator, applied to `f32`.
     pub(crate) fn widened(self) -> Self {
         Self::with(self.operator, 0f32)
     }

@@ -54,9 +54,9 @@ pub(crate) enum ReceiveMode {
     Ordinary,
     /// It may be dropped before the program has seen its message, which then goes to the next receive.
     Returnable,
-    /// The same, for a stream, which decides when the data of a rendezvous is fetched.
+    /// Returnable, and for a stream, which decides when the data of a rendezvous is fetched.
     ParksRendezvous,
-    /// The same, for a stream that holds so much that eager messages too must stay on the budget.
+    /// Like `ParksRendezvous`, for a stream that holds so much that eager messages too must stay on the budget.
     ParksAll,
 }
 

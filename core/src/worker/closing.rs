@@ -44,7 +44,8 @@ impl Worker {
         closing.finish(self)
     }
 
-    /// The same, waiting for the ranks of the job for as long as they live, and for other peers up to `linger`.
+    /// Closes as `close` does, waiting for the ranks of the job for as long as they live, and for other peers up to
+    /// `linger`.
     pub(crate) fn leave(&mut self) -> Option<Error> {
         let (closing, mut drain) = Closing::begin(self);
         if self.wait_until(self.cx.config.linger.into(), |worker| drain.is_over(worker)) {

@@ -11,7 +11,7 @@ use crate::{
     request::{Owner, RequestIndex, RequestTable, State},
 };
 
-/// That of the largest pages.
+/// The alignment of the largest pages.
 const MAX_ALIGNMENT: usize = 1 << 30;
 
 impl Worker {

@@ -40,7 +40,7 @@ impl Worker {
         Error::new(ErrorKind::PeerLost, text).with_peer(next)
     }
 
-    /// Fails a request with that error, if it waits for a message from any source.
+    /// Fails a request with `no_senders_error`, if it waits for a message from any source.
     pub(crate) fn fail_wildcard(&mut self, index: RequestIndex) {
         if self.cx.requests[index].awaits_any_source() {
             let error = self.no_senders_error();
@@ -48,14 +48,14 @@ impl Worker {
         }
     }
 
-    /// The same, if nobody is left who could send.
+    /// Fails a wildcard request if nobody is left who could send.
     pub(crate) fn fail_if_unmatchable(&mut self, index: RequestIndex) {
         if self.cx.requests[index].awaits_any_source() && self.has_no_senders() {
             self.fail_wildcard(index);
         }
     }
 
-    /// The same for all the requests that `is_awaited` accepts.
+    /// Fails every wildcard request that `is_awaited` accepts. The caller has found that nobody is left who could send.
     pub(crate) fn fail_wildcards(&mut self, is_awaited: impl Fn(&Request) -> bool) {
         for id in self.cx.requests.with_peer(Peer::NULL) {
             let requests = &self.cx.requests;

@@ -164,7 +164,7 @@ impl Worker {
         self.tick_at(Self::now)
     }
 
-    /// The same, for a caller that may know the time already.
+    /// Does the timed work as `tick` does, for a caller that may know the time already.
     #[inline]
     pub(super) fn tick_at(&mut self, now: impl FnOnce(&Self) -> Instant) -> Option<Duration> {
         if !(self.coll.wants_ticks() || self.rma.wants_ticks(&self.cx) || self.has_leftovers()) {

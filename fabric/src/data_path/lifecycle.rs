@@ -25,8 +25,8 @@ const SILENCE: Duration = Duration::from_millis(20);
 const FLUSHING: Duration = Duration::from_secs(1);
 /// In how many ticks the last writes of a dead peer have landed, if they had no kernel to wait in.
 const LANDING_TICKS: u64 = 2;
-/// The same if the dead peer's kernel may go on sending them. Linux gives up on the socket of a
-/// dead process within about 100 s.
+/// In how many ticks the last writes of a dead peer have landed, if its kernel may go on sending them. Linux gives up
+/// on the socket of a dead process within about 100 s.
 const ORPHAN_TICKS: u64 = 120;
 const DRAINING_READS: usize = 4096;
 /// What an event that concerns no link has in place of one.

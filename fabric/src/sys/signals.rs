@@ -37,8 +37,8 @@ pub(crate) fn keeping_all<T>(body: impl FnOnce() -> T) -> T {
     keeping(|_| true, body)
 }
 
-/// The same, except for signals that have their default action. Before such a one kills the process,
-/// libfabric's `shm` removes its file.
+/// Runs `body`, and leaves every signal as it was, except those that had their default action. Before such a signal
+/// kills the process, libfabric's `shm` removes its file.
 pub(crate) fn keeping_chosen<T>(body: impl FnOnce() -> T) -> T {
     keeping(|handler| handler != libc::SIG_DFL, body)
 }

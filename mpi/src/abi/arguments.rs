@@ -89,7 +89,7 @@ impl Address {
         self.bits() == IN_PLACE
     }
 
-    /// The two are adjacent.
+    /// `MPI_IN_PLACE` is -1 and null is 0, so one comparison tests for both.
     #[inline(always)]
     pub fn is_null_or_in_place(self) -> bool {
         self.0.addr().wrapping_add(1) <= 1

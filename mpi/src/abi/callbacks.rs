@@ -184,7 +184,7 @@ impl AttributeCallbacks {
     }
 }
 
-/// Those of a generalized request. One that is null does nothing.
+/// The callbacks of a generalized request. One that is null does nothing.
 #[derive(Clone, Copy)]
 pub struct RequestCallbacks {
     pub query: Address,
@@ -239,7 +239,7 @@ impl RequestCallbacks {
     }
 }
 
-/// Those of a data representation of the program's own.
+/// The callbacks of a data representation of the program's own.
 #[derive(Clone, Copy)]
 pub struct ConversionCallbacks {
     pub read: Address,

@@ -22,7 +22,7 @@ pub enum Recipients {
     Root(Root),
     /// Each rank gets the combination of the ranks up to itself.
     Inclusive,
-    /// Or of those before it.
+    /// Each rank gets the combination of the ranks before it.
     Exclusive,
     /// Each gets a block of this many elements.
     Scattered(Rc<[usize]>),

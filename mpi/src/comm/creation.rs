@@ -34,7 +34,7 @@ pub fn make_group<A: Single>(
     Ok(async { Ok(completion.await?.take_group()) })
 }
 
-/// The same for an operation that makes one for every caller, which then gives `comm` its members.
+/// Starts an operation that makes a group for every caller, and then gives `comm` that group's members.
 pub fn populate<A: Single>(
     comm: Rc<Comm>,
     op: Op<A, NewGroup>,
@@ -99,7 +99,7 @@ impl Comm {
         Ok(group.map(|group| self.child().with_members(group, None)))
     }
 
-    /// The same, but an intercommunicator gives one for each colour that both its sides have.
+    /// Splits by colour. An intercommunicator gives an intercommunicator for each colour that both its sides have.
     fn split_sides(self: &Rc<Self>, colour: Option<u64>, key: i64) -> Result<Option<Rc<Self>>> {
         let members = self.members()?;
         if !members.is_inter() {

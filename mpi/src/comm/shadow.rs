@@ -1,4 +1,4 @@
-//! The shadow of a communicator, on which its nonblocking collectives run.
+//! The shadow of a communicator: a second one with the same members, on which its nonblocking collectives run.
 //!
 //! The standard has all ranks start all of a communicator's collectives in one order. MPICH and Open MPI keep the blocking
 //! and the nonblocking ones in an order each, and programs have come to rely on that. The first nonblocking one has the
@@ -29,7 +29,7 @@ use crate::{
 #[derive(Default)]
 pub struct Shadow {
     comm: OnceCell<Result<Rc<Comm>>>,
-    /// Opens once the latest collective that had to wait for it has started.
+    /// Opens once the latest collective that had to wait for the shadow has started.
     last_turn: RefCell<Option<Rc<Latch>>>,
 }
 
@@ -93,7 +93,8 @@ impl Comm {
         Ok(shadow)
     }
 
-    /// Why some rank will never come to form it. Each looks at the next, and one that gives up is seen in its turn.
+    /// Why some rank will never come to form the shadow. Each rank looks at the next, and one that gives up is seen in
+    /// its turn.
     fn reason_to_give_up(self: &Rc<Self>) -> Option<Error> {
         if recovery::is_revoked(self.clone()).ok()? {
             return Some(Error::new(ERR_REVOKED, "the communicator has been revoked"));

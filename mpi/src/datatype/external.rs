@@ -25,7 +25,7 @@ pub fn size_of(basic: &Basic) -> usize {
     }
 }
 
-/// That of one element of a datatype.
+/// The size in `external32` of one element of a datatype.
 pub fn size(signature: &Signature) -> usize {
     let mut size = 0;
     signature.visit_runs(1, &mut |basic, count| {

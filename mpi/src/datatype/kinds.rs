@@ -14,7 +14,7 @@ use crate::{
     handle::{Handle, Object},
 };
 
-/// The same arguments must give the same handle.
+/// The datatypes that have been made, by their arguments, since the same arguments must give the same handle.
 static MADE: Global<RefCell<BTreeMap<Vec<i64>, Rc<Datatype>>>> =
     Global::new(RefCell::new(BTreeMap::new()));
 

@@ -84,7 +84,7 @@ impl Signature {
         (left == 0).then_some(elements)
     }
 
-    /// The reverse.
+    /// How many bytes the first `elements` basic types of any number of repeats have.
     pub fn bytes_of(&self, elements: i64) -> i64 {
         if self.elements == 0 {
             return 0;

@@ -130,7 +130,7 @@ basics! {
     LB UB => Bound,
 }
 
-/// Those that have no padding, by the low bits of their handles. Theirs are the handles that are positive.
+/// The basic types that have no padding, by the low bits of their handles. Theirs are the handles that are positive.
 static PLAIN: [(i32, Option<&Basic>); 128] = {
     let mut table = [(0, None); 128];
     let mut index = 0;

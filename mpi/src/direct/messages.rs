@@ -106,7 +106,7 @@ fn send_at_once(source: Plain, rank: i32, tag: i32, comm: i32) -> Option<()> {
     )
 }
 
-/// This and the next go on to the general path themselves, so that their callers need not keep the call's own buffer.
+/// `start` and `start_and_wait` fall back to the general path themselves, so callers need not keep the `Buffer`.
 #[inline(never)]
 fn start(role: Role, bytes: Plain, rank: i32, tag: i32, comm: i32, request: Place) -> Result<()> {
     let buffer = bytes.buffer();

@@ -31,7 +31,7 @@ pub fn endpoint() -> Result<RefMut<'static, Endpoint>> {
     RefMut::filter_map(ENDPOINT.borrow_mut(), Option::as_mut).map_err(|_| not_initialized())
 }
 
-/// The same with no error to make.
+/// The endpoint, unless it is not open or is already borrowed.
 #[inline(always)]
 pub fn endpoint_if_open() -> Option<RefMut<'static, Endpoint>> {
     RefMut::filter_map(ENDPOINT.try_borrow_mut().ok()?, Option::as_mut).ok()

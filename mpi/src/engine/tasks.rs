@@ -18,7 +18,7 @@ use slab::Slab;
 use super::lock::Global;
 
 static PROGRAM: Pool = Pool::new();
-/// Those that answer other ranks. They call none of the program's functions, so the progress thread may run them.
+/// The tasks that answer other ranks. They call none of the program's functions, so the progress thread may run them.
 static SERVICES: Pool = Pool::new();
 
 static IS_POLLING: Global<Cell<bool>> = Global::new(Cell::new(false));

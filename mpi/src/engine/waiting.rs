@@ -34,7 +34,7 @@ struct Waiting {
     idle_polls: Cell<u32>,
     has_poller: Cell<bool>,
     followers: RefCell<Vec<Arc<Sleeper>>>,
-    /// Those that wait for something that has no completion.
+    /// The wakers of waits for something that has no completion.
     watchers: RefCell<Vec<Waker>>,
 }
 

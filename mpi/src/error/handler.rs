@@ -70,7 +70,7 @@ object!(
 #[derive(Default, Clone)]
 pub struct HandlerSlot(RefCell<Option<Rc<Errhandler>>>);
 
-/// That of `MPI_FILE_NULL`, with which every file starts.
+/// The error handler of `MPI_FILE_NULL`, with which every file starts.
 pub static FOR_FILES: Global<HandlerSlot> = Global::new(HandlerSlot(RefCell::new(None)));
 
 impl HandlerSlot {

@@ -25,7 +25,7 @@ static REGISTERED: Global<RefCell<BTreeMap<String, ConversionCallbacks>>> =
 
 pub enum Representation {
     Native,
-    /// The same, by the name that promises less.
+    /// The native representation, under the name `internal`, which promises less.
     Internal,
     External32,
     Registered(String, ConversionCallbacks),

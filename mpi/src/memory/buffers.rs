@@ -77,7 +77,7 @@ impl Plain {
         Some(unsafe { std::slice::from_raw_parts(start, self.len / size_of::<T>()) })
     }
 
-    /// As a general path takes it.
+    /// These bytes as a `Buffer` of `MPI_BYTE`, for the general path.
     pub fn buffer(self) -> Buffer {
         Buffer::new(Address::from_own(self.start), self.len as i64, BYTE)
     }

@@ -216,7 +216,8 @@ impl Memory {
     #[inline(never)]
     fn shaped(&self) -> Result<Shaped<RawBuf>> {
         let (first, end) = self.datatype.reach(self.count)?;
-        // SAFETY: as for a contiguous one. Only the bytes that the layout selects are used.
+        // SAFETY: the program leaves its buffer alone until the operation ends, and a transfer keeps scratch. Only the
+        // bytes that the layout selects are used.
         let all = unsafe {
             RawBuf::new(self.base.wrapping_offset(first as isize), (end - first) as usize)
         };
@@ -269,7 +270,8 @@ impl Memory {
         }
     }
 
-    /// The same for a change. The standard forbids a buffer that is written to overlap another of the call's.
+    /// Lets `change` write its data, through a copy if it has gaps. The standard forbids a buffer that is written to
+    /// overlap another of the call's.
     pub fn write<T>(&self, change: impl FnOnce(&mut [u8]) -> T) -> Result<T> {
         match self.start() {
             _ if self.len == 0 => Ok(change(&mut [])),

@@ -29,7 +29,7 @@ pub struct Message {
 }
 
 impl Status {
-    /// That of a message for a receive that names `rank`.
+    /// The status of a message, for a receive that names `rank`.
     #[inline(always)]
     pub fn of_message(comm: &Comm, rank: i32, envelope: &Envelope) -> Self {
         let source = match rank {
@@ -49,7 +49,7 @@ impl Status {
 }
 
 impl Partner {
-    /// That of a message from it.
+    /// The status of a message from this partner.
     #[inline(always)]
     pub fn status(&self, envelope: &Envelope) -> Status {
         Status::of_message(&self.comm, self.rank, envelope)

@@ -15,7 +15,7 @@ use crate::{
     handle::Object,
 };
 
-/// All of them, which must end before the process finalizes.
+/// All the unattended sends, which must end before the process finalizes.
 pub static UNATTENDED: Global<Sends> = Global::new(Sends::new());
 
 /// Whether the program is blocked until some have ended.
@@ -50,7 +50,7 @@ impl Sends {
         outcome
     }
 
-    /// The same, and keeps its failure for the next flush.
+    /// Tracks a send until it has ended, and keeps its failure for the next flush, unless an earlier one is kept.
     pub async fn attend(&self, message: Message) {
         if let Some(error) = self.track(message.partner.comm.handle().get(), message).await.error {
             self.failure.borrow_mut().get_or_insert(error);
@@ -71,12 +71,13 @@ impl Sends {
         self.failure.take().map_or(Ok(()), Err)
     }
 
-    /// Waits for those that have started.
+    /// Waits for the sends that have started.
     pub async fn flush(&self) -> Result<()> {
         self.flush_some(|_| true).await
     }
 
-    /// The same for a call that blocks, during which the program cannot receive those that it has sent to itself.
+    /// Blocks until the sends that have started have ended. Meanwhile the program cannot receive those that it has sent
+    /// to itself.
     pub fn wait(&self) -> Result<()> {
         IS_AWAITED.set(true);
         let flushed = block_on(self.flush());

@@ -24,7 +24,7 @@ use crate::{
 /// What becomes of a request that is found to be complete.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Fate {
-    /// Or made inactive, if it is persistent.
+    /// The request is freed, or made inactive if it is persistent.
     Freed,
     Kept,
 }
@@ -34,7 +34,8 @@ enum State {
     Inactive,
     Pending,
     Succeeded,
-    /// Or it is a receive from any source that is still pending, and has an error to report meanwhile.
+    /// The request has failed, or is a receive from any source that is still pending and has an error to report
+    /// meanwhile.
     Failed,
 }
 

@@ -33,7 +33,7 @@ pub struct Destination {
     pub datatype: i32,
 }
 
-/// The same, once it has been checked.
+/// The target's side of an access, once it has been checked.
 pub struct Span {
     destination: Destination,
     pub datatype: Rc<Datatype>,
@@ -169,7 +169,7 @@ impl Window {
             .map(Located::InPieces)
     }
 
-    /// The same bytes as [`locate`](Self::locate) has accepted, block by block.
+    /// Where the first `len` bytes of a span are, block by block. [`locate`](Self::locate) must have accepted them.
     pub(super) fn locate_blocks(&self, span: &Span, len: usize) -> Result<Vec<Piece>> {
         let Destination { rank, displacement, .. } = span.destination;
         let part = self.part(rank)?;

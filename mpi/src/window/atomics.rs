@@ -165,7 +165,7 @@ impl Window {
             }
             Located::At(target) => {
                 match combination.start(target, origin.as_ref(), result.as_ref())? {
-                    // Those of its blocks that are aligned must still be atomic with the endpoint's other accumulates.
+                    // The target's aligned blocks must still be atomic with the endpoint's other accumulates.
                     None => self
                         .combine_pieces(
                             combination,

@@ -12,7 +12,7 @@ use crate::{
 };
 
 pub struct Exposure {
-    /// Those of each rank in turn, which all have one length.
+    /// The keys of each rank in turn, which all have one length.
     keys: Vec<u8>,
     remotes: Vec<Cell<Option<Remote>>>,
 }

@@ -40,7 +40,7 @@ impl ShmLocal {
         }
     }
 
-    /// That of an endpoint without shared memory. It has no epochs, and no staging memory.
+    /// The local state of an endpoint without shared memory. It has no epochs, and no staging memory.
     pub fn detached() -> Self {
         let ready_set = Arc::new(ReadySet::default());
         Self {

@@ -194,7 +194,7 @@ impl Consumer {
         prefetch(self.memory.word(self.position + PREFETCH_SLOTS * SLOT, 0));
     }
 
-    /// The same at the start of a burst of up to `expected` frames, for those that `prefetch` skips.
+    /// Starts to fetch the frames that `prefetch` skips, at the start of a burst of up to `expected` frames.
     #[inline(always)]
     pub(super) fn prefetch_first(&self, expected: usize) {
         if expected as u64 >= PREFETCH_SLOTS {

@@ -235,7 +235,7 @@ impl StagingPool {
 
     /// Whether `count` blocks are unused, or have been read.
     fn has_available(&self, count: usize) -> bool {
-        // Those that are unused can be counted without looking at other channels' rings.
+        // Unused blocks can be counted without looking at other channels' rings.
         let unused = self.leases.iter().filter(|lease| lease.is_none()).count();
         let mut expired = self.leases.iter().flatten().filter(|lease| lease.has_expired());
         unused >= count || expired.nth(count - unused - 1).is_some()

@@ -58,7 +58,7 @@ fn the_choices_in_a_tuning_file_stand() {
         fs::read_to_string(stage.path("matchwire.tuning")).unwrap()
     };
     assert_eq!(tune(&saved), saved);
-    // The same runs would have added each of its classes, had they not found it.
+    // These runs would have added each of the saved file's classes, had they not found it there.
     let classes = |text: &str| -> Vec<String> {
         text.lines().filter_map(|line| Some(line.split_once(':')?.0.to_owned())).collect()
     };

@@ -19,7 +19,7 @@ pub enum Memory {
 pub struct Lent {
     pub len: usize,
     pub is_strided: bool,
-    /// The same memory, if it is in a segment.
+    /// Another handle of the lent memory, if that is in a segment.
     pub alias: Option<Memory>,
 }
 

@@ -35,7 +35,7 @@ impl Extents {
         Ok(Arc::new(arena))
     }
 
-    /// The same, with no page until it is touched.
+    /// A zeroed arena of `len` bytes, a multiple of the page, with no page until it is touched.
     pub(super) fn sparse_arena(&mut self, len: usize) -> io::Result<Arena> {
         check_machine_has(len)?;
         match self.all.iter().rev().find_map(|extent| Arena::carve(extent.upgrade()?, len)) {

@@ -112,7 +112,8 @@ impl SharedFile {
         Self::create_partly(name, len, len)
     }
 
-    /// The same, but only the `first` bytes are allocated. No other may be touched before [`allocate`](Self::allocate).
+    /// Makes `len` bytes, of which only the `first` are allocated. No other may be touched before
+    /// [`allocate`](Self::allocate).
     pub fn create_partly(name: &str, len: usize, first: usize) -> Result<Self> {
         let create = || {
             check_machine_has(len)?;

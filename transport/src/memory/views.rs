@@ -99,7 +99,7 @@ impl<'a> Room<'a> {
         self.bytes
     }
 
-    /// The same room, for a call that consumes one.
+    /// Borrows this room, for a call that consumes one.
     #[inline(always)]
     pub fn reborrow(&mut self) -> Room<'_> {
         Room { bytes: self.bytes, borrow: PhantomData }

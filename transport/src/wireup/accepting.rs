@@ -34,7 +34,7 @@ pub(super) struct Accepting {
     unix: Option<UnixName>,
     /// The challenge of each connection that has yet to prove the secret.
     challenges: HashMap<ConnId, Nonce>,
-    /// Those that the limits apply to. This user's own processes are spared them.
+    /// The unproven connections that the limits apply to. This user's own processes are spared the limits.
     strangers: Strangers,
     /// Closed to make room, so that a caller can be told when descriptors have run out.
     spare: Option<OwnedFd>,

@@ -57,16 +57,16 @@ pub enum Readiness {
 /// Why a link cannot be made, in words that read well at either end.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ConnectError {
-    /// The words.
+    /// The cause, as text for an error message.
     pub reason: String,
     /// Whether the cause may be gone in a moment, so that the same provider is worth offering again.
     pub may_pass: bool,
-    /// Whether it is sure to, once a program that is computing lets its idle links give way.
+    /// Whether the cause is sure to pass, once a program that is computing lets its idle links give way.
     pub awaits_room: bool,
 }
 
 impl ConnectError {
-    /// One that may pass.
+    /// An error whose cause may pass.
     pub fn passing(reason: String) -> Self {
         Self { reason, may_pass: true, awaits_room: false }
     }

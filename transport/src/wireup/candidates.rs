@@ -89,7 +89,8 @@ impl fmt::Display for Candidate {
 /// This machine's addresses, as a caller needs them.
 struct Machine {
     all: Vec<IpAddr>,
-    /// Those that the settings allow, the most wanted first, but for the link-local ones.
+    /// The addresses that the settings allow, but for the link-local ones. The most wanted come first, except that the
+    /// first of each subnet comes before any further one.
     allowed: Vec<IpNet>,
     /// The scope of each link that has an allowed link-local address.
     links: Vec<u32>,

@@ -54,7 +54,7 @@ struct Conn {
     claims: Option<EndpointId>,
     /// The peer whose link this is, from its opening until the core has ended it.
     serves: Option<EndpointId>,
-    /// That of its link, until the peer has been told that it is evicted.
+    /// The eviction flags of its link, until the peer has been told that it is evicted.
     eviction: Option<Eviction>,
 }
 
@@ -122,7 +122,7 @@ impl Connections {
         self.forget_if_over(id);
     }
 
-    /// The same for an open link's connection that has ended, but a Unix socket is closed only by `disown`.
+    /// Hangs up an open link's connection that has ended, but leaves a Unix socket for `disown` to close.
     pub(super) fn stop_reading(&mut self, id: ConnId) {
         let socket = self.take_socket(id);
         if let Some(conn) = self.conns.get_mut(&id) {

@@ -122,7 +122,7 @@ impl Selection {
         Ok(allowed)
     }
 
-    /// Those of some addresses that are allowed, the most wanted first.
+    /// The addresses among `all` that are allowed, the most wanted first.
     pub(super) fn among(&self, all: &[Interface]) -> Vec<Interface> {
         let place = |found: &Interface| self.place(&found.name, Some(found.ip()));
         let mut allowed =

@@ -110,7 +110,7 @@ pub(super) struct Attached {
 }
 
 pub(super) struct Received {
-    /// Or the reason why it is none.
+    /// The packet, or the reason why what came is not one.
     pub(super) packet: std::result::Result<Packet, String>,
     pub(super) attached: Attached,
 }

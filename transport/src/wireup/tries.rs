@@ -61,7 +61,7 @@ pub(super) struct Tries {
     to: Option<EndpointId>,
     started: Instant,
     untried: VecDeque<Candidate>,
-    /// Those that have found no source address, and are tried again after the others.
+    /// The candidates that have found no source address, and are tried again after the others.
     deferred: Vec<Candidate>,
     running: Vec<Try>,
     next_start: Instant,

@@ -91,7 +91,8 @@ impl DataPath {
         Some((id, Buffer(wc.wr_id), note_received(link, wc)))
     }
 
-    /// The same for a read or an atomic into a send buffer, if it is the oldest WR that is waited for.
+    /// Handles the first CQE if it is of a read or an atomic into a send buffer, and that is the oldest WR that its
+    /// link waits for.
     #[inline(always)]
     fn take_lone_fetch(&mut self) -> Option<(LinkId, WrId, Buffer, usize)> {
         let wc = &self.completions[0];

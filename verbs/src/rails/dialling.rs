@@ -20,15 +20,15 @@ pub(crate) enum LaneOrder {
     Dial(usize),
     /// Tells the peer whether a lane works.
     Report(usize, bool),
-    /// Asks for the peer's rkeys of the region with this serial number.
+    /// Asks for the rkeys of the peer's `MultiRailMr` with this serial number.
     AskKeys(u32),
 }
 
-/// What it is told.
+/// What the data path is told.
 pub(crate) enum LaneEvent {
     /// With the lane, unless it could not be made.
     Dialled(usize, Option<Box<Lane>>),
-    /// The rkeys of a region, by the peer's rails.
+    /// The rkeys of a `MultiRailMr`, by the peer's rails.
     Keys(u32, Vec<(u8, u32)>),
 }
 
@@ -56,7 +56,7 @@ pub(crate) enum LanePacket {
 pub(crate) struct Accepted {
     answer: Answer,
     rail: u8,
-    /// That of the slower end.
+    /// The speed of the lane's slower end.
     speed: u64,
     /// The rkey and the address of a byte that may be read.
     seal: [u64; 2],

@@ -20,7 +20,7 @@ const REST: Duration = Duration::from_secs(2);
 const PACKET_LIFE: Duration = Duration::from_millis(150);
 /// The most transfers under way on a rail, of those that could have taken another.
 const WINDOW: usize = 8;
-/// The most regions of a peer's whose rkeys are remembered.
+/// The most `MultiRailMr`s of a peer's whose rkeys are remembered.
 const KNOWN_REGIONS: usize = 4096;
 
 enum State {
@@ -56,7 +56,7 @@ pub(crate) enum Outcome {
 
 pub(crate) struct Lanes {
     slots: Vec<Slot>,
-    /// By a region's serial number: the peer's rails, each with its rkey. It is empty until the answer has come.
+    /// By a `MultiRailMr`'s serial number: the peer's rails, each with its rkey. It is empty until the answer has come.
     keys: HashMap<u32, Vec<(u8, u32)>>,
     shares: Shares,
     main_speed: u64,
@@ -64,7 +64,7 @@ pub(crate) struct Lanes {
     pub(crate) on_main: VecDeque<u64>,
     /// The transfers of lanes that have failed, each with the time from which it can be dealt with.
     broken: VecDeque<(Instant, Work)>,
-    /// Those of them that are to be posted again, on the main QP.
+    /// The transfers of failed lanes that are to be posted again, on the main QP.
     pub(crate) retries: VecDeque<Work>,
     /// Whether the link's next WR must wait until the lanes are idle.
     pub(crate) must_drain: bool,

@@ -40,7 +40,7 @@ struct Further {
 
 /// An endpoint's rails, which both threads use.
 pub(crate) struct Rails {
-    /// The regions whose further rkeys a peer may ask for, by their serial numbers.
+    /// The MRs of each `MultiRailMr` whose further rkeys a peer may ask for, by its serial number.
     exported: Mutex<HashMap<u32, Arc<mr::Mrs>>>,
     serial: AtomicU32,
     further: Vec<Further>,

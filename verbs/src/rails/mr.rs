@@ -18,9 +18,9 @@ const SERIALS: u32 = 1 << 31;
 /// The QPs through which an rkey can be used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Reach {
-    /// Those of rail 0.
+    /// The QPs of rail 0.
     MainRail,
-    /// The same, and its owner's control thread tells the other rails' rkeys for this serial number.
+    /// The QPs of rail 0. The owner's control thread tells the other rails' rkeys for this serial number.
     AllRails(u32),
     /// Only the peer's lane with this number. The MR may go at any time.
     Lane(usize),
@@ -59,18 +59,18 @@ fn unique_iova(bytes: Bytes) -> u64 {
     RANGE.start + start % (RANGE.end - RANGE.start) + bytes.ptr.addr() as u64 % PAGE
 }
 
-/// The MRs of a region, which others may refer to for longer than it lives.
+/// The MRs of a [`MultiRailMr`], which others may refer to for longer than it lives.
 pub(crate) struct Mrs {
     address: usize,
     /// What WRs name its first byte.
     iova: u64,
-    /// The arena that it is, if it is one. That may be freed some time before the region is dropped.
+    /// The arena that the memory is, if it is one. That may be freed some time before the `MultiRailMr` is dropped.
     arena: Option<Weak<Arena>>,
     len: usize,
     access: u32,
     /// Whether a device may read the memory by on-demand paging, with no MR of its own.
     may_page: bool,
-    /// Absent once the region has gone.
+    /// Absent once the `MultiRailMr` has been dropped.
     by_rail: Mutex<Option<Vec<RailMr>>>,
 }
 
@@ -122,7 +122,7 @@ impl Mrs {
         by_rail[position].1.as_ref().map(|mr| [mr.lkey(), mr.remote_addr().rkey as u32])
     }
 
-    /// Whether the region has been deregistered.
+    /// Whether the memory has been deregistered.
     pub(super) fn is_gone(&self) -> bool {
         lock(&self.by_rail).is_none()
     }

@@ -81,7 +81,7 @@ pub(super) mod sealed {
         /// Starts or ends the request that has been opened for it.
         fn start(self, worker: &mut Worker, index: RequestIndex, checked: Self::Checked);
 
-        /// The same, for a caller that will now wait for it.
+        /// Starts or ends the action's request, for a caller that will now wait for it.
         #[inline(always)]
         fn start_awaited(self, worker: &mut Worker, index: RequestIndex, checked: Self::Checked) {
             self.start(worker, index, checked);

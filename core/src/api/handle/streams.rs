@@ -21,10 +21,10 @@ use crate::{Envelope, Fresh, Match, PeerEvent, Result, unwind, worker::ReaderId}
 
 /// The messages that match a selector, from [`Handle::messages`].
 ///
-/// Those from one source come in order, and the sources take turns. One that stalls in a long message, or
-/// floods, holds up only its own. An error with an [envelope](crate::Error::envelope) concerns one message.
-/// Any other, such as the loss of the source that the selector names, is the last item. When the endpoint
-/// closes, it gives what had arrived and then ends.
+/// Messages from one source come in order, and the sources take turns. A source that stalls in a long message, or
+/// floods, holds up only its own. An error with an [envelope](crate::Error::envelope) concerns one message. Any other,
+/// such as the loss of the source that the selector names, is the last item. When the endpoint closes, the stream gives
+/// what had arrived and then ends.
 ///
 /// Dropping a [`recv`](Self::recv) loses nothing, and nor does dropping the stream: what it has taken goes
 /// to the next receives.

@@ -63,7 +63,7 @@ struct State {
     attached: HashMap<(usize, Content), Remote>,
     /// The ranks whose locks this one holds or has asked for.
     locked: HashSet<usize>,
-    /// Those that take part in a fence.
+    /// The ranks that take part in a fence.
     fencing: Group,
 }
 

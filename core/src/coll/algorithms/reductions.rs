@@ -145,8 +145,9 @@ pub(super) fn reduce_scatter(
     }
 }
 
-/// The same bytes in a logarithmic number of steps. Each rank answers for the blocks from its own on, and hands the far
-/// half of them to the rank whose own they start with. Returns where its block of the result is.
+/// A reduce-scatter in a logarithmic number of steps, which moves as many bytes as `reduce_scatter`. Each rank answers
+/// for the blocks from its own on, and hands the far half of them to the rank whose own they start with. Returns where
+/// its block of the result is.
 pub(super) fn reduce_scatter_by_halving(
     plan: &mut PlanBuilder<'_>,
     blocks: Blocks<'_>,

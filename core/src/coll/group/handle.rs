@@ -7,7 +7,7 @@ use crate::{Channel, Peer, buffer::Owned, drop_queue::DropQueue};
 
 /// What the clones of a handle share. Its drop tells the endpoint that the group is no longer used.
 struct SharedGroup {
-    /// That of the members, which every call needs.
+    /// A copy of the id in `members`, since every call needs it.
     id: GroupId,
     members: Arc<Members>,
     dropped: Arc<DropQueue<GroupId>>,

@@ -14,7 +14,7 @@ use crate::{
 };
 
 const SUBJECT_BITS: u32 = 8;
-/// A update may have this many words whatever it is about.
+/// An update may have this many words whatever it is about.
 const FEW_WORDS: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq, strum::FromRepr)]
@@ -39,7 +39,7 @@ pub(crate) struct GroupUpdate {
     /// The number of a collective, or of an instance of a consensus.
     pub(crate) number: u64,
     pub(crate) words: SmallVec<[u64; Control::MAX_FIELDS]>,
-    /// If not, its words were too many to keep, and it has none.
+    /// Whether its words were kept. If they were too many, it has none.
     pub(crate) is_whole: bool,
 }
 
@@ -116,7 +116,7 @@ pub(crate) enum Standing {
     Absent = 4,
 }
 
-/// A update about a group's collectives.
+/// An update about a group's collectives.
 pub(crate) enum News {
     Revoked(Report),
     /// The sender waits for the receiver in a collective, and has this history up to that one.

@@ -71,7 +71,7 @@ pub(crate) struct Report {
     pub(crate) from: u64,
     pub(crate) cause: Cause,
     pub(crate) culprit: usize,
-    /// Those that had not joined that collective, if the culprit has timed out in it.
+    /// The members that had not joined collective `from`, if the culprit has timed out in it.
     pub(crate) absent: Vec<usize>,
 }
 

@@ -14,12 +14,12 @@ use crate::{
 };
 
 pub(in crate::coll) struct GroupState {
-    /// That of the members, which every call compares with its own.
+    /// A copy of the id in `members`, which every call compares with its own.
     id: GroupId,
     members: Arc<Members>,
     /// The number of the next collective.
     next: u64,
-    /// The same, on the board that the other members can read.
+    /// A copy of `next`, on the board that the other members can read.
     published: Arc<AtomicU64>,
     /// A hash of all the calls so far, which is the same on members that have agreed on each.
     history: u64,

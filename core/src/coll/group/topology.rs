@@ -39,7 +39,7 @@ impl Topology {
         Self { is_blocked: nodes.is_sorted(), nodes, leaders, neighbours, has_shm }
     }
 
-    /// That of a group of some of the ranks, of which this one is number `rank`.
+    /// The topology of a group of some of the ranks, in which this endpoint is number `rank`.
     pub(crate) fn of_some(&self, ranks: &[usize], rank: usize) -> Self {
         Self::new(ranks.iter().map(|&other| self.node_of(other) as u64), rank, self.has_shm)
     }

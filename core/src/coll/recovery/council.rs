@@ -44,7 +44,7 @@ enum Cutting {
     Suspects(Value, Option<Vec<u32>>),
     /// This member is excluded, and is to cut off all the others.
     Everyone,
-    /// It has.
+    /// This member has cut off all the others.
     Done,
 }
 

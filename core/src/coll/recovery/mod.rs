@@ -56,7 +56,7 @@ impl Agreement {
     }
 }
 
-/// One of these calls, or the revocation of a group.
+/// A call that revokes, shrinks or forms a group, or agrees on a value in one.
 #[derive(Clone, Debug)]
 pub(crate) enum RecoveryCall {
     Revoke(GroupId),

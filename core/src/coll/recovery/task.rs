@@ -26,7 +26,7 @@ pub(super) struct Founding {
     naming: Naming,
     /// Whether the last vote was a claim, and not a proposal.
     has_claimed: bool,
-    /// That of the members that it starts from.
+    /// The topology of the members that the new group starts from.
     topology: Option<Topology>,
 }
 

@@ -1,4 +1,4 @@
-//! The messages of a consensus, as updates.
+//! The messages of a consensus, each sent as a `GroupUpdate`.
 //!
 //! The words are those of the body, and then one for each suspect. A vote has three, and a value a vote, a count, and
 //! that many ranks.

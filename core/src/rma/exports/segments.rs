@@ -18,7 +18,7 @@ pub(super) struct Waiters(Vec<OpId>);
 
 impl Waiters {
     pub(super) fn push(&mut self, requests: &RequestTable, index: RequestIndex) {
-        // Those that were cancelled are dropped whenever the list would grow.
+        // Cancelled requests are dropped whenever the list would grow.
         if self.0.len() == self.0.capacity() {
             self.0.retain(|&id| requests.find_open(id).is_some());
             self.0.reserve(self.0.len());

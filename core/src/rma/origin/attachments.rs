@@ -47,7 +47,7 @@ impl Reached {
 pub(super) struct Mappings {
     /// Absent for this endpoint's own segment, which the exported key keeps for as long as it is valid.
     pub(super) data: Option<Arc<Mapping>>,
-    /// Those of the key's record and of the segment's lock.
+    /// The mappings of the key's record and of the segment's lock.
     pub(super) _records: Vec<Arc<Mapping>>,
 }
 

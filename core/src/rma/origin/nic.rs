@@ -29,7 +29,7 @@ pub(in crate::rma) struct NicTransfer {
     is_all_posted: bool,
     /// Whether any WR has the NIC touch the access's own buffer, which is in an arena.
     is_zero_copy: bool,
-    /// The same through a pin.
+    /// Whether any WR has the NIC touch the access's own buffer through a pin.
     is_pinned: bool,
     /// Whether any WR may be on a further rail, which neither `exit` nor `disconnect` waits for.
     may_be_striped: bool,

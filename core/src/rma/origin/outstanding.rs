@@ -25,7 +25,7 @@ use crate::{
 pub enum Flush {
     /// All of them, until they have completed and their buffers are free.
     Local,
-    /// Those to one owner, until they have completed and are visible there.
+    /// The operations to one owner, until they have completed and are visible there.
     Peer(Peer),
     /// All of them, until they have completed and are visible at their targets.
     All,

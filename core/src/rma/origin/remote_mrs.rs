@@ -54,13 +54,13 @@ struct Unused {
 /// The keys of one owner.
 #[derive(Default)]
 struct OwnerKeys {
-    /// Those for which the owner has been sent `MrAttach`, and which have not been given up.
+    /// The keys for which the owner has been sent `MrAttach`, and which have not been given up.
     lookups: HashMap<u64, Lookup>,
-    /// How many accesses are running through each that has any, apart from those that [`Latest`] counts.
+    /// How many accesses are running through each key that has any, apart from those that [`Latest`] counts.
     uses: HashMap<u64, usize>,
-    /// Those that were revoked or detached, and whose `RevokeAck` has yet to be sent.
+    /// The keys that were revoked or detached, and whose `RevokeAck` has yet to be sent.
     given_up: HashSet<u64>,
-    /// Those of them whose accesses have ended, oldest first.
+    /// The keys in `given_up` whose accesses have ended, oldest first.
     unused: VecDeque<Unused>,
 }
 

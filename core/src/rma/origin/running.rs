@@ -36,9 +36,9 @@ pub(in crate::rma) struct Running {
     pub(super) access: Access,
     /// The bytes that it moves.
     pub(super) len: usize,
-    /// Those that have been sent, or for a get asked for.
+    /// The bytes that have been sent, or for a get asked for.
     pub(super) sent: Cursor,
-    /// Those that have come back.
+    /// The bytes that have come back.
     pub(super) fetched: Cursor,
     pub(super) route: Route,
 }

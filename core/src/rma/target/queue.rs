@@ -86,7 +86,7 @@ impl Queue {
         Ok(())
     }
 
-    /// The same for an origin that has gone, and so gets no replies.
+    /// Serves the fragments of an origin that has gone, and so gets no replies, until one must wait.
     pub(super) fn resume_unanswered(
         &mut self,
         keys: &ServedKeys,

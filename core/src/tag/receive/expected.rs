@@ -85,7 +85,7 @@ fn fill<F: Frames>(room: Room<'_>, payload: Payload<'_>) {
 
 /// The oldest posted receives, for as long as each message matches the next of them.
 struct Oldest<'a, T> {
-    /// Those that have not been taken.
+    /// The receives that have not been taken.
     entries: slice::Iter<'a, Entry>,
     /// How many there were at first.
     offered: usize,

@@ -326,7 +326,7 @@ impl Receiver {
         self.destroy(cx, message);
     }
 
-    /// The same, and tells nobody.
+    /// Frees a message that has left the queue and will never be received, without telling its sender.
     pub(super) fn destroy(&mut self, cx: &mut Context, message: Message) {
         match message.body {
             Body::Eager { bytes, .. } => self.recycle(cx, bytes, &message.envelope),

@@ -153,13 +153,14 @@ impl Receiver {
         })
     }
 
-    /// Lets such a peer send all its RTSs, and so its `Shutdown`, which fails what would otherwise wait for ever.
+    /// Lets an exhausted holder send all its RTSs, and so its `Shutdown`, which fails what would otherwise wait for
+    /// ever.
     fn lift_limit(&mut self, cx: &mut Context, peer: Peer) {
         self.peers.entry(peer).is_unlimited = true;
         self.supply_headers(cx, peer);
     }
 
-    /// The same for all the holders, if a wait for any source could never end.
+    /// Lets every holder send all its RTSs, if a wait for any source could never end.
     fn lift_limits_if_all_exhausted(&mut self, cx: &mut Context) {
         let count = self.solicitor.holders.len();
         if count > 0
@@ -259,7 +260,7 @@ impl Receiver {
         }
     }
 
-    /// The same, if it is of this send, which its sender no longer wants received.
+    /// Declines the offer that is kept of a peer's if it is of this send, which its sender no longer wants received.
     pub(super) fn return_offer_of(&mut self, cx: &mut Context, peer: Peer, send: u64) {
         let kept = self.peers.entry(peer).holder.as_ref().and_then(|holder| holder.kept);
         if kept.is_some_and(|kept| kept.rts.send == send) {

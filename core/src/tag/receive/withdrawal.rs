@@ -104,7 +104,8 @@ impl Receiver {
         self.void_kept(cx, place)
     }
 
-    /// The same for one in the unexpected queue. A claim keeps an error for its receive.
+    /// Frees a withdrawn message that is in the unexpected queue, and returns the receive that was to take it. A claim
+    /// that has no receive yet keeps an error for one.
     fn void_kept(&mut self, cx: &mut Context, place: Place) -> Option<RequestIndex> {
         let peer = self.unexpected.get(place).envelope.peer;
         let (message, taker) = self.unexpected.remove_or_fail_claim(place, || taken_back(cx, peer));

@@ -59,13 +59,13 @@ pub(super) struct Adverts {
     held: Vec<(Advert, Fate)>,
     /// How many RTSs have been sent.
     count: u64,
-    /// The last of them.
+    /// The latest RTSs.
     recent: VecDeque<Announced>,
-    /// Those that have yet to be made. They are made in order, which the receiver relies on.
+    /// The claims that have yet to be made. They are made in order, which the receiver relies on.
     claims: VecDeque<Claim>,
-    /// How many of those are to be made now.
+    /// How many of `claims` are to be made now.
     due: usize,
-    /// Those whose reads have been posted.
+    /// The claims whose reads have been posted.
     unanswered: VecDeque<Claim>,
     /// Since when the receiver has answered nothing, as far as that has been timed.
     silent_since: Option<Instant>,

@@ -36,7 +36,7 @@ pub(crate) fn try_send(cx: &mut Context, envelope: &Envelope, span: &Span) -> bo
     try_send_short(cx, envelope, span) || out_of_line(cx, *envelope, *span)
 }
 
-/// The same, inlined whole, for a caller that has tried [`try_send_short`] already.
+/// Sends a message as [`try_send`] does, but inlined whole, for a caller that has tried [`try_send_short`] already.
 #[inline(always)]
 pub(crate) fn try_send_whole(cx: &mut Context, envelope: &Envelope, span: &Span) -> bool {
     send_if_unblocked(
@@ -48,7 +48,7 @@ pub(crate) fn try_send_whole(cx: &mut Context, envelope: &Envelope, span: &Span)
     )
 }
 
-/// The same, but only for a short message that fits in an shm ring. This is inlined whole.
+/// Sends a message as [`try_send`] does, but only a short one that fits in an shm ring. This is inlined whole.
 #[inline(always)]
 pub(crate) fn try_send_short(cx: &mut Context, envelope: &Envelope, span: &Span) -> bool {
     send_if_unblocked(

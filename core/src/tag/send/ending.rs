@@ -161,7 +161,7 @@ fn leave_running(cx: &mut Context, index: RequestIndex, error: Option<Error>) ->
     (cx.requests.conclude_early(index, error, Owner::Abandoned), held)
 }
 
-/// The same for one that will take effect, and has not been confirmed.
+/// Leaves running a send that will take effect and has not been confirmed, with an error that says so.
 pub(in crate::tag) fn leave_unconfirmed(cx: &mut Context, index: RequestIndex) -> Outcome {
     let peer = cx.requests[index].envelope.peer;
     leave_running(cx, index, Some(Error::unconfirmed(peer, &cx.conn.name(peer))))

@@ -34,9 +34,9 @@ pub(super) struct Holding {
     next_age: u64,
     /// Whether each want is standing, because no message matches it. Any other is queued or has an offer.
     wants: HashMap<Want, bool>,
-    /// Those of receives, and those that are polled. One that is no longer queued is skipped.
+    /// The queued wants, indexed by `is_polled`. A want that is no longer queued is skipped.
     queues: [VecDeque<Want>; 2],
-    /// The standing ones, by their keys in `standing`.
+    /// The standing wants, by their keys in `standing`.
     entries: Posted,
     standing: Slab<Want>,
     /// How many wants have come, and how many had when the peer was last told that they all stand.

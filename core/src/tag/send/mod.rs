@@ -40,11 +40,11 @@ struct SendQueues {
     /// In the order posted, up to their last eager fragment or their RTS. One that has been cancelled is
     /// skipped when it reaches the front.
     pending: VecDeque<OpId>,
-    /// The news that this endpoint is closing, which follows all of those.
+    /// The news that this endpoint is closing, which follows all of `pending`.
     shutdown: Option<Shutdown>,
     /// Whether the peer has had that news ahead of sends that lack header credit.
     has_warned: bool,
-    /// Those that have had their CTS, and have data to send.
+    /// The sends that have had their CTS, and have data to send.
     streaming: VecDeque<OpId>,
     /// How many have not ended.
     open: usize,

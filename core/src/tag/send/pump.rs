@@ -100,7 +100,7 @@ impl Pump<'_, '_> {
             Err(Stop::Held) => self.offer(),
         };
         let written = self.claim().and(self.write_pieces());
-        // Those may have queued `AskCredit`, `Cancel` or `Withdraw`.
+        // The steps above may have queued `AskCredit`, `Cancel` or `Withdraw`.
         self.tx.send_queued_control(self.moved)?;
         self.stream().and(started).and(written)
     }

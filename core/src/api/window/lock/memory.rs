@@ -133,7 +133,7 @@ impl LockMemory {
         self.seat(runner, self.rank, seat).await
     }
 
-    /// The same for any rank's.
+    /// Writes the seat of `rank`, and waits until that is visible.
     pub(super) async fn seat(
         &self,
         runner: &mut Runner<'_>,
