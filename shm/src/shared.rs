@@ -37,8 +37,11 @@ impl Shared {
     /// Registering for barriers is instant only while the process has one thread, so this comes
     /// before the control thread is started.
     pub(crate) fn create(agent: Mailbox<Order>, is_fenced: bool) -> Result<Self> {
-        let (len, first) = (ControlSegment::BYTES, StagingPool::ALLOCATED_AT_FIRST);
-        let home = SharedFile::create_partly("matchwire-home", len, first)?;
+        let home = SharedFile::create_partly(
+            "matchwire-home",
+            ControlSegment::BYTES,
+            StagingPool::ALLOCATED_AT_FIRST,
+        )?;
         Ok(Self {
             segment: ControlSegment::mapped(home.mapping.clone()),
             home: home.into(),

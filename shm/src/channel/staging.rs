@@ -211,21 +211,21 @@ impl StagingPool {
             held == 0 || held < PER_CHANNEL && pool.has_available(RESERVE + 2 * held + 1)
         };
         let unused = if has_unused && may_grow(self) { self.unused_block() } else { None };
-        let expired =
-            |block: &usize| self.leases[*block].as_ref().is_some_and(BlockLease::has_expired);
         if let Some((block, until)) = oldest
             && unused.is_none()
         {
             if *consumed < until {
                 *consumed = reader.consumed();
             }
-            if *consumed >= until || expired(&block) {
+            if *consumed >= until || reader.is_gone() {
                 return Ok(block);
             }
         }
         if unused.is_none() && !may_grow(self) {
             return Err(Shortage::Behind);
         }
+        let expired =
+            |block: &usize| self.leases[*block].as_ref().is_some_and(BlockLease::has_expired);
         let Some(block) = unused.or_else(|| (0..BLOCKS).find(expired)) else {
             return Err(if held == 0 { Shortage::Crowded } else { Shortage::Behind });
         };

@@ -119,6 +119,7 @@ impl RunningAccesses {
         });
         requests[index].state = State::Access(AccessId(key));
         let start = Cursor::default();
+        // A free slot is always empty. With no old entry to drop, the new one is built in place.
         if let slot @ None = &mut self.slots[key] {
             *slot = Some(Running { index, access, len, sent: start, fetched: start, route });
         }
