@@ -74,6 +74,7 @@ cases! {
     a_thread_that_waits_holds_no_other_back: 2,
     a_passive_target_is_served_while_it_computes: 2,
     an_access_reaches_into_several_attached_regions: 2,
+    threads_read_one_region_while_others_come_and_go: 2,
     atomics_of_every_width_lose_no_update: 3,
 }
 

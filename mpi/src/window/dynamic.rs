@@ -3,7 +3,7 @@
 
 use std::{
     cell::{Cell, RefCell},
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, VecDeque},
     ops::Range,
     rc::Rc,
 };
@@ -84,10 +84,11 @@ pub fn run(pieces: &[Piece], start: impl FnMut(&Piece) -> Result<Option<Transfer
 pub struct Dynamic {
     regions: Regions,
     known: RefCell<HashMap<usize, Known>>,
-    /// What has been forgotten, and stays attached while another thread's access may have found it.
-    stale: RefCell<Vec<Known>>,
-    /// Each access has a clone, from before it looks for its regions until it has started.
-    holders: Rc<()>,
+    /// What has been forgotten, oldest first. It stays attached until the accesses that began before then have started.
+    stale: RefCell<VecDeque<(Known, Rc<()>)>>,
+    /// Each access has a clone, from before it looks for its regions until it has started. It moves to `stale` with
+    /// whatever is forgotten next.
+    holders: RefCell<Rc<()>>,
     /// Numbers the questions, so that each thread gets the answer to its own.
     asked: Cell<u32>,
     server: Joined<Result<()>>,
@@ -137,7 +138,7 @@ impl Dynamic {
             regions,
             known: RefCell::default(),
             stale: RefCell::default(),
-            holders: Rc::default(),
+            holders: RefCell::default(),
             asked: Cell::new(0),
             server,
         }
@@ -145,7 +146,7 @@ impl Dynamic {
 
     /// Keeps the regions that an access finds attached.
     pub fn hold(&self) -> Rc<()> {
-        self.holders.clone()
+        self.holders.borrow().clone()
     }
 
     fn ask(&self, comm: &Rc<Comm>, rank: usize, address: i64) -> Result<(i64, Remote)> {
@@ -174,14 +175,17 @@ impl Dynamic {
         let kept = known.entry(rank).or_default();
         if kept.detachments < detachments {
             let fresh = Known { detachments, ..Known::default() };
-            self.stale.borrow_mut().push(std::mem::replace(kept, fresh));
+            self.stale
+                .borrow_mut()
+                .push_back((std::mem::replace(kept, fresh), self.holders.take()));
         }
         drop(known);
-        // This access is one holder, and the window another.
-        if Rc::strong_count(&self.holders) > 2 || self.stale.borrow().is_empty() {
+        let unheld =
+            || self.stale.borrow_mut().pop_front_if(|(_, holders)| Rc::strong_count(holders) == 1);
+        let stale = Vec::from_iter(std::iter::from_fn(unheld).map(|(known, _)| known));
+        if stale.is_empty() {
             return Ok(());
         }
-        let stale = self.stale.take();
         window.flush(Flush::All)?;
         stale.into_iter().try_for_each(Known::detach)
     }
@@ -202,7 +206,8 @@ impl Dynamic {
     }
 
     pub fn detach_all(&self) -> Result<()> {
-        self.known.take().into_values().chain(self.stale.take()).try_for_each(Known::detach)
+        let stale = self.stale.take().into_iter().map(|(known, _)| known);
+        self.known.take().into_values().chain(stale).try_for_each(Known::detach)
     }
 
     /// Ends the server, and gives the regions back, once no rank uses the window.

@@ -1,4 +1,6 @@
 /* One-sided accesses. */
+#include <pthread.h>
+
 #include "cases.h"
 
 CASE(a_passive_target_is_served_while_it_computes, MPI_THREAD_SINGLE) {
@@ -50,6 +52,39 @@ CASE(an_access_reaches_into_several_attached_regions, MPI_THREAD_SINGLE) {
     for (int i = 0; i < 4; i++) CHECK(old[i] == values[i] && now[i] == 2 * values[i]);
     CHECK(memcmp(memory, (int[12]){[1] = 2, [2] = 4, [9] = 6, [10] = 8}, sizeof memory) == 0);
     MPI_Win_free(&window);
+}
+
+static MPI_Win changing;
+static MPI_Aint lasting;
+
+static void *read_what_lasts(void *unused) {
+    for (int round = 0; round < 300; round++) {
+        int value = 0;
+        MPI_Get(&value, 1, MPI_INT, 1 - rank, lasting, 1, MPI_INT, changing);
+        MPI_Win_flush(1 - rank, changing);
+        CHECK(value == 7);
+    }
+    return unused;
+}
+
+/* Each detachment makes the readers forget all regions of the target, the one that they use too. */
+CASE(threads_read_one_region_while_others_come_and_go, MPI_THREAD_MULTIPLE) {
+    static int kept = 7, passing;
+    pthread_t readers[3];
+    MPI_Win_create_dynamic(MPI_INFO_NULL, WORLD, &changing);
+    MPI_Win_attach(changing, &kept, sizeof kept);
+    MPI_Get_address(&kept, &lasting);
+    MPI_Sendrecv_replace(&lasting, 1, MPI_AINT, 1 - rank, 0, 1 - rank, 0, WORLD, MPI_STATUS_IGNORE);
+    MPI_Win_lock_all(0, changing);
+    for (int i = 0; i < 3; i++) CHECK(pthread_create(&readers[i], NULL, read_what_lasts, NULL) == 0);
+    for (int round = 0; round < 100; round++) {
+        MPI_Win_attach(changing, &passing, sizeof passing);
+        MPI_Barrier(WORLD);
+        MPI_Win_detach(changing, &passing);
+    }
+    for (int i = 0; i < 3; i++) pthread_join(readers[i], NULL);
+    MPI_Win_unlock_all(changing);
+    MPI_Win_free(&changing);
 }
 
 CASE(atomics_of_every_width_lose_no_update, MPI_THREAD_SINGLE) {
