@@ -12,10 +12,14 @@ use crate::{
 /// The cost of a candidate that a rank does not remember as the best.
 const UNKNOWN: u64 = 1;
 
+/// The candidates take this many turns each, so that a slow spell of the machine does not count against one alone. The
+/// first turn also pays for connections and for fresh pages.
+const ROUNDS: usize = 4;
+
 enum Trial {
     /// The ranks are comparing what they remember.
     Recalling,
-    /// The calls so far, and each candidate's times.
+    /// The calls so far, and each candidate's times in the order of its calls.
     Trying {
         calls: usize,
         times: Vec<Vec<Duration>>,
@@ -44,9 +48,9 @@ impl Case {
         self.kind.algorithms().iter().copied().filter(|algorithm| algorithm.applies(self)).collect()
     }
 
-    /// How many calls in a row try each candidate. The first ones also pay for its connections.
-    fn tries(&self) -> usize {
-        if self.bytes <= 16 << 10 { 32 } else { 8 }
+    /// How many calls in a row make one turn of a candidate.
+    fn turn(&self) -> usize {
+        if self.bytes <= 1 << 20 { 8 } else { 3 }
     }
 
     /// Its name in a tuning file.
@@ -59,9 +63,23 @@ impl Case {
     }
 }
 
+/// The nanoseconds of a candidate's median turn.
+///
+/// A turn's calls are added up: where ranks share a core, most calls are short and a few take all the waiting. The
+/// first call is left out, since it waits for ranks that are still busy with the previous candidate.
+fn typical_turn(times: &[Duration], turn: usize) -> u64 {
+    let mut turns: Vec<Duration> =
+        times.chunks(turn).map(|calls| calls[1..].iter().sum()).collect();
+    turns.sort_unstable();
+    let median = turns.get(turns.len().saturating_sub(1) / 2);
+    // The sum over all ranks must not overflow.
+    median.map_or(0, |time| time.as_nanos().min(1 << 39) as u64)
+}
+
 impl Trials {
     /// What the group's next call of this case is to do.
     pub(super) fn next(&mut self, case: &Case, host: &dyn Host) -> Verdict {
+        let turn = case.class().turn();
         match self.0.entry(case.class()).or_insert(Trial::Recalling) {
             Trial::Chosen(algorithm) => Verdict::Use(*algorithm),
             Trial::Recalling => {
@@ -73,16 +91,13 @@ impl Trials {
                         .collect(),
                 )
             }
-            Trial::Trying { calls, times } if *calls < times.len() * case.class().tries() => {
+            Trial::Trying { calls, times } if *calls < ROUNDS * times.len() * turn => {
+                let candidate = *calls / turn % times.len();
                 *calls += 1;
-                Verdict::Time(case.candidates()[(*calls - 1) / case.class().tries()])
+                Verdict::Time(case.candidates()[candidate])
             }
             Trial::Trying { times, .. } => {
-                let median = |times: &mut Vec<Duration>| {
-                    times.sort_unstable();
-                    times.get(times.len() / 2).map_or(0, |time| time.as_nanos().min(1 << 39) as u64)
-                };
-                Verdict::Pool(times.iter_mut().map(median).collect())
+                Verdict::Pool(times.iter().map(|times| typical_turn(times, turn)).collect())
             }
         }
     }
@@ -114,5 +129,25 @@ impl Trials {
         if let Some(host) = host.filter(|_| !was_recalling) {
             host.remember(&case.label(), best.name());
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn cost(turns: [[u64; 4]; ROUNDS]) -> u64 {
+        let times = Vec::from_iter(turns.as_flattened().iter().copied().map(Duration::from_nanos));
+        typical_turn(&times, 4)
+    }
+
+    #[test]
+    fn a_few_long_calls_in_every_turn_count_in_full() {
+        assert!(cost([[1, 1, 1, 90]; ROUNDS]) > cost([[20; 4]; ROUNDS]));
+    }
+
+    #[test]
+    fn a_cold_start_a_slow_spell_and_the_previous_candidate_cost_nothing() {
+        assert_eq!(cost([[900; 4], [500, 10, 10, 10], [70; 4], [500, 10, 10, 10]]), 30);
     }
 }

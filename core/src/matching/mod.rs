@@ -10,6 +10,7 @@ mod chains;
 mod heaps;
 mod pattern;
 mod posted;
+mod queue;
 #[cfg(test)]
 mod tests;
 mod trie;

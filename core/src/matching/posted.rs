@@ -1,12 +1,11 @@
 //! The posted queue: receives that await a message.
 
-use std::collections::VecDeque;
-
 use hashbrown::HashMap;
 
 use super::{
     MatchBits, Pattern, SHORT,
     chains::{Chains, Circles},
+    queue::Queue,
     trie::Trie,
 };
 
@@ -26,7 +25,7 @@ const COUNTED: usize = 1024;
 /// every indexed entry is older than every recent one.
 #[derive(Default)]
 pub struct Posted {
-    recent: VecDeque<Entry>,
+    recent: Queue<Entry>,
     indexed: usize,
     tables: Vec<Chains>,
     circles: Circles,
@@ -118,8 +117,7 @@ impl Posted {
     #[inline(always)]
     pub fn push(&mut self, id: u32, pattern: Pattern, persistent: bool) {
         let entry = Entry { persistent, ..self.new_entry(id, pattern) };
-        // Where the push is not inlined, it would stall on copying an entry that had just been written field by field.
-        *self.recent.push_back_mut(Entry::default()) = entry;
+        self.recent.push(entry);
     }
 
     /// Gives the next age to an entry that matched before it was pushed, for `restore`.
@@ -132,11 +130,12 @@ impl Posted {
     /// Puts a used entry back, in the place that its age gives it.
     #[cold]
     pub fn restore(&mut self, entry: Entry) {
-        if self.indexed == 0 && self.recent.front().is_none_or(|oldest| entry.age < oldest.age) {
-            return self.recent.push_front(entry);
+        let is_oldest =
+            self.indexed == 0 && self.recent.first().is_none_or(|oldest| entry.age < oldest.age);
+        if !(is_oldest && self.recent.try_push_front(entry, SHORT)) {
+            self.index_recent();
+            self.index(entry, None);
         }
-        self.index_recent();
-        self.index(entry, None);
     }
 
     /// Whether any entry matches `key`.
@@ -154,22 +153,26 @@ impl Posted {
     /// As `take`, but gives the whole entry, which `restore` accepts unless it is persistent.
     #[inline(always)]
     pub fn take_entry(&mut self, key: MatchBits) -> Option<Entry> {
-        if self.indexed == 0 && self.recent.front()?.id_if_one_shot_match(key).is_some() {
-            return self.recent.pop_front();
+        if self.indexed == 0 {
+            let oldest = *self.recent.first()?;
+            if oldest.id_if_one_shot_match(key).is_some() {
+                self.recent.advance(1);
+                return Some(oldest);
+            }
         }
         self.take_deeper(key)
     }
 
-    /// Some of the oldest entries in order, for a run of arrivals that may take one each.
+    /// The oldest entries in order, for a run of arrivals that may take one each.
     #[inline(always)]
     pub(crate) fn oldest(&self) -> &[Entry] {
-        if self.indexed == 0 { self.recent.as_slices().0 } else { &[] }
+        if self.indexed == 0 { &self.recent } else { &[] }
     }
 
     /// Uses the first `count` of the entries that `oldest` gave.
     #[inline(always)]
     pub(crate) fn pop_oldest(&mut self, count: usize) {
-        self.recent.drain(..count);
+        self.recent.advance(count);
     }
 
     /// The oldest entry that matches `key`, which stays.
@@ -191,7 +194,7 @@ impl Posted {
     /// Every entry's pattern, in no order, by a slow search.
     pub(crate) fn patterns(&self) -> impl Iterator<Item = Pattern> {
         let indexed = self.index_in_use().iter().filter(|node| node.place != Place::Unindexed);
-        indexed.map(|node| &node.entry).chain(&self.recent).map(|entry| entry.pattern)
+        indexed.map(|node| &node.entry).chain(self.recent.iter()).map(|entry| entry.pattern)
     }
 
     /// How many entries share a key with `pattern`, unless that would take long to tell.
@@ -211,7 +214,7 @@ impl Posted {
         };
         if !entry.persistent {
             match found {
-                Found::Recent(position) => drop(self.recent.remove(position)),
+                Found::Recent(position) => self.recent.remove(position),
                 Found::Indexed(id) => self.unindex(id),
             }
         }
@@ -304,7 +307,8 @@ impl Posted {
 
     #[cold]
     fn index_recent(&mut self) {
-        while let Some(entry) = self.recent.pop_front() {
+        while let Some(&entry) = self.recent.first() {
+            self.recent.advance(1);
             let table = self.table_for(entry.pattern.mask);
             self.index(entry, table);
         }

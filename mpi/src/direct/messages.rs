@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use matchwire::{Channel, Match, Op, Peer, RawBuf, action};
+use matchwire::{Channel, Op, Peer, RawBuf, action};
 
 use super::Done;
 use crate::{
@@ -12,7 +12,11 @@ use crate::{
     error::Result,
     handle::Object,
     memory::{Buffer, Plain},
-    p2p::{self, MAX_TAG, Mode, Role, partner::Purpose, silent::SilentMessage},
+    p2p::{
+        self, MAX_TAG, Mode, Role,
+        partner::{Purpose, Tags},
+        silent::SilentMessage,
+    },
     request::{self, status::Status, table},
 };
 
@@ -57,16 +61,10 @@ impl<'a> Route<'a> {
 
     #[inline(always)]
     fn recv(self, sink: Plain) -> Op<action::Recv, RawBuf> {
-        let selector = if self.tag == ANY_TAG {
-            Match::tag(0).ignore(MAX_TAG as u64)
-        } else {
-            Match::tag(Purpose::Program.tag(0, self.tag))
-        };
-        let selector = selector.channel(self.channel);
-        Op::recv(
-            if self.rank == ANY_SOURCE { selector } else { selector.from(self.peer) },
-            sink.raw(),
-        )
+        let tags =
+            if self.tag == ANY_TAG { Tags::ANY } else { Purpose::Program.tag(0, self.tag).into() };
+        let source = (self.rank != ANY_SOURCE).then_some(self.peer);
+        Op::recv(tags.selector(self.channel, source), sink.raw())
     }
 
     #[inline(always)]

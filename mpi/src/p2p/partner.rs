@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use matchwire::{Level, Match, Op, Peer};
+use matchwire::{Channel, Level, Match, Op, Peer};
 
 use super::{MAX_TAG, message::Message, unattended::IS_AWAITED};
 use crate::{
@@ -47,13 +47,19 @@ impl From<u64> for Tags {
 }
 
 impl Tags {
+    /// Every tag of the program's.
+    pub const ANY: Self = Self { bits: 0, ignored: MAX_TAG as u64 };
+
+    /// Selects them on a channel, from one peer or from any.
+    #[inline(always)]
+    pub fn selector(self, channel: Channel, source: Option<Peer>) -> Match {
+        let selector = Match::tag(self.bits).ignore(self.ignored).channel(channel);
+        source.map_or(selector, |peer| selector.from(peer))
+    }
+
     #[inline(always)]
     pub fn of_program(tag: i32) -> Result<Self> {
-        if tag == ANY_TAG {
-            Ok(Self { bits: 0, ignored: MAX_TAG as u64 })
-        } else {
-            super::program_tag(tag).map(Self::from)
-        }
+        if tag == ANY_TAG { Ok(Self::ANY) } else { super::program_tag(tag).map(Self::from) }
     }
 }
 
@@ -93,9 +99,8 @@ impl Partner {
 
     #[inline(always)]
     pub fn selector(&self, tags: Tags) -> Result<Match> {
-        let selector =
-            Match::tag(tags.bits).ignore(tags.ignored).channel(self.comm.members()?.channel);
-        Ok(if self.rank == ANY_SOURCE { selector } else { selector.from(self.peer) })
+        let source = (self.rank != ANY_SOURCE).then_some(self.peer);
+        Ok(tags.selector(self.comm.members()?.channel, source))
     }
 
     /// `data` goes in the message's header.

@@ -1,6 +1,6 @@
 //! The requests that the program has handles of.
 
-use std::cell::RefCell;
+use std::{cell::RefCell, mem::ManuallyDrop};
 
 use super::{Activity, COMPLETED, Request, status::Status};
 use crate::{
@@ -70,6 +70,15 @@ impl Table {
         std::mem::replace(&mut self.entries[index], Entry::Free { next })
     }
 
+    /// Dropping any `Entry` would take a call, and a copy of it.
+    #[inline(always)]
+    fn free_silent(&mut self, index: usize) {
+        match self.take(index) {
+            Entry::Silent(SilentMessage { comm, .. }) => drop(comm),
+            other => std::mem::forget(other),
+        }
+    }
+
     #[inline(always)]
     fn find_silent(&self, handle: i32) -> Option<(usize, &SilentMessage)> {
         let index = handle::index_in(REQUEST_NULL, handle)?;
@@ -92,7 +101,9 @@ pub fn insert(request: Request) -> i32 {
 
 #[inline(always)]
 pub fn insert_silent(message: SilentMessage) -> i32 {
-    TABLE.borrow_mut().insert(|| Entry::Silent(message))
+    // If unwinding had to drop it, it would be put together on the stack, and copying it from there would stall.
+    let message = ManuallyDrop::new(message);
+    TABLE.borrow_mut().insert(|| Entry::Silent(ManuallyDrop::into_inner(message)))
 }
 
 /// `work` must neither use another request nor call one of the program's functions.
@@ -130,10 +141,7 @@ pub fn conclude_directly(
             if !message.conclude(&mut endpoint, status, waits) {
                 break;
             }
-            let Entry::Silent(SilentMessage { comm, .. }) = table.take(index) else {
-                unreachable!("it has just been found")
-            };
-            drop(comm);
+            table.free_silent(index);
         } else if place.handle() == COMPLETED {
             status.set(Status::EMPTY);
         } else if place.handle() == REQUEST_NULL {
