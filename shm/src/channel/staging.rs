@@ -18,9 +18,9 @@ const PER_CHANNEL: usize = 8;
 /// The blocks that are left for channels that hold none. Above that, a channel takes another only while more
 /// than twice its own are available, so each peer that stops reading holds fewer than the one before.
 const RESERVE: usize = 4;
-/// The blocks whose pages are allocated together.
-const STEP: usize = 4;
-/// How often a block is refused, after an allocation has failed, before the next is tried.
+/// The blocks that have their pages from the start.
+const FIRST_BLOCKS: usize = 4;
+/// How often pages are refused, after an allocation has failed, before the next is tried.
 const REFUSALS: u16 = 1000;
 const CACHE_LINE: usize = 64;
 /// The longest payload after which room for the next is prefetched. Whether a longer one gains by that depends on the
@@ -95,7 +95,7 @@ pub(super) struct Draft {
 pub(super) enum Shortage {
     /// Room will come when this channel's own peer reads on.
     Behind,
-    /// Other channels hold every block.
+    /// Other channels hold every block, or there are no pages to be had.
     Crowded,
 }
 
@@ -106,10 +106,10 @@ pub struct StagingPool {
     memory: Bytes,
     _segment: Option<ControlSegment>,
     leases: [Option<BlockLease>; BLOCKS],
-    /// How many blocks have their pages, and the file from which the others get theirs.
-    allocated: usize,
+    /// How many bytes of each block have their pages, and the file from which the others get theirs.
+    allocated: [usize; BLOCKS],
     file: Option<Arc<SharedFile>>,
-    /// How many more blocks are refused without a system call, since an allocation has failed.
+    /// How many more times pages are refused without a system call, since an allocation has failed.
     refusals: u16,
 }
 
@@ -120,33 +120,43 @@ impl StagingPool {
     pub(super) fn new(segment: Option<ControlSegment>) -> Self {
         let memory = segment.as_ref().map_or(Bytes::of(&[]), ControlSegment::staging);
         let leases = [const { None }; BLOCKS];
-        let allocated = memory.len / BLOCK;
+        let allocated = [memory.len / BLOCKS; BLOCKS];
         Self { memory, _segment: segment, leases, allocated, file: None, refusals: 0 }
     }
 
     /// The bytes of a control segment that have their pages from the start. Most programs need no more.
-    pub(crate) const ALLOCATED_AT_FIRST: usize = ControlSegment::STAGING_START + STEP * BLOCK;
+    pub(crate) const ALLOCATED_AT_FIRST: usize =
+        ControlSegment::STAGING_START + FIRST_BLOCKS * BLOCK;
 
     /// Says, before any block is used, that the segment's `file` has no further pages yet.
     pub(crate) fn allocate_on_demand(&mut self, file: Arc<SharedFile>) {
-        self.allocated = STEP;
+        self.allocated[FIRST_BLOCKS..].fill(0);
         self.file = Some(file);
     }
 
-    /// The first block that has no lease, if it has pages or can get them.
-    fn unused_block(&mut self) -> Option<usize> {
-        let block = self.leases.iter().position(Option::is_none)?;
-        if block == self.allocated {
-            let start = ControlSegment::STAGING_START + block * BLOCK;
-            if self.refusals > 0 {
-                self.refusals -= 1;
-            } else if self.file.as_ref()?.allocate(start..start + STEP * BLOCK).is_ok() {
-                self.allocated += STEP;
-            } else {
-                self.refusals = REFUSALS;
-            }
+    /// Whether the first `len` bytes of a block have pages, or can get them.
+    #[inline]
+    fn has_pages(&mut self, block: usize, len: usize) -> bool {
+        len <= self.allocated[block] || self.allocate(block, len)
+    }
+
+    /// A block's first payload gets only the pages that it needs: among many peers, most blocks never hold a second.
+    #[cold]
+    fn allocate(&mut self, block: usize, len: usize) -> bool {
+        let Some(file) = &self.file else { return false };
+        if self.refusals > 0 {
+            self.refusals -= 1;
+            return false;
         }
-        (block < self.allocated).then_some(block)
+        let (start, had) = (ControlSegment::STAGING_START + block * BLOCK, self.allocated[block]);
+        let wanted = if had == 0 { len.next_multiple_of(4 << 10) } else { BLOCK };
+        let is_allocated = file.allocate(start + had..start + wanted).is_ok();
+        if is_allocated {
+            self.allocated[block] = wanted;
+        } else {
+            self.refusals = REFUSALS;
+        }
+        is_allocated
     }
 
     /// `len` bytes of room, at most a block, which `commit` must then claim.
@@ -159,8 +169,11 @@ impl StagingPool {
     ) -> Result<Bytes, Shortage> {
         fill.draft = None;
         if fill.used + len > BLOCK || !self.is_held_by(fill.block, reader) {
-            fill.block = self.lease(reader, &mut fill.consumed)?;
+            fill.block = self.lease(reader, &mut fill.consumed, len)?;
             fill.used = 0;
+        }
+        if !self.has_pages(fill.block, fill.used + len) {
+            return Err(Shortage::Crowded);
         }
         Ok(Bytes { ptr: self.memory.ptr.wrapping_add(fill.offset()), len })
     }
@@ -191,7 +204,12 @@ impl StagingPool {
         self.leases[block].as_ref().is_some_and(|lease| lease.reader.consumed == reader.consumed)
     }
 
-    fn lease(&mut self, reader: &Reader, consumed: &mut u64) -> Result<usize, Shortage> {
+    fn lease(
+        &mut self,
+        reader: &Reader,
+        consumed: &mut u64,
+        len: usize,
+    ) -> Result<usize, Shortage> {
         let mut held = 0;
         let mut oldest = None;
         for (block, lease) in self.leases.iter().enumerate() {
@@ -206,11 +224,11 @@ impl StagingPool {
         }
         // A channel goes round all the blocks that it may have: lines that have just been read are the
         // slowest to take back.
-        let has_unused = self.leases.iter().any(Option::is_none);
         let may_grow = |pool: &Self| {
             held == 0 || held < PER_CHANNEL && pool.has_available(RESERVE + 2 * held + 1)
         };
-        let unused = if has_unused && may_grow(self) { self.unused_block() } else { None };
+        let unused = self.leases.iter().position(Option::is_none);
+        let unused = unused.filter(|&block| may_grow(self) && self.has_pages(block, len));
         if let Some((block, until)) = oldest
             && unused.is_none()
         {
@@ -292,13 +310,21 @@ mod tests {
         let segment = ControlSegment::mapped(file.mapping.clone());
         let mut pool = StagingPool::new(Some(segment.clone()));
         pool.allocate_on_demand(file.clone());
-        let blocks =
-            || (rustix::fs::fstat(&file.file).unwrap().st_blocks as usize * 512 - first) / BLOCK;
+        let allocated = || rustix::fs::fstat(&file.file).unwrap().st_blocks as usize * 512 - first;
+        let mut send = |reader: &Reader, fill: &mut Fill, len| {
+            assert!(pool.reserve(reader, fill, len).is_ok());
+            pool.commit(fill, len, 1);
+        };
         let (reader, mut fill) = (stalled_reader(&segment), Fill::default());
         for used in 1..=PER_CHANNEL {
-            assert!(pool.reserve(&reader, &mut fill, BLOCK).is_ok());
-            pool.commit(&mut fill, BLOCK, 1);
-            assert_eq!(blocks(), used.next_multiple_of(STEP));
+            send(&reader, &mut fill, BLOCK);
+            assert_eq!(allocated(), used.max(FIRST_BLOCKS) * BLOCK);
+        }
+        let (reader, mut fill) = (stalled_reader(&segment), Fill::default());
+        for grown in [4 << 10, BLOCK, BLOCK] {
+            send(&reader, &mut fill, 3000);
+            let page = rustix::param::page_size();
+            assert_eq!(allocated(), (PER_CHANNEL * BLOCK + grown).next_multiple_of(page));
         }
     }
 
