@@ -36,6 +36,7 @@ fn main() -> Result<()> {
         }
     }
     ensure!(times[0].len() == KILLS, "some job did not recover");
+    ensure!(arguments.is_empty() || !times[1].is_empty(), "the other library never recovered");
     for (name, times) in
         ["matchwire", "the other"].into_iter().zip(times).filter(|(_, times)| !times.is_empty())
     {
