@@ -16,6 +16,10 @@ pub fn parse_size(text: &str) -> Result<usize> {
 
 pub(super) fn size(text: &str) -> Option<usize> {
     let text = text.trim();
+    // No size needs more digits, and the library's arithmetic can overflow on them.
+    if text.bytes().filter(u8::is_ascii_digit).count() > 19 {
+        return None;
+    }
     let bytes = parse_size::Config::new().with_binary().parse_size(text).ok()?;
     // A fraction without a unit is more likely a thousands separator than a part of a byte.
     let is_ambiguous =
@@ -83,7 +87,17 @@ mod tests {
         for text in ["65536", "64k", "64K", " 64 KiB ", "64kb", "64 KB", "0.0625M", "65_536"] {
             assert_eq!(size(text), Some(65536), "{text}");
         }
-        for text in ["", "-1", "64q", "k", "65.536", "65,536", "99999999 TiB", "1e30"] {
+        for text in [
+            "",
+            "-1",
+            "64q",
+            "k",
+            "65.536",
+            "65,536",
+            "99999999 TiB",
+            "1e30",
+            "184467440737095516155",
+        ] {
             assert_eq!(size(text), None, "{text}");
         }
     }
