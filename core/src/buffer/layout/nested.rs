@@ -170,9 +170,9 @@ impl ByteLayout {
     }
 
     fn marks_no_unit_twice(&self, unit: usize) -> bool {
-        let mut marks = bitvec::bitvec![0; self.extent.div_ceil(unit)];
-        self.for_each_block(|start, len| marks[start / unit..(start + len) / unit].fill(true));
-        marks.count_ones() == self.len / unit
+        let mut marks = fixedbitset::FixedBitSet::with_capacity(self.extent.div_ceil(unit));
+        self.for_each_block(|start, len| marks.insert_range(start / unit..(start + len) / unit));
+        marks.count_ones(..) == self.len / unit
     }
 
     fn has_no_block_in_the_next(&self) -> bool {
