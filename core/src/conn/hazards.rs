@@ -105,16 +105,23 @@ impl CutPeer {
 
 impl Connections {
     /// Starts to use a key whose segment is mapped here. `is_valid` loads the owner's record of the key.
-    /// Also returns the counters of the traffic with that owner.
+    /// Also returns the counters of the traffic with that owner. One that is closing lets accesses end, and no new one
+    /// begin.
     #[inline(always)]
     pub(crate) fn enter_key(
         &mut self,
         owner: Peer,
         key: u64,
+        is_new_access: bool,
         is_valid: impl FnOnce() -> bool,
     ) -> Result<(KeyUse<'_>, &mut Traffic), KeyRefusal> {
         let me = self.peers.me();
-        if let Some(Link { path: Path::Shm(path), traffic, .. }) = self.peers.link_mut(owner) {
+        if let Some(Link { path: Path::Shm(path), traffic, shutdown, .. }) =
+            self.peers.link_mut(owner)
+        {
+            if is_new_access && shutdown.is_some() {
+                return Err(KeyRefusal::Gone);
+            }
             let channel = &path.channel;
             let signer = LockHolderId {
                 signature: channel.signature(),

@@ -15,6 +15,7 @@ on_every_path! {
     a_buffer_becomes_a_segment_and_a_buffer_again: Job::of(2),
     foreign_memory_is_served_by_its_owner: Job::of(2),
     a_large_segment_works_with_or_without_huge_pages: Job::of(2).seeds(1),
+    an_owner_that_is_closing_takes_no_new_access: Job::of(2),
     closing_finishes_what_was_posted: Job::of(2),
 }
 
@@ -203,6 +204,21 @@ fn a_large_segment_works_with_or_without_huge_pages(mut r: Rank) {
     assert!(
         buf[LEN - LONG..] == pattern(LONG, 1) && buf[..LEN - LONG].iter().all(|&byte| byte == 0)
     );
+}
+
+fn an_owner_that_is_closing_takes_no_new_access(mut r: Rank) {
+    let (_segment, remote) = r.neighbours(8, Sharing::new());
+    if r.rank == 0 {
+        // This keeps it closing, with its key still valid, until the other rank receives.
+        r.ep.post(Op::send(r.world.peer(1), 1, [7u8]).until(Level::Matched)).unwrap();
+        assert_eq!(r.ep.close(PATIENCE).unwrap().len(), 1);
+    } else {
+        assert_eq!(kind_of(r.ep.probe(r.from(2))), ErrorKind::PeerLost);
+        assert_eq!(kind_of(r.ep.put(remote.at(0), &[0u8])), ErrorKind::PeerLost);
+        assert_eq!(kind_of(r.ep.get(remote.at(0), &mut [0u8])), ErrorKind::PeerLost);
+        assert_eq!(kind_of(r.ep.fetch_add(remote.at(0), 1u64)), ErrorKind::PeerLost);
+        r.ep.recv(r.from(1), &mut [0u8]).unwrap();
+    }
 }
 
 fn closing_finishes_what_was_posted(mut r: Rank) {

@@ -145,7 +145,8 @@ impl DirectExecutor {
     ) -> Result<(u64, &'a mut Traffic), DirectError> {
         let remote = access.location.remote;
         let is_valid = move || direct.is_valid(remote.key_id);
-        let (key, traffic) = match conn.enter_key(remote.owner, remote.key_id, is_valid) {
+        let entered = conn.enter_key(remote.owner, remote.key_id, progress.is_none(), is_valid);
+        let (key, traffic) = match entered {
             Ok(entered) => entered,
             Err(KeyRefusal::Revoked) => return Err(DirectError::Denied(Denial::Revoked)),
             Err(KeyRefusal::Gone) => return Err(DirectError::OwnerGone),
