@@ -184,21 +184,28 @@ impl Pmix {
     /// The first fence of a later program. No server says that a rank of another node has ended without one,
     /// and not all of them honour `PMIX_TIMEOUT`.
     fn fence_in_time(&self) -> Result<()> {
-        extern "C" fn ended(status: pmix_status_t, sender: *mut c_void) {
-            // SAFETY: it is the box below, and the library calls this once.
-            let _ = unsafe { Box::from_raw(sender.cast::<Sender<pmix_status_t>>()) }.send(status);
+        /// What the library may use until it has called back.
+        struct Fence {
+            collect: pmix_info_t,
+            sender: Sender<pmix_status_t>,
         }
-        let (sender, receiver) = mpsc::channel::<pmix_status_t>();
-        let collect = Box::leak(Box::new(flag(PMIX_COLLECT_DATA)));
+        extern "C" fn ended(status: pmix_status_t, fence: *mut c_void) {
+            // SAFETY: it is the box below, and the library calls this once.
+            let _ = unsafe { Box::from_raw(fence.cast::<Fence>()) }.sender.send(status);
+        }
+        let (sender, receiver) = mpsc::channel();
         let mut is_late = false;
         self.call("Fence", || {
-            let sender = Box::into_raw(Box::new(sender)).cast();
-            // SAFETY: no processes means the whole job, and the directive is never freed.
+            let fence = Box::into_raw(Box::new(Fence { collect: flag(PMIX_COLLECT_DATA), sender }));
+            // SAFETY: no processes means the whole job, and the directive lasts until the callback.
             let started = unsafe {
-                self.library.PMIx_Fence_nb(ptr::null(), 0, collect, 1, Some(ended), sender)
+                let collect = &raw const (*fence).collect;
+                self.library.PMIx_Fence_nb(ptr::null(), 0, collect, 1, Some(ended), fence.cast())
             };
             let success = PMIX_SUCCESS as pmix_status_t;
             if started != success {
+                // SAFETY: the library calls back only for a fence that it has started.
+                drop(unsafe { Box::from_raw(fence) });
                 return if started == PMIX_OPERATION_SUCCEEDED { success } else { started };
             }
             let outcome = receiver.recv_timeout(self.join_timeout);
