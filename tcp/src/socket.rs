@@ -95,10 +95,18 @@ pub(crate) struct Silence {
 /// `TCP_USER_TIMEOUT` would also end the connection with a peer that has only stopped reading, whose machine
 /// goes on answering the probes of its closed window.
 pub(crate) fn silence(stream: &Stream) -> Option<Silence> {
+    // Linux ignores a probe that comes within half a second of the last that it answered
+    // (`tcp_invalid_ratelimit`). The next comes after twice that pause, so a shorter spell shows nothing.
+    const IGNORED_PROBE_MILLIS: u32 = 2000;
     let info = info(stream);
-    let last_try = if info.tcpi_retransmits > 0 { info.tcpi_last_data_sent } else { 0 };
-    (info.tcpi_retransmits > 0 || info.tcpi_probes > 0).then(|| Silence {
-        length: Duration::from_millis(info.tcpi_last_ack_recv.into()),
+    let (length, last_try) = match info.tcpi_last_ack_recv {
+        length if info.tcpi_retransmits > 0 => (length, info.tcpi_last_data_sent),
+        _ if info.tcpi_probes == 0 => return None,
+        ..IGNORED_PROBE_MILLIS => (0, 0),
+        length => (length, 0),
+    };
+    Some(Silence {
+        length: Duration::from_millis(length.into()),
         last_try: Duration::from_millis(last_try.into()),
     })
 }
