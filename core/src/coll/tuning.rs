@@ -79,8 +79,8 @@ fn typical_turn(times: &[Duration], turn: usize) -> u64 {
 impl Trials {
     /// What the group's next call of this case is to do.
     pub(super) fn next(&mut self, case: &Case, host: &dyn Host) -> Verdict {
-        let turn = case.class().turn();
-        match self.0.entry(case.class()).or_insert(Trial::Recalling) {
+        let class = case.class();
+        match self.0.entry(class).or_insert(Trial::Recalling) {
             Trial::Chosen(algorithm) => Verdict::Use(*algorithm),
             Trial::Recalling => {
                 let known = host.recall(&case.label());
@@ -91,13 +91,13 @@ impl Trials {
                         .collect(),
                 )
             }
-            Trial::Trying { calls, times } if *calls < ROUNDS * times.len() * turn => {
-                let candidate = *calls / turn % times.len();
+            Trial::Trying { calls, times } if *calls < ROUNDS * times.len() * class.turn() => {
+                let candidate = *calls / class.turn() % times.len();
                 *calls += 1;
                 Verdict::Time(case.candidates()[candidate])
             }
             Trial::Trying { times, .. } => {
-                Verdict::Pool(times.iter().map(|times| typical_turn(times, turn)).collect())
+                Verdict::Pool(times.iter().map(|times| typical_turn(times, class.turn())).collect())
             }
         }
     }

@@ -259,7 +259,6 @@ pub fn is_complete(handle: i32) -> i32 {
     has_ended.into()
 }
 
-#[inline(always)]
 pub fn waitall(count: i32, requests: Numbers, statuses: Statuses) -> Result<()> {
     let done = conclude_directly(requests.places(count)?, statuses, true);
     if done == count as usize { Ok(()) } else { wait_from(done, count, requests, statuses) }

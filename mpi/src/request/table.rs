@@ -75,7 +75,10 @@ impl Table {
     fn free_silent(&mut self, index: usize) {
         match self.take(index) {
             Entry::Silent(SilentMessage { comm, .. }) => drop(comm),
-            other => std::mem::forget(other),
+            other => {
+                std::mem::forget(other);
+                unreachable!("the entry was found to be silent");
+            }
         }
     }
 
