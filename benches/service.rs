@@ -80,7 +80,7 @@ fn main() -> Result<()> {
         ["echo", place] => echo(place),
         ["wait", place] => stay(1, place),
         ["crowd", place] => stay(CROWD, place),
-        ["churn", place] => (0..11_000).try_for_each(|_| {
+        ["churn", place] => (0..50_000).try_for_each(|_| {
             let mut client = builder().open()?;
             let server = client.dial(place)?;
             Ok(client.send(server, PING, &[0u64])?)
@@ -139,10 +139,8 @@ fn churn() -> Result<()> {
             me.status()?.rssanon.context("the kernel gave no size")?,
         ))
     };
-    let counts = [cycles(1000)?, cycles(5000)?, cycles(5000)?];
-    println!(
-        "descriptors, mappings and KiB of heap after 1,000, 6,000 and 11,000 clients: {counts:?}"
-    );
+    let counts = [cycles(10_000)?, cycles(40_000)?];
+    println!("descriptors, mappings and KiB of heap after 10,000 and 50,000 clients: {counts:?}");
     Ok(())
 }
 
