@@ -4,7 +4,7 @@ use std::{
     net::IpAddr,
     os::fd::BorrowedFd,
     sync::{
-        Arc,
+        Arc, LazyLock,
         atomic::{AtomicUsize, Ordering},
         mpsc,
     },
@@ -133,7 +133,9 @@ fn calls_that_cross_and_find_no_provider_both_fail_with_every_reason() {
 
 #[test]
 fn a_caller_that_keeps_offering_is_hung_up_on() {
-    let names = Vec::from_iter((0..20).map(|number| &*format!("p{number}").leak()));
+    static NAMES: LazyLock<[String; 20]> =
+        LazyLock::new(|| std::array::from_fn(|number| format!("p{number}")));
+    let names = NAMES.each_ref().map(String::as_str);
     let [mut caller, listener] = [0, 1].map(|rank| Side::new(rank, &names));
     caller.call(&listener);
     let why = caller.failure();
