@@ -14,7 +14,7 @@ pub fn rows() -> Vec<Row> {
         row("groups/made-and-dropped", 300, groups),
         row("groups/windows/freed", 100, |ep, world, n| windows(ep, world, n, true)),
         row("groups/windows/dropped", 100, |ep, world, n| windows(ep, world, n, false)),
-        row("groups/collectives/on-one-group", 1_000, collectives_on_one_group),
+        row("groups/collectives/on-one-group", 10_000, collectives_on_one_group),
         row("groups/collectives/on-a-group-each", 300, collectives_on_a_group_each),
     ]
 }

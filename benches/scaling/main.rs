@@ -2,9 +2,10 @@
 //!
 //! usage: scaling [--shrink DIVISOR] [--rounds COUNT] [FILTER...]
 //!
-//! Each row gives the least processor time of some rounds (3), at two sizes. It fails if their ratio
-//! is over three times what it should be. A filter is part of a row's name. `--shrink` divides the
-//! sizes, and ratios are then not judged. In a job of several ranks only the rows of groups run.
+//! Each row gives the processor time at two sizes, in the round (of 3) with the median ratio. It fails
+//! if that is over three times what it should be, unless the cost of each thing has levelled off by the
+//! larger size. A filter is part of a row's name. `--shrink` divides the sizes, and ratios are then
+//! not judged. In a job of several ranks only the rows of groups run.
 
 mod clients;
 mod groups;
@@ -21,13 +22,19 @@ use std::{
 };
 
 use matchwire::{Builder, Endpoint, Result};
-use rustix::time::{ClockId, clock_gettime};
+use rustix::{
+    thread::{CpuSet, sched_getcpu, sched_setaffinity},
+    time::{ClockId, clock_gettime},
+};
 
-/// How far above its ideal a ratio may be. Caches alone account for up to twice.
+/// How far above its ideal a ratio may be.
 const TOLERANCE: f64 = 3.0;
+/// Outgrowing a cache can exceed that, but only once, while a quadratic cost goes on growing. One that
+/// exceeds the tolerance is multiplied by at least 3.2 from half of the larger size to all of it.
+const STEEP_DOUBLING: f64 = 3.0;
 /// Shorter times than this are too noisy to judge.
 const NOISE: Duration = Duration::from_millis(5);
-/// The longest that one round may last.
+/// The longest that one measurement may last.
 const PATIENCE: Duration = Duration::from_secs(120);
 /// How many messages make up the busy traffic beside idle things.
 const BUSY: u64 = 50_000;
@@ -135,37 +142,51 @@ impl Options {
     }
 }
 
-/// The least cost of a row's rounds. A round that hangs ends the process.
-fn measure(row: &Row, size: u64, rounds: u64) -> Result<Duration> {
-    let mut least = Duration::MAX;
-    for _ in 0..rounds {
-        let (_running, ended) = mpsc::channel::<()>();
-        let name = row.name.clone();
-        std::thread::spawn(move || {
-            if ended.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout) {
-                eprintln!("scaling: {name} at {size} did not end within {PATIENCE:?}");
-                std::process::exit(1);
-            }
-        });
-        least = least.min((row.cost)(size)?);
-    }
-    Ok(least)
+/// A measurement that hangs ends the process.
+fn measure(row: &Row, size: u64) -> Result<Duration> {
+    let (_running, ended) = mpsc::channel::<()>();
+    let name = row.name.clone();
+    std::thread::spawn(move || {
+        if ended.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout) {
+            eprintln!("scaling: {name} at {size} did not end within {PATIENCE:?}");
+            std::process::exit(1);
+        }
+    });
+    (row.cost)(size)
+}
+
+fn ratio([small, large]: [Duration; 2]) -> f64 {
+    large.div_duration_f64(small)
+}
+
+/// The costs at two sizes, in the round with the median ratio. The sizes take turns, since the speed of
+/// a machine drifts.
+fn compare(row: &Row, [few, many]: [u64; 2], rounds: u64) -> Result<[Duration; 2], String> {
+    let round = |_| Ok([measure(row, few)?, measure(row, many)?]);
+    let rounds: Result<Vec<_>> = (0..rounds).map(round).collect();
+    let mut rounds = rounds.map_err(|error| format!("{} FAILED: {error}", row.name))?;
+    rounds.sort_by(|&first, &second| ratio(first).total_cmp(&ratio(second)));
+    Ok(rounds[rounds.len() / 2])
 }
 
 /// The row's line of the table, as an error if it failed or grew too fast.
 fn run(row: &Row, options: &Options) -> Result<String, String> {
     let [few, many] = row.sizes.map(|size| size.div_ceil(options.shrink));
-    let cost = |size| {
-        measure(row, size, options.rounds).map_err(|error| format!("{} FAILED: {error}", row.name))
-    };
-    let (small, large) = (cost(few)?, cost(many)?);
-    let ratio = large.div_duration_f64(small);
-    let [small_ms, large_ms] = [small, large].map(|time| time.as_secs_f64() * 1e3);
+    let costs @ [_, large] = compare(row, [few, many], options.rounds)?;
+    // Every rank must do the same work, whatever its own times are.
+    let last_doubling = (few > 0)
+        .then(|| compare(row, [many.div_ceil(2), many], options.rounds).map(ratio))
+        .transpose()?;
+    let growth = ratio(costs);
+    let [small_ms, large_ms] = costs.map(|time| time.as_secs_f64() * 1e3);
     let Row { name, ideal_ratio, .. } = row;
+    let doubling = last_doubling.map(|ratio| format!("{ratio:>10.1}")).unwrap_or_default();
     let line = format!(
-        "{name:<48}{few:>7}{small_ms:>9.2}{many:>8}{large_ms:>10.2}{ratio:>8.1}{ideal_ratio:>7}"
+        "{name:<48}{few:>7}{small_ms:>9.2}{many:>8}{large_ms:>10.2}{growth:>8.1}{ideal_ratio:>7}{doubling}"
     );
-    if options.shrink == 1 && large > NOISE && ratio > TOLERANCE * ideal_ratio {
+    let is_steep = growth > TOLERANCE * ideal_ratio
+        && last_doubling.is_none_or(|ratio| ratio > STEEP_DOUBLING);
+    if options.shrink == 1 && large > NOISE && is_steep {
         return Err(line + "  TOO STEEP");
     }
     Ok(line)
@@ -176,6 +197,10 @@ fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {
     let (_, world) = builder().init()?;
     let mut rows = groups::rows();
     if world.size() == 1 {
+        // Threads take three times as long when the kernel happens to give them a core each.
+        let mut core = CpuSet::new();
+        core.set(sched_getcpu());
+        sched_setaffinity(None, &core)?;
         let others = [
             matching::rows,
             operations::rows,
@@ -188,7 +213,7 @@ fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {
     }
     let rows = options.select(rows)?;
     if world.rank() == 0 {
-        println!("{:<48}   size       ms    size        ms   ratio  ideal", "row");
+        println!("{:<48}   size       ms    size        ms   ratio  ideal  doubling", "row");
     }
     let mut status = ExitCode::SUCCESS;
     for row in &rows {

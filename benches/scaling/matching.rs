@@ -28,12 +28,12 @@ pub fn rows() -> Vec<Row> {
     for (kind, selector) in [("receives", exact as Selector), ("masks", masked)] {
         for (how, order) in Order::ALL {
             let name = format!("{kind}/posted/{how}");
-            rows.push(Row::growing(&name, 3_000, move |n| posted(n, selector, order)));
+            rows.push(Row::growing(&name, 10_000, move |n| posted(n, selector, order)));
             let name = format!("{kind}/unexpected/{how}");
-            rows.push(Row::growing(&name, 3_000, move |n| unexpected(n, selector, order)));
+            rows.push(Row::growing(&name, 10_000, move |n| unexpected(n, selector, order)));
         }
         let name = format!("{kind}/cancelled");
-        rows.push(Row::growing(&name, 3_000, move |n| cancelled(n, selector)));
+        rows.push(Row::growing(&name, 10_000, move |n| cancelled(n, selector)));
         for (how, tags) in [("one-tag", 1), ("changing-tag", BUSY)] {
             let name = format!("idle-{kind}/{how}");
             rows.push(Row::beside(&name, 30_000, move |n| beside_receives(n, selector, tags)));
