@@ -38,6 +38,7 @@ fn pmix() {
         pmix_byte_object { bytes size }
         pmix_value { type_ data.flag data.uint32 data.bo }
         pmix_info { key flags value }
+        pmix_pdata { key value }
     }
     for (name, value) in [
         ("PMIX_SUCCESS", PMIX_SUCCESS),

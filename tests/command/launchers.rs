@@ -84,6 +84,8 @@ under! { [built_in, nodes] the_rank_that_closed_first_is_blamed: ranks::fail_slo
 
 under! { [built_in, mpirun] a_program_that_another_rank_never_runs_fails: end_at_different_times, }
 
+under! { [mpirun, srun_pmix] a_script_runs_many_programs_on_several_nodes: end_at_different_times, }
+
 under! { [mpirun] a_later_program_waits_for_another_node_only_so_long: end_at_different_times, }
 
 under! { [mpirun] a_missing_libpmix_is_explained: ranks::meet_on_one_node, }

@@ -366,6 +366,23 @@ impl Default for pmix_info {
     }
 }
 pub type pmix_info_t = pmix_info;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct pmix_pdata {
+    pub proc_: pmix_proc_t,
+    pub key: pmix_key_t,
+    pub value: pmix_value_t,
+}
+impl Default for pmix_pdata {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub type pmix_pdata_t = pmix_pdata;
 pub type pmix_op_cbfunc_t = ::std::option::Option<
     unsafe extern "C" fn(status: pmix_status_t, cbdata: *mut ::std::os::raw::c_void),
 >;
@@ -412,6 +429,13 @@ pub struct Libpmix {
         ninfo: usize,
         val: *mut *mut pmix_value_t,
     ) -> pmix_status_t,
+    pub PMIx_Publish: unsafe extern "C" fn(info: *const pmix_info_t, ninfo: usize) -> pmix_status_t,
+    pub PMIx_Lookup: unsafe extern "C" fn(
+        data: *mut pmix_pdata_t,
+        ndata: usize,
+        info: *const pmix_info_t,
+        ninfo: usize,
+    ) -> pmix_status_t,
     pub PMIx_Error_string:
         unsafe extern "C" fn(status: pmix_status_t) -> *const ::std::os::raw::c_char,
 }
@@ -436,6 +460,8 @@ impl Libpmix {
         let PMIx_Fence = __library.get(b"PMIx_Fence\0").map(|sym| *sym)?;
         let PMIx_Fence_nb = __library.get(b"PMIx_Fence_nb\0").map(|sym| *sym)?;
         let PMIx_Get = __library.get(b"PMIx_Get\0").map(|sym| *sym)?;
+        let PMIx_Publish = __library.get(b"PMIx_Publish\0").map(|sym| *sym)?;
+        let PMIx_Lookup = __library.get(b"PMIx_Lookup\0").map(|sym| *sym)?;
         let PMIx_Error_string = __library.get(b"PMIx_Error_string\0").map(|sym| *sym)?;
         Ok(Libpmix {
             __library,
@@ -447,6 +473,8 @@ impl Libpmix {
             PMIx_Fence,
             PMIx_Fence_nb,
             PMIx_Get,
+            PMIx_Publish,
+            PMIx_Lookup,
             PMIx_Error_string,
         })
     }
@@ -510,6 +538,18 @@ impl Libpmix {
         val: *mut *mut pmix_value_t,
     ) -> pmix_status_t {
         (self.PMIx_Get)(proc_, key, info, ninfo, val)
+    }
+    pub unsafe fn PMIx_Publish(&self, info: *const pmix_info_t, ninfo: usize) -> pmix_status_t {
+        (self.PMIx_Publish)(info, ninfo)
+    }
+    pub unsafe fn PMIx_Lookup(
+        &self,
+        data: *mut pmix_pdata_t,
+        ndata: usize,
+        info: *const pmix_info_t,
+        ninfo: usize,
+    ) -> pmix_status_t {
+        (self.PMIx_Lookup)(data, ndata, info, ninfo)
     }
     pub unsafe fn PMIx_Error_string(&self, status: pmix_status_t) -> *const ::std::os::raw::c_char {
         (self.PMIx_Error_string)(status)

@@ -2,18 +2,19 @@
 
 #![allow(unsafe_code)]
 
+mod barriers;
 #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod bindings;
+mod datastore;
 mod succession;
 
 use std::{
-    ffi::{CStr, CString, c_char, c_void},
+    ffi::{CStr, CString, c_char},
     path::Path,
-    ptr::{self, NonNull},
+    ptr,
     sync::{
         PoisonError, RwLock,
         atomic::{AtomicU64, Ordering},
-        mpsc::{self, Sender},
     },
     time::Duration,
 };
@@ -23,7 +24,7 @@ use nix::libc;
 use succession::Succession;
 
 use super::{Launcher, Placement, failure};
-use crate::{Result, bootstrap::within};
+use crate::Result;
 
 /// The rank that stands for the whole job. bindgen cannot translate the header's macro.
 const PMIX_RANK_WILDCARD: pmix_rank_t = u32::MAX - 1;
@@ -38,49 +39,53 @@ pub(super) struct Pmix {
     size: u32,
     succession: Succession,
     join_timeout: Duration,
+    /// Whether values go through the datastore, as those of a later program on several nodes do if they can.
+    uses_datastore: bool,
     /// How many barriers a later program of the rank has entered.
     barriers: AtomicU64,
     /// The library takes calls from several threads at once, but none once it is being finalized.
     is_finalized: RwLock<bool>,
 }
 
-/// What `PMIx_Get` has allocated.
-struct Value(NonNull<pmix_value_t>);
+/// A value that the library has filled in.
+struct Value(pmix_value_t);
 
 impl Value {
     fn number(&self) -> Option<u32> {
-        // SAFETY: the value is live, and its type says which field of the union is set.
+        // SAFETY: its type says which field of the union is set.
         unsafe {
-            let value = self.0.as_ref();
-            match u32::from(value.type_) {
-                PMIX_UINT32 => Some(value.data.uint32),
-                PMIX_UINT16 => Some(value.data.uint16.into()),
+            match u32::from(self.0.type_) {
+                PMIX_UINT32 => Some(self.0.data.uint32),
+                PMIX_UINT16 => Some(self.0.data.uint16.into()),
                 _ => None,
             }
         }
     }
 
     fn object(&self) -> Option<pmix_byte_object_t> {
+        if u32::from(self.0.type_) != PMIX_BYTE_OBJECT {
+            return None;
+        }
         // SAFETY: as above.
-        let object = unsafe {
-            let value = self.0.as_ref();
-            if u32::from(value.type_) == PMIX_BYTE_OBJECT { Some(value.data.bo) } else { None }
-        };
-        object.filter(|object| !object.bytes.is_null())
+        Some(unsafe { self.0.data.bo }).filter(|object| !object.bytes.is_null())
     }
 }
 
 impl Drop for Value {
     fn drop(&mut self) {
-        // SAFETY: both came from `malloc`, and are the caller's. This is what PMIX_VALUE_RELEASE
-        // does to these types, for which older libraries have no function.
-        unsafe {
-            if let Some(object) = self.object() {
-                libc::free(object.bytes.cast());
-            }
-            libc::free(self.0.as_ptr().cast());
+        if let Some(object) = self.object() {
+            // SAFETY: the bytes came from `malloc`, and are the caller's. This is what
+            // PMIX_VALUE_DESTRUCT does to these types, for which older libraries have no function.
+            unsafe { libc::free(object.bytes.cast()) };
         }
     }
+}
+
+/// A value that points to `bytes`, for the library to copy.
+fn object(bytes: &[u8]) -> pmix_value_t {
+    let mut value = pmix_value_t { type_: PMIX_BYTE_OBJECT as _, ..Default::default() };
+    value.data.bo = pmix_byte_object_t { bytes: bytes.as_ptr() as _, size: bytes.len() };
+    value
 }
 
 /// One of the header's keys, with the terminator that bindgen keeps.
@@ -115,6 +120,7 @@ impl Pmix {
             size: 0,
             succession,
             join_timeout,
+            uses_datastore: false,
             barriers: AtomicU64::new(0),
             is_finalized: RwLock::new(false),
         };
@@ -128,6 +134,9 @@ impl Pmix {
         pmix.me = me;
         let size = pmix.fetch(PMIX_RANK_WILDCARD, standard(PMIX_JOB_SIZE))?.number();
         pmix.size = size.ok_or_else(|| failure("the launcher's PMIX_JOB_SIZE is not a number"))?;
+        pmix.uses_datastore = pmix.succession.program > 0
+            && pmix.placement()? != Placement::Together
+            && pmix.publish("trial", &[0]).is_ok();
         Ok(pmix)
     }
 
@@ -161,66 +170,6 @@ impl Pmix {
         }
     }
 
-    /// A barrier for the ranks of one node. A busy server can take a client's finalizing for a
-    /// crash, and from then on ends each fence one rank early.
-    fn meet_without_fence(&self, number: u64) -> Result<()> {
-        let key = format!("barrier-{number}");
-        self.put(&key, &[0])?;
-        for rank in (0..self.size).filter(|&rank| rank != self.me.rank) {
-            loop {
-                let has_ended = self.succession.has_ended(rank);
-                match self.get(rank, &key) {
-                    Ok(_) => break,
-                    Err(_) if has_ended => {
-                        return Err(failure(format_args!("rank {rank} has ended")));
-                    }
-                    Err(_) => std::thread::sleep(GLANCE),
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// The first fence of a later program. No server says that a rank of another node has ended without one,
-    /// and not all of them honour `PMIX_TIMEOUT`.
-    fn fence_in_time(&self) -> Result<()> {
-        /// What the library may use until it has called back.
-        struct Fence {
-            collect: pmix_info_t,
-            sender: Sender<pmix_status_t>,
-        }
-        extern "C" fn ended(status: pmix_status_t, fence: *mut c_void) {
-            // SAFETY: it is the box below, and the library calls this once.
-            let _ = unsafe { Box::from_raw(fence.cast::<Fence>()) }.sender.send(status);
-        }
-        let (sender, receiver) = mpsc::channel();
-        let mut is_late = false;
-        self.call("Fence", || {
-            let fence = Box::into_raw(Box::new(Fence { collect: flag(PMIX_COLLECT_DATA), sender }));
-            // SAFETY: no processes means the whole job, and the directive lasts until the callback.
-            let started = unsafe {
-                let collect = &raw const (*fence).collect;
-                self.library.PMIx_Fence_nb(ptr::null(), 0, collect, 1, Some(ended), fence.cast())
-            };
-            let success = PMIX_SUCCESS as pmix_status_t;
-            if started != success {
-                // SAFETY: the library calls back only for a fence that it has started.
-                drop(unsafe { Box::from_raw(fence) });
-                return if started == PMIX_OPERATION_SUCCEEDED { success } else { started };
-            }
-            let outcome = receiver.recv_timeout(self.join_timeout);
-            is_late = outcome.is_err();
-            outcome.unwrap_or(success)
-        })?;
-        if is_late {
-            return Err(failure(format_args!(
-                "a rank of another node has not started its next program {}; every rank must run as many",
-                within(self.join_timeout)
-            )));
-        }
-        Ok(())
-    }
-
     fn fetch(&self, rank: u32, key: &CStr) -> Result<Value> {
         let owner = pmix_proc_t { rank, ..self.me };
         let mut value = ptr::null_mut();
@@ -231,7 +180,15 @@ impl Pmix {
         self.call(&name, || unsafe {
             self.library.PMIx_Get(&owner, key.as_ptr(), &immediate, 1, &mut value)
         })?;
-        NonNull::new(value).map(Value).ok_or_else(|| failure(format_args!("PMIx_{name} is empty")))
+        if value.is_null() {
+            return Err(failure(format_args!("PMIx_{name} is empty")));
+        }
+        // SAFETY: it came from `malloc`, and is the caller's.
+        unsafe {
+            let contents = Value(value.read());
+            libc::free(value.cast());
+            Ok(contents)
+        }
     }
 }
 
@@ -253,9 +210,11 @@ impl Launcher for Pmix {
     }
 
     fn put(&self, key: &str, bytes: &[u8]) -> Result<()> {
+        if self.uses_datastore {
+            return self.publish(key, bytes);
+        }
         let key = self.own(key);
-        let mut value = pmix_value_t { type_: PMIX_BYTE_OBJECT as _, ..Default::default() };
-        value.data.bo = pmix_byte_object_t { bytes: bytes.as_ptr() as _, size: bytes.len() };
+        let mut value = object(bytes);
         // SAFETY: the library copies the key and the value, and changes neither.
         self.call("Put", || unsafe {
             self.library.PMIx_Put(PMIX_GLOBAL as _, key.as_ptr(), &mut value)
@@ -265,7 +224,11 @@ impl Launcher for Pmix {
     }
 
     fn get(&self, rank: u32, key: &str) -> Result<Vec<u8>> {
-        let value = self.fetch(rank, &self.own(key))?;
+        let value = if self.uses_datastore {
+            self.look_up(rank, key)?
+        } else {
+            self.fetch(rank, &self.own(key))?
+        };
         let object = value
             .object()
             .ok_or_else(|| failure(format_args!("the launcher damaged the {key}")))?;
@@ -276,8 +239,10 @@ impl Launcher for Pmix {
     fn barrier(&self) -> Result<()> {
         if self.succession.program > 0 {
             let number = self.barriers.fetch_add(1, Ordering::Relaxed);
-            if self.placement()? == Placement::Together {
-                return self.meet_without_fence(number);
+            if self.uses_datastore {
+                return self.meet_in_datastore(number);
+            } else if self.placement()? == Placement::Together {
+                return self.meet_on_node(number);
             } else if number == 0 {
                 return self.fence_in_time();
             }

@@ -99,8 +99,13 @@ pub fn a_program_that_another_rank_never_runs_fails(trial: &Trial) {
     super::is_refused(&mut trial.wrapped(script), "rank 1");
 }
 
+/// `mpirun` miscounts its ranks after only some of the programs, so there are many.
+pub fn a_script_runs_many_programs_on_several_nodes(trial: &Trial) {
+    let script = r#"for _ in {1..20}; do "$@" >&2 || exit; done; "$@""#;
+    trial.passes(&mut trial.wrapped_on(trial.spread(), script), 3);
+}
+
 pub fn a_later_program_waits_for_another_node_only_so_long(trial: &Trial) {
-    trial.passes(&mut trial.wrapped_on(&[1, 1], r#""$@" >&2 && "$@""#), 2);
     let script = r#""$@" && if [ "$PMIX_RANK" = 0 ]; then MATCHWIRE_JOIN_TIMEOUT=1s "$@"; fi"#;
     super::is_refused(&mut trial.wrapped_on(&[1, 1], script), "has not started its next program");
 }
