@@ -14,7 +14,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        part: [asan, miri, fuzz, kill, seeds, slurm, torch, mpi, guest, scaling]
+        part: [asan, miri, fuzz, kill, seeds, slurm, openmpi, torch, mpi, guest, scaling]
     runs-on: ubuntu-latest
     timeout-minutes: 180
     # The same container as in the CI workflow, which gives the reasons. Slurm's cluster also mounts

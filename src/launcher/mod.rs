@@ -77,9 +77,16 @@ trait Launcher: Send + Sync {
     /// Stores a value, which others can get after the next barrier. A rank uses a key once.
     fn put(&self, key: &str, bytes: &[u8]) -> Result<()>;
 
+    /// Unless the value was shared, its owner must have a barrier still to come.
     fn get(&self, rank: u32, key: &str) -> Result<Vec<u8>>;
 
     fn barrier(&self) -> Result<()>;
+
+    /// Every rank puts a value under `key`, and can then get the others' at any time.
+    fn share(&self, key: &str, bytes: &[u8]) -> Result<()> {
+        self.put(key, bytes)?;
+        self.barrier()
+    }
 
     /// Whether `get` has to wait while another thread is in `barrier`.
     fn is_serial(&self) -> bool;

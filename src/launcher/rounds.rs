@@ -199,8 +199,7 @@ impl Session {
         let localities =
             matches!(self.placement, Ok(Placement::Together)).then(|| format!("locality-{round}"));
         if let Some(key) = &localities {
-            self.launcher.put(key, bytemuck::bytes_of(&locality))?;
-            self.launcher.barrier()?;
+            self.launcher.share(key, bytemuck::bytes_of(&locality))?;
         }
         let key = format!("call-{round}");
         let mut caller = 0;
@@ -237,7 +236,7 @@ impl Place {
     fn end_round(&mut self, entry: &[u8]) -> Result<()> {
         let Session { launcher, rounds, .. } = self.session;
         self.has_published = true;
-        let outcome = launcher.put(&self.book.key, entry).and_then(|()| launcher.barrier());
+        let outcome = launcher.share(&self.book.key, entry);
         let mut state = lock(&rounds.state);
         state.count += 1;
         state.first_lost = None;

@@ -1,7 +1,8 @@
 //! Jobs under each real launcher, on loopback.
 //!
-//! `SUITE_MPIEXEC` and `SUITE_MPIRUN` name other builds of those programs. The tests of `srun` are
-//! ignored, except by `ci/test-slurm`, which starts a cluster for them.
+//! `SUITE_MPIEXEC` and `SUITE_MPIRUN` name other builds of those programs, and `SUITE_MPIRUN_INTERFACE`
+//! an interface for the daemons of one that refuses loopback. The tests of `srun` are ignored, except by
+//! `ci/test-slurm`, which starts a cluster for them.
 
 mod programs;
 mod ranks;
@@ -86,6 +87,8 @@ under! { [built_in, mpirun] a_program_that_another_rank_never_runs_fails: end_at
 
 under! { [mpirun, srun_pmix] a_script_runs_many_programs_on_several_nodes: end_at_different_times, }
 
+under! { [mpirun, srun_pmix] a_rank_of_another_node_that_has_ended_is_not_waited_for: ranks::outlive_a_stranger, }
+
 under! { [mpirun] a_later_program_waits_for_another_node_only_so_long: end_at_different_times, }
 
 under! { [mpirun] a_missing_libpmix_is_explained: ranks::meet_on_one_node, }
@@ -106,6 +109,10 @@ fn two_nodes_mix_shm_and_a_network(trial: &Trial) {
     // The launcher's node is only a default.
     let said = trial.passes(trial.command(&[1, 1]).env("MATCHWIRE_NODE", "same"), 2);
     assert!(said.contains("0: - shm") && said.contains("1: shm -"), "{said}");
+}
+
+fn a_rank_of_another_node_that_has_ended_is_not_waited_for(trial: &Trial) {
+    trial.passes(&mut trial.command(&[2, 2]), 4);
 }
 
 fn a_closed_endpoint_leaves_nothing_and_opens_again(trial: &Trial) {

@@ -5,6 +5,7 @@
 mod barriers;
 #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod bindings;
+mod collection;
 mod datastore;
 mod succession;
 
@@ -13,13 +14,15 @@ use std::{
     path::Path,
     ptr,
     sync::{
-        PoisonError, RwLock,
+        OnceLock, PoisonError, RwLock,
         atomic::{AtomicU64, Ordering},
     },
     time::Duration,
 };
 
 use bindings::*;
+use collection::TRIAL;
+use matchwire_transport::LocalRanks;
 use nix::libc;
 use succession::Succession;
 
@@ -41,10 +44,19 @@ pub(super) struct Pmix {
     join_timeout: Duration,
     /// Whether values go through the datastore, as those of a later program on several nodes do if they can.
     uses_datastore: bool,
+    /// Whether a fence brings all the values that are needed from other nodes, once that is known.
+    collects: OnceLock<bool>,
     /// How many barriers a later program of the rank has entered.
     barriers: AtomicU64,
     /// The library takes calls from several threads at once, but none once it is being finalized.
     is_finalized: RwLock<bool>,
+}
+
+/// What this node's server does when it is asked for a value that it lacks.
+#[derive(Clone, Copy, PartialEq)]
+enum Wait {
+    Never,
+    ForOwner,
 }
 
 /// A value that the library has filled in.
@@ -121,6 +133,7 @@ impl Pmix {
             succession,
             join_timeout,
             uses_datastore: false,
+            collects: OnceLock::new(),
             barriers: AtomicU64::new(0),
             is_finalized: RwLock::new(false),
         };
@@ -132,12 +145,30 @@ impl Pmix {
             ))
         })?;
         pmix.me = me;
-        let size = pmix.fetch(PMIX_RANK_WILDCARD, standard(PMIX_JOB_SIZE))?.number();
+        let size = pmix.fetch(PMIX_RANK_WILDCARD, standard(PMIX_JOB_SIZE), Wait::Never)?.number();
         pmix.size = size.ok_or_else(|| failure("the launcher's PMIX_JOB_SIZE is not a number"))?;
-        pmix.uses_datastore = pmix.succession.program > 0
-            && pmix.placement()? != Placement::Together
-            && pmix.publish("trial", &[0]).is_ok();
+        if pmix.placement()? == Placement::Together {
+            pmix.collects = true.into();
+        } else if pmix.succession.program == 0 {
+            pmix.put(TRIAL, &[0])?;
+        } else {
+            pmix.uses_datastore = pmix.publish(TRIAL, &[0]).is_ok();
+            // Only `mpirun` fails to collect, and it has a datastore.
+            pmix.collects = true.into();
+        }
         Ok(pmix)
+    }
+
+    /// A number that the launcher has given the server.
+    fn number(&self, rank: u32, key: &'static [u8]) -> Option<u32> {
+        self.fetch(rank, standard(key), Wait::Never).ok()?.number()
+    }
+
+    fn local_ranks(&self) -> LocalRanks {
+        LocalRanks {
+            index: self.number(self.me.rank, PMIX_LOCAL_RANK).unwrap_or(self.me.rank),
+            count: self.number(PMIX_RANK_WILDCARD, PMIX_LOCAL_SIZE).unwrap_or(1).max(1),
+        }
     }
 
     /// The server may still have the values of the rank's earlier programs.
@@ -170,11 +201,18 @@ impl Pmix {
         }
     }
 
-    fn fetch(&self, rank: u32, key: &CStr) -> Result<Value> {
+    fn fence(&self) -> Result<()> {
+        // Each node's server should then have every value, even once the node that it came from has ended.
+        let collect = flag(PMIX_COLLECT_DATA);
+        // SAFETY: no processes means the whole job, and the directive outlives the call.
+        self.call("Fence", || unsafe { self.library.PMIx_Fence(ptr::null(), 0, &collect, 1) })
+    }
+
+    fn fetch(&self, rank: u32, key: &CStr, wait: Wait) -> Result<Value> {
         let owner = pmix_proc_t { rank, ..self.me };
         let mut value = ptr::null_mut();
-        // Everything asked for is with this node's server, which must not wait for what is not.
-        let immediate = flag(PMIX_IMMEDIATE);
+        let mut immediate = flag(PMIX_IMMEDIATE);
+        immediate.value.data.flag = wait == Wait::Never;
         let name = format!("Get of {}", key.to_string_lossy());
         // SAFETY: the arguments outlive the call, which blocks.
         self.call(&name, || unsafe {
@@ -198,14 +236,11 @@ impl Launcher for Pmix {
     }
 
     fn placement(&self) -> Result<Placement> {
-        let number = |rank, key: &'static [u8]| self.fetch(rank, standard(key)).ok()?.number();
-        let count = number(PMIX_RANK_WILDCARD, PMIX_LOCAL_SIZE);
-        if count == Some(self.size) {
+        let local = self.local_ranks();
+        if local.count == self.size {
             return Ok(Placement::Together);
         }
-        let index = number(self.me.rank, PMIX_LOCAL_RANK).unwrap_or(self.me.rank);
-        let local = matchwire_transport::LocalRanks { index, count: count.unwrap_or(1).max(1) };
-        let node = number(self.me.rank, PMIX_NODEID);
+        let node = self.number(self.me.rank, PMIX_NODEID);
         Ok(node.map_or(Placement::Unknown, |node| Placement::Node(node, local)))
     }
 
@@ -227,7 +262,8 @@ impl Launcher for Pmix {
         let value = if self.uses_datastore {
             self.look_up(rank, key)?
         } else {
-            self.fetch(rank, &self.own(key))?
+            let wait = if self.fails_to_collect() { Wait::ForOwner } else { Wait::Never };
+            self.fetch(rank, &self.own(key), wait)?
         };
         let object = value
             .object()
@@ -247,10 +283,14 @@ impl Launcher for Pmix {
                 return self.fence_in_time();
             }
         }
-        // Each node's server then has every value, even once the node that it came from has ended.
-        let collect = flag(PMIX_COLLECT_DATA);
-        // SAFETY: no processes means the whole job, and the directive outlives the call.
-        self.call("Fence", || unsafe { self.library.PMIx_Fence(ptr::null(), 0, &collect, 1) })
+        self.fence()?;
+        self.try_collection()
+    }
+
+    fn share(&self, key: &str, bytes: &[u8]) -> Result<()> {
+        self.put(key, bytes)?;
+        self.barrier()?;
+        if self.fails_to_collect() { self.collect(key) } else { Ok(()) }
     }
 
     fn is_serial(&self) -> bool {

@@ -156,8 +156,10 @@ impl Trial {
         std::fs::set_permissions(&agent, PermissionsExt::from_mode(0o700)).unwrap();
         command
             .envs(["OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent"].map(|name| (name, &agent)));
+        let interface = std::env::var_os("SUITE_MPIRUN_INTERFACE").unwrap_or("lo".into());
         command.envs(
-            ["OMPI_MCA_oob_tcp_if_include", "PRTE_MCA_prte_if_include"].map(|name| (name, "lo")),
+            ["OMPI_MCA_oob_tcp_if_include", "PRTE_MCA_prte_if_include"]
+                .map(|name| (name, &interface)),
         );
         // The daemons would map the machine's topology at one address, from one file.
         command.env("OMPI_MCA_rtc", "^hwloc").env("TMPDIR", self.directory.path());

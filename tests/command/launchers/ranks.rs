@@ -205,6 +205,21 @@ pub fn leave_after_joining() {
     }
 }
 
+/// The last rank looks for the first two only once their processes have gone.
+pub fn outlive_a_stranger() {
+    let (mut ep, world) = join();
+    let record = |rank: usize| flags().0.join(format!("pid-{rank}"));
+    if world.rank() + 1 < world.size() {
+        return std::fs::write(record(world.rank()), std::process::id().to_string()).unwrap();
+    }
+    for rank in [0, 1] {
+        let pid = eventually(|| std::fs::read_to_string(record(rank)).ok()?.parse().ok());
+        eventually(|| Process::new(pid).is_err().then_some(()));
+        let outcome = ep.recv(Match::tag(3).from(world.peer(rank)), &mut [0u8]);
+        assert_eq!(outcome.unwrap_err().kind(), ErrorKind::PeerLost);
+    }
+}
+
 pub fn crash() {
     let (mut ep, world) = join();
     meet(&mut ep, &world, 0);
