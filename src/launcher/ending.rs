@@ -8,6 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use matchwire_transport::wireup::spawn;
 use nix::libc;
 use rustix::{
     fs::{FileType, fstat},
@@ -19,7 +20,7 @@ use crate::{Builder, settings::Values};
 
 /// The status of a Rust program whose main thread has panicked.
 const PANICKED: u8 = 101;
-/// How long a launcher has to read a rank's last output.
+/// How long a rank's last output has to be written, and then to be read by the launcher.
 const DRAINING: Duration = Duration::from_secs(2);
 /// How long a failing rank that has lost a peer gives that peer to show itself as the cause.
 const DEFERENCE: Duration = Duration::from_secs(2);
@@ -63,6 +64,7 @@ fn fail(session: &Session, code: u8, deed: std::fmt::Arguments<'_>) {
     if session.launcher.is_built_in() {
         return;
     }
+    flush_c_streams();
     let mut context = String::new();
     if let Some(lost) = session.rounds.first_lost() {
         // The launcher blames the first rank that it hears of, and ends this one if that is another.
@@ -73,6 +75,23 @@ fn fail(session: &Session, code: u8, deed: std::fmt::Arguments<'_>) {
     end_job(session, code);
 }
 
+/// The launcher kills the rank before `exit` has got to them.
+fn flush_c_streams() {
+    // SAFETY: a null pointer means every stream.
+    let flush = || _ = unsafe { libc::fflush(std::ptr::null_mut()) };
+    // It would wait for ever for the lock of a stream that another thread is reading.
+    if let Ok(flusher) = spawn("flush", flush) {
+        drain_while(|| !flusher.is_finished());
+    }
+}
+
+fn drain_while(is_pending: impl Fn() -> bool) {
+    let start = Instant::now();
+    while is_pending() && start.elapsed() < DRAINING {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
 /// `mpiexec` drops whatever it has yet to read from a rank, which is likely to say what went wrong.
 fn end_job(session: &Session, code: u8) {
     let is_unread = |file: BorrowedFd<'_>| {
@@ -81,10 +100,7 @@ fn end_job(session: &Session, code: u8) {
     };
     let output = stdout();
     let errors = stderr();
-    let start = Instant::now();
-    while (is_unread(output.as_fd()) || is_unread(errors.as_fd())) && start.elapsed() < DRAINING {
-        std::thread::sleep(Duration::from_millis(1));
-    }
+    drain_while(|| is_unread(output.as_fd()) || is_unread(errors.as_fd()));
     session.launcher.abort(code);
 }
 

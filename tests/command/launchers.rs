@@ -151,6 +151,7 @@ fn a_panic_ends_the_job(trial: &Trial) {
 
 fn a_failing_exit_ends_the_job(trial: &Trial) {
     ends_with(trial, 3, "rank 1 exited with status 3");
+    assert_eq!(std::fs::read(trial.directory.path().join("log")).unwrap(), b"buffered");
 }
 
 fn the_rank_that_closed_first_is_blamed(trial: &Trial) {

@@ -35,6 +35,9 @@ const PMIX_RANK_WILDCARD: pmix_rank_t = u32::MAX - 1;
 /// How often to look for a value that a rank has yet to put.
 const GLANCE: Duration = Duration::from_millis(2);
 
+/// How long a launcher has to kill a rank that aborts. Open MPI 5's can hang if the rank exits first.
+const LAST_WORDS: Duration = Duration::from_secs(5);
+
 pub(super) struct Pmix {
     /// The library is never unloaded, since it has a thread.
     library: &'static Libpmix,
@@ -299,9 +302,12 @@ impl Launcher for Pmix {
 
     fn abort(&self, code: u8) {
         // SAFETY: no processes means the whole job.
-        let _ = self.call("Abort", || unsafe {
+        let outcome = self.call("Abort", || unsafe {
             self.library.PMIx_Abort(code.into(), c"matchwire".as_ptr(), ptr::null_mut(), 0)
         });
+        if outcome.is_ok() {
+            std::thread::sleep(LAST_WORDS);
+        }
     }
 
     fn finalize(&self) {

@@ -1,6 +1,6 @@
 //! What the ranks of the launchers' tests do.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, os::fd::IntoRawFd};
 
 use matchwire::{Builder, Endpoint, ErrorKind, Group, Match, Op};
 use nix::libc;
@@ -147,9 +147,13 @@ pub fn panic() {
     upset(|_ep| panic!("the mesh is inside out"));
 }
 
+#[allow(unsafe_code)]
 pub fn exit() {
     upset(|ep| {
         drop(ep);
+        let log = std::fs::File::create(flags().0.join("log")).unwrap().into_raw_fd();
+        // SAFETY: the descriptor is open for writing, and the strings are terminated.
+        unsafe { libc::fputs(c"buffered".as_ptr(), libc::fdopen(log, c"w".as_ptr())) };
         std::process::exit(3)
     });
 }
