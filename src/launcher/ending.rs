@@ -5,6 +5,7 @@
 use std::{
     io::{stderr, stdout},
     os::fd::{AsFd, BorrowedFd},
+    sync::{Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant},
 };
 
@@ -24,6 +25,8 @@ const PANICKED: u8 = 101;
 const DRAINING: Duration = Duration::from_secs(2);
 /// How long a failing rank that has lost a peer gives that peer to show itself as the cause.
 const DEFERENCE: Duration = Duration::from_secs(2);
+/// How long the exit handlers of a failing rank may delay its report. It is less than `DEFERENCE`.
+const CLEANING_UP: Duration = Duration::from_secs(1);
 /// How long a rank that aborts before it has joined waits for ranks that have no PMI.
 const LAST_JOIN: Duration = Duration::from_secs(5);
 
@@ -36,6 +39,7 @@ const LAST_JOIN: Duration = Duration::from_secs(5);
 /// let Ok(mesh) = std::fs::read("mesh.bin") else { matchwire::abort(2) };
 /// ```
 pub fn abort(code: u8) -> ! {
+    flush_c_streams();
     // The other ranks may be waiting for one that has not yet joined.
     let join = || {
         let hurry =
@@ -54,19 +58,19 @@ pub fn abort(code: u8) -> ! {
 /// Ends a rank whose endpoint is being dropped by a panic. Its peers have noticed nothing yet, so
 /// the launcher learns of the cause before any of its effects.
 pub(super) fn panicked(session: &Session) -> ! {
-    fail(session, PANICKED, format_args!("panicked"));
+    fail(session, PANICKED, session.rounds.first_lost(), format_args!("panicked"));
     exit_at_once(PANICKED)
 }
 
 /// Left to itself, `srun` would have the other ranks go on, and wait for this one for ever.
-fn fail(session: &Session, code: u8, deed: std::fmt::Arguments<'_>) {
-    session.launcher.note_failing(session.rounds.first_lost());
+fn fail(session: &Session, code: u8, first_lost: Option<u32>, deed: std::fmt::Arguments<'_>) {
+    session.launcher.note_failing(first_lost);
     if session.launcher.is_built_in() {
         return;
     }
     flush_c_streams();
     let mut context = String::new();
-    if let Some(lost) = session.rounds.first_lost() {
+    if let Some(lost) = first_lost {
         // The launcher blames the first rank that it hears of, and ends this one if that is another.
         std::thread::sleep(DEFERENCE);
         context = format!("; rank {lost} had left it before");
@@ -75,7 +79,7 @@ fn fail(session: &Session, code: u8, deed: std::fmt::Arguments<'_>) {
     end_job(session, code);
 }
 
-/// The launcher kills the rank before `exit` has got to them.
+/// Writes out what C's stdio has buffered, since the rank ends before `exit` would.
 fn flush_c_streams() {
     // SAFETY: a null pointer means every stream.
     let flush = || _ = unsafe { libc::fflush(std::ptr::null_mut()) };
@@ -112,14 +116,48 @@ pub(super) fn exit_at_once(code: u8) -> ! {
 
 fn at_exit(status: u8) {
     let Some(session) = Session::current() else { return };
-    if status != 0 {
-        fail(session, status, format_args!("exited with status {status}"));
-    } else if session.rounds.stop() {
-        session.launcher.finalize();
+    if status == 0 {
+        if session.rounds.stop() {
+            session.launcher.finalize();
+        }
+    } else if session.launcher.is_built_in() {
+        session.launcher.note_failing(session.rounds.first_lost());
+    } else {
+        // The report gets the rank killed, so it waits for the handlers that may have files to write.
+        *failed_exit() = Some(FailedExit { status, first_lost: session.rounds.first_lost() });
+        let impatient = || {
+            std::thread::sleep(CLEANING_UP);
+            report_failed_exit();
+        };
+        if spawn("exit", impatient).is_err() {
+            report_failed_exit();
+        }
     }
 }
 
-/// Has the end of this process reported. Handlers run in reverse order, so this one runs before
+/// An exit that the launcher has yet to hear of.
+struct FailedExit {
+    status: u8,
+    /// As it was when the exit began. A peer that leaves later is an effect, and not the cause.
+    first_lost: Option<u32>,
+}
+
+fn failed_exit() -> MutexGuard<'static, Option<FailedExit>> {
+    static EXIT: Mutex<Option<FailedExit>> = Mutex::new(None);
+    EXIT.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn report_failed_exit() {
+    // The lock keeps the exiting thread from ending the process during another's report.
+    let mut failed = failed_exit();
+    if let Some((FailedExit { status, first_lost }, session)) =
+        failed.take().zip(Session::current())
+    {
+        fail(session, status, first_lost, format_args!("exited with status {status}"));
+    }
+}
+
+/// Has the end of this process noticed. Handlers run in reverse order, so this one runs before
 /// those of the launcher's library, which is loaded by now.
 pub(super) fn watch_exit() {
     register_exit_handler();
@@ -129,7 +167,7 @@ pub(super) fn watch_exit() {
         std::panic::set_hook(Box::new(move |panic| {
             report(panic);
             if let Some(session) = Session::current() {
-                fail(session, PANICKED, format_args!("panicked"));
+                fail(session, PANICKED, session.rounds.first_lost(), format_args!("panicked"));
             }
         }));
     }
@@ -144,6 +182,21 @@ fn register_exit_handler() {
     extern "C" fn handler(status: c_int, _: *mut c_void) {
         at_exit(status as u8);
     }
+    /// A handler that a destructor registers runs after all destructors, such as the one in which
+    /// Fortran closes its files.
+    extern "C" fn destructor() {
+        extern "C" fn last(_: c_int, _: *mut c_void) {
+            report_failed_exit();
+        }
+        // A forked child has no session, and may have inherited the lock while it was held.
+        if Session::current().is_some() && failed_exit().is_some() {
+            // SAFETY: as below.
+            unsafe { on_exit(last, std::ptr::null_mut()) };
+        }
+    }
+    #[used]
+    #[unsafe(link_section = ".fini_array")]
+    static DESTRUCTOR: extern "C" fn() = destructor;
     // SAFETY: the declaration is that of on_exit(3), and the handler ignores its argument.
     unsafe { on_exit(handler, std::ptr::null_mut()) };
 }

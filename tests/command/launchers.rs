@@ -152,6 +152,8 @@ fn a_panic_ends_the_job(trial: &Trial) {
 fn a_failing_exit_ends_the_job(trial: &Trial) {
     ends_with(trial, 3, "rank 1 exited with status 3");
     assert_eq!(std::fs::read(trial.directory.path().join("log")).unwrap(), b"buffered");
+    let pid = std::fs::read_to_string(trial.directory.path().join("pid")).unwrap();
+    assert!(trial.directory.path().join(format!("saved-{pid}")).exists(), "no exit handler ran");
 }
 
 fn the_rank_that_closed_first_is_blamed(trial: &Trial) {

@@ -6,12 +6,6 @@ use nix::libc;
 
 use crate::engine::lock;
 
-/// Writes out what the program has printed, before an abort that runs no exit handler.
-pub fn flush_output() {
-    // SAFETY: a null pointer means every stream.
-    unsafe { libc::fflush(std::ptr::null_mut()) };
-}
-
 /// Whether Open MPI's library is in this process, so that the program's handles are that library's pointers.
 pub fn has_open_mpi() -> bool {
     // SAFETY: with these flags it only looks among the libraries that are loaded.

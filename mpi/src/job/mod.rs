@@ -143,6 +143,5 @@ pub fn fail(text: &str, class: i32) -> ! {
 
 /// A status that is not zero stays so.
 fn abort(code: i32) -> ! {
-    process::flush_output();
     matchwire::abort(if code as u8 == 0 { u8::from(code != 0) } else { code as u8 })
 }

@@ -21,7 +21,8 @@ impl Pmix {
         let collects =
             remote.is_none_or(|rank| self.fetch(rank, &self.own(TRIAL), Wait::Never).is_ok());
         let _ = self.collects.set(collects);
-        // One rank's request would bring the value that its neighbour has yet to miss.
+        // No rank may request values until all have looked, or its neighbours would find this one
+        // and conclude otherwise.
         if collects { Ok(()) } else { self.fence() }
     }
 

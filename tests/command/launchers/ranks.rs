@@ -149,11 +149,17 @@ pub fn panic() {
 
 #[allow(unsafe_code)]
 pub fn exit() {
+    extern "C" fn save() {
+        std::fs::write(flags().0.join(format!("saved-{}", std::process::id())), "").unwrap();
+    }
+    // SAFETY: the handler is an ordinary function.
+    unsafe { libc::atexit(save) };
     upset(|ep| {
         drop(ep);
         let log = std::fs::File::create(flags().0.join("log")).unwrap().into_raw_fd();
         // SAFETY: the descriptor is open for writing, and the strings are terminated.
         unsafe { libc::fputs(c"buffered".as_ptr(), libc::fdopen(log, c"w".as_ptr())) };
+        std::fs::write(flags().0.join("pid"), std::process::id().to_string()).unwrap();
         std::process::exit(3)
     });
 }
