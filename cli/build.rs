@@ -73,7 +73,8 @@ fn build() -> Result<PathBuf> {
         .arg(package.join("Cargo.toml"))
         .arg("--target-dir")
         .arg(package.join("target"));
-    cargo.args(["--", "-Clink-arg=-Wl,-soname,libmpi.so.12"]);
+    // Its exit handlers must outlive a `dlclose`.
+    cargo.args(["--", "-Clink-arg=-Wl,-soname,libmpi.so.12,-z,nodelete"]);
     // The first is Clippy's, and the second would have this build wait for the lock of the one that runs it.
     cargo
         .env_remove("RUSTC_WORKSPACE_WRAPPER")

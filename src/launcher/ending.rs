@@ -25,9 +25,9 @@ const PANICKED: u8 = 101;
 const DRAINING: Duration = Duration::from_secs(2);
 /// How long a failing rank that has lost a peer gives that peer to show itself as the cause.
 const DEFERENCE: Duration = Duration::from_secs(2);
-/// How long the exit handlers of a failing rank may delay its report. It is less than `DEFERENCE`.
-const CLEANING_UP: Duration = Duration::from_secs(1);
-/// How long a rank that aborts before it has joined waits for ranks that have no PMI.
+/// How long the exit handlers of a failing rank may run. One may be waiting for the other ranks.
+const CLEANING_UP: Duration = Duration::from_secs(60);
+/// How long a rank that ends the job waits for ranks that have yet to join it.
 const LAST_JOIN: Duration = Duration::from_secs(5);
 
 /// Ends every rank of the job at once, with `code` as the launcher's exit status where the launcher
@@ -41,12 +41,13 @@ const LAST_JOIN: Duration = Duration::from_secs(5);
 pub fn abort(code: u8) -> ! {
     flush_c_streams();
     // The other ranks may be waiting for one that has not yet joined.
-    let join = || {
+    if Session::current().is_none() {
         let hurry =
             |values: Values| Values { join_timeout: values.join_timeout.min(LAST_JOIN), ..values };
-        Session::join(&Builder::new().values().map(hurry)).ok().flatten()
-    };
-    if let Some(session) = Session::current().or_else(join) {
+        let join = move || drop(Session::join(&Builder::new().values().map(hurry)));
+        allow(LAST_JOIN + DRAINING, "join", join);
+    }
+    if let Some(session) = Session::current() {
         if !session.launcher.is_built_in() {
             say(format_args!("rank {} aborted the job with status {code}", session.rank));
         }
@@ -57,13 +58,18 @@ pub fn abort(code: u8) -> ! {
 
 /// Ends a rank whose endpoint is being dropped by a panic. Its peers have noticed nothing yet, so
 /// the launcher learns of the cause before any of its effects.
-pub(super) fn panicked(session: &Session) -> ! {
+pub(super) fn panicked(session: &'static Session) -> ! {
     fail(session, PANICKED, session.rounds.first_lost(), format_args!("panicked"));
     exit_at_once(PANICKED)
 }
 
 /// Left to itself, `srun` would have the other ranks go on, and wait for this one for ever.
-fn fail(session: &Session, code: u8, first_lost: Option<u32>, deed: std::fmt::Arguments<'_>) {
+fn fail(
+    session: &'static Session,
+    code: u8,
+    first_lost: Option<u32>,
+    deed: std::fmt::Arguments<'_>,
+) {
     session.launcher.note_failing(first_lost);
     if session.launcher.is_built_in() {
         return;
@@ -81,30 +87,45 @@ fn fail(session: &Session, code: u8, first_lost: Option<u32>, deed: std::fmt::Ar
 
 /// Writes out what C's stdio has buffered, since the rank ends before `exit` would.
 fn flush_c_streams() {
+    #[cfg(target_env = "gnu")]
+    let flush = || {
+        unsafe extern "C" {
+            fn fcloseall() -> std::ffi::c_int;
+        }
+        // `fflush` would stop at the first stream that another thread is reading.
+        // SAFETY: it is the flush that `exit` makes, and leaves the streams open. The process is ending.
+        unsafe { fcloseall() };
+    };
+    #[cfg(not(target_env = "gnu"))]
     // SAFETY: a null pointer means every stream.
     let flush = || _ = unsafe { libc::fflush(std::ptr::null_mut()) };
-    // It would wait for ever for the lock of a stream that another thread is reading.
-    if let Ok(flusher) = spawn("flush", flush) {
-        drain_while(|| !flusher.is_finished());
+    allow(DRAINING, "flush", flush);
+}
+
+/// Does work that may never end, and waits for it only so long.
+fn allow(limit: Duration, name: &str, work: impl FnOnce() + Send + 'static) {
+    if let Ok(worker) = spawn(name, work) {
+        wait_while(limit, || !worker.is_finished());
     }
 }
 
-fn drain_while(is_pending: impl Fn() -> bool) {
+fn wait_while(limit: Duration, is_pending: impl Fn() -> bool) {
     let start = Instant::now();
-    while is_pending() && start.elapsed() < DRAINING {
+    while is_pending() && start.elapsed() < limit {
         std::thread::sleep(Duration::from_millis(1));
     }
 }
 
-/// `mpiexec` drops whatever it has yet to read from a rank, which is likely to say what went wrong.
-fn end_job(session: &Session, code: u8) {
+fn end_job(session: &'static Session, code: u8) {
+    allow(LAST_JOIN, "start", || _ = session.launcher.await_start());
+    // `mpiexec` drops whatever it has yet to read from a rank, which is likely to say what went wrong.
     let is_unread = |file: BorrowedFd<'_>| {
         fstat(file).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode) == FileType::Fifo)
             && ioctl_fionread(file).is_ok_and(|bytes| bytes > 0)
     };
     let output = stdout();
     let errors = stderr();
-    drain_while(|| is_unread(output.as_fd()) || is_unread(errors.as_fd()));
+    wait_while(DRAINING, || is_unread(output.as_fd()) || is_unread(errors.as_fd()));
     session.launcher.abort(code);
 }
 
@@ -154,11 +175,13 @@ fn report_failed_exit() {
         failed.take().zip(Session::current())
     {
         fail(session, status, first_lost, format_args!("exited with status {status}"));
+        // Not every launcher kills the rank, and a handler or a flush may be stuck.
+        exit_at_once(status);
     }
 }
 
-/// Has the end of this process noticed. Handlers run in reverse order, so this one runs before
-/// those of the launcher's library, which is loaded by now.
+/// Has the end of this process noticed. A failure is reported after every other handler, which works
+/// because libpmix has none.
 pub(super) fn watch_exit() {
     register_exit_handler();
     // Such a panic drops no endpoint, and runs no exit handler.

@@ -103,6 +103,11 @@ trait Launcher: Send + Sync {
     /// Says that this rank is about to exit with a failure, whatever other threads are doing.
     fn note_failing(&self, _first_lost: Option<u32>) {}
 
+    /// Waits until every rank has started, where the launcher cannot end the job before then.
+    fn await_start(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Asks for the end of the whole job, whatever other threads are doing.
     fn abort(&self, code: u8);
 

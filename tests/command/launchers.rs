@@ -91,6 +91,12 @@ under! { [mpirun, srun_pmix] a_rank_of_another_node_that_has_ended_is_not_waited
 
 under! { [mpirun] a_later_program_waits_for_another_node_only_so_long: end_at_different_times, }
 
+under! { [variables, mpiexec, mpirun] a_locked_stream_holds_no_failing_exit_back: ranks::exit_while_reading, }
+
+under! { [mpirun] an_abort_waits_for_a_rank_that_is_starting: ranks::abort_early, }
+
+under! { [mpirun] a_failed_join_can_be_repeated: ranks::join_at_the_second_attempt, }
+
 under! { [mpirun] a_missing_libpmix_is_explained: ranks::meet_on_one_node, }
 
 under! { [srun_none] tasks_without_pmi_are_refused: ranks::meet_on_one_node, }
@@ -143,6 +149,27 @@ fn an_abort_ends_the_job(trial: &Trial) {
 
 fn an_abort_before_init_ends_the_job(trial: &Trial) {
     ends_with(trial, 8, "aborted the job with status 8");
+}
+
+fn an_abort_waits_for_a_rank_that_is_starting(trial: &Trial) {
+    let script = r#"if [ "$PMIX_RANK" = 0 ]; then
+            until [ -e "$SUITE_TRIAL/first" ]; do sleep 0.01; done
+            sleep 1; mkdir "$SUITE_TRIAL/started"
+        fi; exec "$@""#;
+    is_refused(&mut trial.wrapped_on(&[1, 1], script), "rank 1 aborted the job with status 8");
+    assert!(trial.directory.path().join("started").exists());
+}
+
+fn a_failed_join_can_be_repeated(trial: &Trial) {
+    trial.passes(&mut trial.command(&[2]), 2);
+}
+
+fn a_locked_stream_holds_no_failing_exit_back(trial: &Trial) {
+    let ended = Running::start(&mut trial.command(&[2])).finish();
+    assert_eq!(ended.status.code(), Some(3), "{ended:?}");
+    // From glibc 2.38 on, `exit` itself waits for the lock before it comes to standard output.
+    let version = Running::start(Command::new("getconf").arg("GNU_LIBC_VERSION")).finish().stdout;
+    assert!(ended.stdout.contains("buffered") || version.trim() >= "glibc 2.38", "{ended:?}");
 }
 
 fn a_panic_ends_the_job(trial: &Trial) {

@@ -94,6 +94,14 @@ fn a_death_ends_a_job_whose_errors_are_fatal() {
 }
 
 #[test]
+fn a_failing_exit_after_the_last_session_waits_for_no_rank() {
+    let directory = tempfile::tempdir().unwrap();
+    let script = r#"mpicc "$1"/alone/session.c; exec "$0" run --mpi -n 2 ./a.out"#;
+    let ended = shell(script, directory.path());
+    assert_eq!(ended.status.code(), Some(3), "{ended:?}");
+}
+
+#[test]
 fn a_program_runs_with_no_launcher_and_builds_with_pkg_config() {
     let directory = tempfile::tempdir().unwrap();
     if can_run(

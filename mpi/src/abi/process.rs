@@ -1,6 +1,9 @@
 //! What the library asks of the C program around it.
 
-use std::sync::OnceLock;
+use std::{
+    ffi::{c_int, c_void},
+    sync::OnceLock,
+};
 
 use nix::libc;
 
@@ -13,18 +16,25 @@ pub fn has_open_mpi() -> bool {
         .is_null()
 }
 
-/// Has `work` run as a call of MPI when this process exits, but not when a forked child does. Only the first is kept.
-pub fn at_exit(work: fn()) {
+/// Has `work` run as a call of MPI when this process exits with status 0, but not when a forked child does.
+/// Only the first is kept.
+pub fn at_successful_exit(work: fn()) {
+    unsafe extern "C" {
+        fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+    }
     static WORK: OnceLock<(u32, fn())> = OnceLock::new();
-    extern "C" fn run() {
-        if let Some((_, work)) = WORK.get().filter(|(process, _)| *process == std::process::id()) {
+    extern "C" fn run(status: c_int, _: *mut c_void) {
+        if let Some((process, work)) = WORK.get()
+            && *process == std::process::id()
+            && status as u8 == 0
+        {
             lock::acquire();
             work();
             lock::release();
         }
     }
     if WORK.set((std::process::id(), work)).is_ok() {
-        // SAFETY: the C library calls it before this library is unloaded.
-        unsafe { libc::atexit(run) };
+        // SAFETY: the declaration is that of on_exit(3), and this library is linked never to be unloaded.
+        unsafe { on_exit(run, std::ptr::null_mut()) };
     }
 }

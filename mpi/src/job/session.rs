@@ -45,7 +45,7 @@ pub fn init(info: i32, errhandler: i32) -> Result<Rc<Session>> {
     let errhandler = HandlerSlot::with(errhandler, Subject::Session)?;
     // Another thread may start a session of its own at any time.
     super::open(true)?;
-    process::at_exit(leave_if_finalized);
+    process::at_successful_exit(leave_if_finalized);
     Ok(Rc::new(Session { handle: Handle::new(), errhandler, send_buffer: Rc::default(), level }))
 }
 

@@ -7,7 +7,10 @@
 use std::{
     ffi::c_void,
     ptr,
-    sync::mpsc::{self, Sender},
+    sync::{
+        atomic::Ordering,
+        mpsc::{self, Sender},
+    },
     time::{Duration, Instant},
 };
 
@@ -59,6 +62,7 @@ impl Pmix {
                 let waited = start.elapsed();
                 match self.get(rank, &key) {
                     Ok(_) => break,
+                    Err(error) if self.is_cut_off.load(Ordering::Relaxed) => return Err(error),
                     Err(_) if has_ended => {
                         return Err(failure(format_args!("rank {rank} has ended")));
                     }

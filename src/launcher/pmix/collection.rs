@@ -32,7 +32,8 @@ impl Pmix {
 
     /// The ranks of a node share the requests for everyone's `key`. Its server keeps the answers.
     pub(super) fn collect(&self, key: &str) -> Result<()> {
-        let (key, local) = (self.own(key), self.local_ranks());
+        let key = self.own(key);
+        let local = self.local_ranks();
         let mut share = (local.index % local.count..self.size).step_by(local.count as usize);
         let outcome = share.try_for_each(|rank| self.fetch(rank, &key, Wait::ForOwner).map(drop));
         self.fence().and(outcome)

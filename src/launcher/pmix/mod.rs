@@ -15,7 +15,7 @@ use std::{
     ptr,
     sync::{
         OnceLock, PoisonError, RwLock,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
     time::Duration,
 };
@@ -43,12 +43,16 @@ pub(super) struct Pmix {
     library: &'static Libpmix,
     me: pmix_proc_t,
     size: u32,
-    succession: Succession,
+    succession: &'static Succession,
     join_timeout: Duration,
     /// Whether values go through the datastore, as those of a later program on several nodes do if they can.
     uses_datastore: bool,
     /// Whether a fence brings all the values that are needed from other nodes, once that is known.
     collects: OnceLock<bool>,
+    /// What has come of the fence that shows every rank to have started.
+    start: OnceLock<Result<()>>,
+    /// Whether the connection with the server has broken.
+    is_cut_off: AtomicBool,
     /// How many barriers a later program of the rank has entered.
     barriers: AtomicU64,
     /// The library takes calls from several threads at once, but none once it is being finalized.
@@ -137,6 +141,8 @@ impl Pmix {
             join_timeout,
             uses_datastore: false,
             collects: OnceLock::new(),
+            start: OnceLock::new(),
+            is_cut_off: AtomicBool::new(false),
             barriers: AtomicU64::new(0),
             is_finalized: RwLock::new(false),
         };
@@ -188,6 +194,9 @@ impl Pmix {
         match function() {
             status if status == PMIX_SUCCESS as pmix_status_t => Ok(()),
             status => {
+                if matches!(status, PMIX_ERR_UNREACH | PMIX_ERR_LOST_CONNECTION) {
+                    self.is_cut_off.store(true, Ordering::Relaxed);
+                }
                 // SAFETY: it returns a static string for any status.
                 let why = unsafe { CStr::from_ptr(self.library.PMIx_Error_string(status)) };
                 let advice = match self.succession.program {
@@ -286,8 +295,8 @@ impl Launcher for Pmix {
                 return self.fence_in_time();
             }
         }
-        self.fence()?;
-        self.try_collection()
+        self.await_start()?;
+        self.fence()
     }
 
     fn share(&self, key: &str, bytes: &[u8]) -> Result<()> {
@@ -298,6 +307,15 @@ impl Launcher for Pmix {
 
     fn is_serial(&self) -> bool {
         false
+    }
+
+    /// Open MPI 5 can hang if it is told to kill ranks that it is still starting. This is a fence of
+    /// its own, since ranks that passed a barrier would miss the values of one that is ending the job.
+    fn await_start(&self) -> Result<()> {
+        if self.succession.program > 0 {
+            return Ok(());
+        }
+        self.start.get_or_init(|| self.fence().and_then(|()| self.try_collection())).clone()
     }
 
     fn abort(&self, code: u8) {

@@ -14,6 +14,7 @@ use std::{
     io::{self, ErrorKind, Write},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
+    sync::LazyLock,
 };
 
 use rustix::{
@@ -47,8 +48,13 @@ struct Script {
 
 impl Succession {
     /// Waits for the last programs to end, and for their ranks to start the next. Without a directory to
-    /// use, this one counts as the first.
-    pub(super) fn enter() -> Result<Self> {
+    /// use, this one counts as the first. A process is one program, however often it tries to join.
+    pub(super) fn enter() -> Result<&'static Self> {
+        static ENTERED: LazyLock<Result<Succession>> = LazyLock::new(Succession::take_place);
+        ENTERED.as_ref().map_err(Clone::clone)
+    }
+
+    fn take_place() -> Result<Self> {
         let rank = std::env::var("PMIX_RANK").ok().and_then(|rank| rank.parse().ok());
         let entered = directory().zip(rank).and_then(|(path, rank)| enter(&path, rank).ok());
         let Some((succession, scripts)) = entered else { return Ok(Self::default()) };

@@ -1,6 +1,6 @@
 //! What the ranks of the launchers' tests do.
 
-use std::{collections::BTreeSet, os::fd::IntoRawFd};
+use std::{collections::BTreeSet, os::fd::IntoRawFd, time::Duration};
 
 use matchwire::{Builder, Endpoint, ErrorKind, Group, Match, Op};
 use nix::libc;
@@ -150,6 +150,7 @@ pub fn panic() {
 #[allow(unsafe_code)]
 pub fn exit() {
     extern "C" fn save() {
+        std::thread::sleep(Duration::from_secs(3));
         std::fs::write(flags().0.join(format!("saved-{}", std::process::id())), "").unwrap();
     }
     // SAFETY: the handler is an ordinary function.
@@ -162,6 +163,33 @@ pub fn exit() {
         std::fs::write(flags().0.join("pid"), std::process::id().to_string()).unwrap();
         std::process::exit(3)
     });
+}
+
+/// A thread that reads a C stream holds its lock. A flush comes to the newest stream first.
+#[allow(unsafe_code)]
+pub fn exit_while_reading() {
+    unsafe extern "C" {
+        fn flockfile(stream: *mut libc::FILE);
+    }
+    upset(|_ep| {
+        // SAFETY: the string is terminated.
+        unsafe { libc::puts(c"buffered".as_ptr()) };
+        std::thread::spawn(|| {
+            // SAFETY: the strings are terminated, and the file exists.
+            unsafe { flockfile(libc::fopen(c"/dev/null".as_ptr(), c"r".as_ptr())) };
+            flags().raise("reading");
+            std::thread::sleep(2 * PATIENCE);
+        });
+        eventually(|| flags().is_raised("reading").then_some(()));
+        std::process::exit(3)
+    });
+}
+
+pub fn join_at_the_second_attempt() {
+    if std::env::var("PMIX_RANK").unwrap() == "1" {
+        Builder::new().set("pmix_library", "/no/such/libpmix.so.2").init().unwrap_err();
+    }
+    meet_on_one_node();
 }
 
 pub fn abort_early() {
