@@ -45,6 +45,7 @@ pub fn abort(code: u8) -> ! {
         let hurry =
             |values: Values| Values { join_timeout: values.join_timeout.min(LAST_JOIN), ..values };
         let join = move || drop(Session::join(&Builder::new().values().map(hurry)));
+        // Not every wait of a join heeds that timeout.
         allow(LAST_JOIN + DRAINING, "join", join);
     }
     if let Some(session) = Session::current() {
