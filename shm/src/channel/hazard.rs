@@ -93,6 +93,8 @@ impl RevocationScan {
         self.needs_barrier = false;
         // A peer can be using a key before the event of its connection has been taken.
         if local.ready_set().is_set(EVENTS_BIT) {
+            // Peers can write the set. A bit that its summary does not show would never be taken.
+            let _is_asleep = local.ready_set().set(EVENTS_BIT);
             return None;
         }
         let keys = channels.map(|channel| channel.theirs().active_key.load(Ordering::Acquire));
@@ -128,5 +130,21 @@ impl HazardWatch {
         let flags = &self.peer.theirs().flags;
         flags.gone.load(Ordering::Acquire) != 0
             || self.active_key.is_some() && flags.active_key.load(Ordering::Acquire) == 0
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_damaged_ready_set_does_not_hold_a_revocation_up_for_ever() {
+        let local = ShmLocal::detached();
+        let _is_asleep = local.ready_set().set(EVENTS_BIT);
+        local.ready_set().erase_summary();
+        let mut scan = RevocationScan::default();
+        assert!(scan.active_keys(&local, std::iter::empty()).is_none());
+        local.ready_set().drain(|_| {});
+        assert!(scan.active_keys(&local, std::iter::empty()).is_some());
     }
 }

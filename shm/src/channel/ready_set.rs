@@ -112,6 +112,12 @@ impl ReadySet {
         }
     }
 
+    /// What a stray write of a peer can do.
+    #[cfg(all(test, not(loom)))]
+    pub(super) fn erase_summary(&self) {
+        self.summary.store(0, Ordering::Relaxed);
+    }
+
     /// After saying that it is asleep, the owner must check `any` once more.
     pub(super) fn set_asleep(&self, is_asleep: bool) {
         self.asleep.store(is_asleep.into(), Ordering::Relaxed);
