@@ -3,9 +3,8 @@
 //! usage: scaling [--shrink DIVISOR] [--rounds COUNT] [FILTER...]
 //!
 //! Each row gives the processor time at two sizes, in the round (of 3) with the median ratio. It fails
-//! if that is over three times what it should be, unless the cost of each thing has levelled off by the
-//! larger size. A filter is part of a row's name. `--shrink` divides the sizes, and ratios are then
-//! not judged. In a job of several ranks only the rows of groups run.
+//! if that is over three times what it should be. A filter is part of a row's name. `--shrink` divides
+//! the sizes, and ratios are then not judged. In a job of several ranks only the rows of groups run.
 
 mod clients;
 mod groups;
@@ -29,9 +28,6 @@ use rustix::{
 
 /// How far above its ideal a ratio may be.
 const TOLERANCE: f64 = 3.0;
-/// Outgrowing a cache can exceed that, but only once, while a quadratic cost goes on growing. One that
-/// exceeds the tolerance is multiplied by at least 3.2 from half of the larger size to all of it.
-const STEEP_DOUBLING: f64 = 3.0;
 /// Shorter times than this are too noisy to judge.
 const NOISE: Duration = Duration::from_millis(5);
 /// The longest that one measurement may last.
@@ -142,6 +138,15 @@ impl Options {
     }
 }
 
+/// Gives the heap's free pages back to the kernel, so that each size pays for the memory that it uses.
+/// Otherwise the smaller finds its pages left by the round before, while the larger takes a fault for
+/// each of its own, since glibc keeps no block of over 32 MiB.
+fn trim_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it has no preconditions.
+    let _has_trimmed = unsafe { nix::libc::malloc_trim(0) };
+}
+
 /// A measurement that hangs ends the process.
 fn measure(row: &Row, size: u64) -> Result<Duration> {
     let (_running, ended) = mpsc::channel::<()>();
@@ -152,6 +157,7 @@ fn measure(row: &Row, size: u64) -> Result<Duration> {
             std::process::exit(1);
         }
     });
+    trim_heap();
     (row.cost)(size)
 }
 
@@ -173,20 +179,13 @@ fn compare(row: &Row, [few, many]: [u64; 2], rounds: u64) -> Result<[Duration; 2
 fn run(row: &Row, options: &Options) -> Result<String, String> {
     let [few, many] = row.sizes.map(|size| size.div_ceil(options.shrink));
     let costs @ [_, large] = compare(row, [few, many], options.rounds)?;
-    // Every rank must do the same work, whatever its own times are.
-    let last_doubling = (few > 0)
-        .then(|| compare(row, [many.div_ceil(2), many], options.rounds).map(ratio))
-        .transpose()?;
     let growth = ratio(costs);
     let [small_ms, large_ms] = costs.map(|time| time.as_secs_f64() * 1e3);
     let Row { name, ideal_ratio, .. } = row;
-    let doubling = last_doubling.map(|ratio| format!("{ratio:>10.1}")).unwrap_or_default();
     let line = format!(
-        "{name:<48}{few:>7}{small_ms:>9.2}{many:>8}{large_ms:>10.2}{growth:>8.1}{ideal_ratio:>7}{doubling}"
+        "{name:<48}{few:>7}{small_ms:>9.2}{many:>8}{large_ms:>10.2}{growth:>8.1}{ideal_ratio:>7}"
     );
-    let is_steep = growth > TOLERANCE * ideal_ratio
-        && last_doubling.is_none_or(|ratio| ratio > STEEP_DOUBLING);
-    if options.shrink == 1 && large > NOISE && is_steep {
+    if options.shrink == 1 && large > NOISE && growth > TOLERANCE * ideal_ratio {
         return Err(line + "  TOO STEEP");
     }
     Ok(line)
@@ -213,7 +212,7 @@ fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {
     }
     let rows = options.select(rows)?;
     if world.rank() == 0 {
-        println!("{:<48}   size       ms    size        ms   ratio  ideal  doubling", "row");
+        println!("{:<48}   size       ms    size        ms   ratio  ideal", "row");
     }
     let mut status = ExitCode::SUCCESS;
     for row in &rows {
