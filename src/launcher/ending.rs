@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::{
-    io::{stderr, stdout},
+    io::{self, stderr, stdout},
     os::fd::{AsFd, BorrowedFd},
     sync::{Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant},
@@ -29,11 +29,14 @@ const DEFERENCE: Duration = Duration::from_secs(2);
 const CLEANING_UP: Duration = Duration::from_secs(60);
 /// How long a rank that ends the job waits for ranks that have yet to join it.
 const LAST_JOIN: Duration = Duration::from_secs(5);
+/// How much longer that rank's own join may last, since not all of its waits heed the timeout.
+const JOIN_OVERRUN: Duration = Duration::from_secs(2);
 
-/// Ends every rank of the job at once, with `code` as the launcher's exit status where the launcher
-/// allows. Without a launcher it ends this process.
+/// Ends every rank of the job, with `code` as the launcher's exit status where the launcher allows.
+/// Without a launcher it ends this process.
 ///
-/// No destructor or exit handler runs, and messages that are on their way may be lost.
+/// No destructor or exit handler runs, and messages that are on their way may be lost. If some ranks
+/// have yet to start, it first waits about 5 s at most for them, or the launcher could miss one.
 ///
 /// ```no_run
 /// let Ok(mesh) = std::fs::read("mesh.bin") else { matchwire::abort(2) };
@@ -45,8 +48,7 @@ pub fn abort(code: u8) -> ! {
         let hurry =
             |values: Values| Values { join_timeout: values.join_timeout.min(LAST_JOIN), ..values };
         let join = move || drop(Session::join(&Builder::new().values().map(hurry)));
-        // Not every wait of a join heeds that timeout.
-        allow(LAST_JOIN + DRAINING, "join", join);
+        run_for_at_most(LAST_JOIN + JOIN_OVERRUN, "join", join).unwrap_or_else(|_| join());
     }
     if let Some(session) = Session::current() {
         if !session.launcher.is_built_in() {
@@ -100,14 +102,18 @@ fn flush_c_streams() {
     #[cfg(not(target_env = "gnu"))]
     // SAFETY: a null pointer means every stream.
     let flush = || _ = unsafe { libc::fflush(std::ptr::null_mut()) };
-    allow(DRAINING, "flush", flush);
+    run_for_at_most(DRAINING, "flush", flush).unwrap_or_else(|_| flush());
 }
 
-/// Does work that may never end, and waits for it only so long.
-fn allow(limit: Duration, name: &str, work: impl FnOnce() + Send + 'static) {
-    if let Ok(worker) = spawn(name, work) {
-        wait_while(limit, || !worker.is_finished());
-    }
+/// Does work that may never end, and waits for it only so long. It fails if no thread can be started.
+fn run_for_at_most(
+    limit: Duration,
+    name: &str,
+    work: impl FnOnce() + Send + 'static,
+) -> io::Result<()> {
+    let worker = spawn(name, work)?;
+    wait_while(limit, || !worker.is_finished());
+    Ok(())
 }
 
 fn wait_while(limit: Duration, is_pending: impl Fn() -> bool) {
@@ -118,7 +124,8 @@ fn wait_while(limit: Duration, is_pending: impl Fn() -> bool) {
 }
 
 fn end_job(session: &'static Session, code: u8) {
-    allow(LAST_JOIN, "start", || _ = session.launcher.await_start());
+    // Without a thread this wait would have no bound, so it is left out.
+    _ = run_for_at_most(LAST_JOIN, "start", || _ = session.launcher.await_start());
     // `mpiexec` drops whatever it has yet to read from a rank, which is likely to say what went wrong.
     let is_unread = |file: BorrowedFd<'_>| {
         fstat(file).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode) == FileType::Fifo)

@@ -93,6 +93,8 @@ under! { [mpirun] a_later_program_waits_for_another_node_only_so_long: end_at_di
 
 under! { [variables, mpiexec, mpirun] a_locked_stream_holds_no_failing_exit_back: ranks::exit_while_reading, }
 
+under! { [mpiexec, srun_pmi2] an_abort_needs_no_thread: ranks::abort_early, }
+
 under! { [mpirun] an_abort_waits_for_a_rank_that_is_starting: ranks::abort_early, }
 
 under! { [mpirun] a_failed_join_can_be_repeated: ranks::join_at_the_second_attempt, }
@@ -149,6 +151,12 @@ fn an_abort_ends_the_job(trial: &Trial) {
 
 fn an_abort_before_init_ends_the_job(trial: &Trial) {
     ends_with(trial, 8, "aborted the job with status 8");
+}
+
+fn an_abort_needs_no_thread(trial: &Trial) {
+    // No such stack can be mapped, and the test itself then runs on the main thread.
+    let script = r#"RUST_MIN_STACK=$((1 << 60)) RUST_TEST_THREADS=1 exec "$@""#;
+    is_refused(&mut trial.wrapped(script), "aborted the job with status 8");
 }
 
 fn an_abort_waits_for_a_rank_that_is_starting(trial: &Trial) {
