@@ -2,8 +2,6 @@
 
 use std::{collections::BTreeMap, io, ops::Range, sync::Arc};
 
-use bitvec::array::BitArray;
-
 use super::{extent::Contents, free_list::FreeList, run::Arena, shared_file::PAGE};
 
 /// The longest slab, whose pages each have a bit of a word.
@@ -11,8 +9,8 @@ pub(super) const LONGEST: usize = u64::BITS as usize * PAGE;
 /// How many empty pages are kept for the next blocks, before all of them are given back.
 const IDLE_PAGES: usize = 1024;
 
-/// Some of a slab's pages.
-type PageSet = BitArray<u64>;
+/// Some of a slab's pages, with the first as the lowest bit.
+type PageSet = u64;
 
 /// An arena of small blocks. A page is in use, idle or absent.
 struct Slab {
@@ -36,11 +34,8 @@ fn pages_covered(bytes: Range<usize>) -> PageSet {
 }
 
 fn page_set(range: Range<usize>) -> PageSet {
-    let mut pages = PageSet::ZERO;
-    if !range.is_empty() {
-        pages[range].fill(true);
-    }
-    pages
+    let from = |page: usize| PageSet::MAX.unbounded_shl(page as u32);
+    from(range.start) & !from(range.end)
 }
 
 /// A heap's slabs. Free runs are named by their addresses.
@@ -68,10 +63,7 @@ impl Slabs {
     pub(super) fn add(&mut self, arena: Arc<Arena>) {
         let base = arena.bytes().ptr.addr();
         self.free.insert(base..base + arena.bytes().len);
-        self.by_address.insert(
-            base,
-            Slab { arena, idle: PageSet::ZERO, absent: PageSet::ZERO, is_listed: false },
-        );
+        self.by_address.insert(base, Slab { arena, idle: 0, absent: 0, is_listed: false });
     }
 
     /// The arena and the offset of `len` bytes that have their pages, if any slab has room.
@@ -85,13 +77,13 @@ impl Slabs {
         let (&base, slab) = found.expect("a free run is in a slab");
         let start = address - base;
         let pages = pages_touched(start..start + len);
-        if (slab.absent & pages).any()
+        if slab.absent & pages != 0
             && let Err(cause) = slab.arena.populate(start..start + len)
         {
             self.free.give_back(address..address + len, base..base + slab.arena.bytes().len);
             return Err(cause);
         }
-        self.idle_pages -= (slab.idle & pages).count_ones();
+        self.idle_pages -= (slab.idle & pages).count_ones() as usize;
         slab.idle &= !pages;
         slab.absent &= !pages;
         Ok(Some((slab.arena.clone(), start)))
@@ -111,8 +103,8 @@ impl Slabs {
         }
         emptied &= !(slab.idle | slab.absent);
         slab.idle |= emptied;
-        self.idle_pages += emptied.count_ones();
-        if emptied.any() && !std::mem::replace(&mut slab.is_listed, true) {
+        self.idle_pages += emptied.count_ones() as usize;
+        if emptied != 0 && !std::mem::replace(&mut slab.is_listed, true) {
             self.listed.push(base);
         }
         if self.idle_pages > IDLE_PAGES {
@@ -135,14 +127,28 @@ impl Slabs {
                 continue;
             }
             slab.is_listed = false;
-            while let Some(first) = slab.idle.first_one() {
-                let end = first + slab.idle[first..].leading_ones();
-                slab.idle[first..end].fill(false);
+            while slab.idle != 0 {
+                let first = slab.idle.trailing_zeros() as usize;
+                let end = first + (slab.idle >> first).trailing_ones() as usize;
+                slab.idle &= !page_set(first..end);
                 // SAFETY: an idle page is inside a free run.
                 if unsafe { slab.arena.punch(first * PAGE..end * PAGE) } {
-                    slab.absent[first..end].fill(true);
+                    slab.absent |= page_set(first..end);
                 }
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_page_set_has_just_the_pages_of_its_range() {
+        for (start, end) in (0..=64).flat_map(|start| (0..=64).map(move |end| (start, end))) {
+            let expected: PageSet = (start..end).map(|page| 1 << page).sum();
+            assert_eq!(page_set(start..end), expected, "{start}..{end}");
         }
     }
 }

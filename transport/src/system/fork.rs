@@ -9,7 +9,6 @@ use std::{
     },
 };
 
-use bitvec::{order::Lsb0, slice::BitSlice};
 use nix::libc;
 
 /// A bit for each descriptor, up to the kernel's default limit on them.
@@ -17,22 +16,22 @@ static MARKS: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; _];
 /// One more than the highest descriptor that has ever been marked.
 static MARKED_END: AtomicUsize = AtomicUsize::new(0);
 
-fn marks() -> &'static BitSlice<AtomicU64, Lsb0> {
-    BitSlice::from_slice(&MARKS)
-}
-
-fn set_mark(descriptor: usize, is_marked: bool) {
-    if descriptor < marks().len() {
-        MARKED_END.fetch_max(descriptor + 1, Relaxed);
-        marks().set_aliased(descriptor, is_marked);
-    }
+/// Sets or clears a descriptor's mark, and tells whether it had one.
+fn replace_mark(descriptor: usize, is_marked: bool) -> bool {
+    let Some(word) = MARKS.get(descriptor / 64) else { return false };
+    let bit = 1 << (descriptor % 64);
+    MARKED_END.fetch_max(descriptor + 1, Relaxed);
+    let before =
+        if is_marked { word.fetch_or(bit, Relaxed) } else { word.fetch_and(!bit, Relaxed) };
+    before & bit != 0
 }
 
 extern "C" fn close_marked() {
-    for descriptor in marks()[..MARKED_END.load(Relaxed)].iter_ones() {
-        set_mark(descriptor, false);
-        // SAFETY: a child never uses its parent's endpoints, not even to drop them.
-        unsafe { libc::close(descriptor as i32) };
+    for descriptor in 0..MARKED_END.load(Relaxed) {
+        if replace_mark(descriptor, false) {
+            // SAFETY: a child never uses its parent's endpoints, not even to drop them.
+            unsafe { libc::close(descriptor as i32) };
+        }
     }
 }
 
@@ -47,13 +46,13 @@ impl ParentOnly {
         // SAFETY: the handler only closes descriptors.
         HOOK.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(close_marked)) });
         let number = file.as_raw_fd() as usize;
-        set_mark(number, true);
+        replace_mark(number, true);
         Self(number)
     }
 }
 
 impl Drop for ParentOnly {
     fn drop(&mut self) {
-        set_mark(self.0, false);
+        replace_mark(self.0, false);
     }
 }
